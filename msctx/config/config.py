@@ -1,0 +1,86 @@
+"""The frozen Config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from msctx.config.kinds import Mode, ParallelMode
+from msctx.config.options import OPTIONS
+from msctx.config.tree import Tree, freeze, lookup, nested, thaw
+from msctx.diagnostics import DEFAULT, Diagnostic, Origin
+
+OVERRIDE = Origin("override")
+
+_PYNATIVE_DEFAULTS = {
+    "use_parallel": True,
+    "use_legacy": False,
+    "context.mode": Mode.PYNATIVE_MODE,
+    "parallel.parallel_mode": ParallelMode.STAND_ALONE,
+}
+
+
+class UnknownValue(LookupError):
+    """The config lacks a figure, or holds one that was refused. Whatever needs it cannot be decided."""
+
+
+@dataclass(frozen=True, eq=False)
+class Config:
+    """A normalised config, read by dotted key: `config["context.mode"]`. An unset key gives None."""
+
+    tree: Mapping[Any, Any]
+    path: str | None = None
+    origins: Mapping[str, Origin] = field(default_factory=dict, repr=False)
+    problems: tuple[Diagnostic, ...] = field(default=(), repr=False)
+    refused: frozenset[str] = field(default=frozenset(), repr=False)
+
+    def __getitem__(self, key: str) -> Any:
+        if self.refused and any(f"{key}.".startswith(f"{bad}.") for bad in self.refused):
+            raise UnknownValue(key)
+        value = lookup(self.tree, key)
+        return self._default(key) if value is None else value
+
+    def __contains__(self, key: str) -> bool:
+        """Whether the user gave this key."""
+        return lookup(self.tree, key) is not None
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both set a job up in the same way."""
+        return isinstance(other, Config) and not self.differences(other)
+
+    def differences(self, other: "Config") -> list[str]:
+        return [key for key in OPTIONS if self[key] != other[key]]
+
+    @property
+    def is_pynative_file(self) -> bool:
+        """MindFormers 2 describes PyNative jobs with other sections."""
+        has_sections = "parallelism" in self or "training.global_batch_size" in self
+        return has_sections and "parallel_config" not in self
+
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        """The rules that the config turns off."""
+        return tuple(lookup(self.tree, "msctx.ignore") or ())
+
+    def origin(self, key: str) -> Origin:
+        """The file, line and column of a value, or that it is a default, an override or from a dict."""
+        if key not in self and not any(problem.key == key for problem in self.problems):
+            return DEFAULT
+        while key and key not in self.origins:
+            key = key.rpartition(".")[0]
+        return self.origins.get(key, Origin("dict"))
+
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        """A copy with dotted keys set. The values must be normal already."""
+        tree = nested({key: freeze(value) for key, value in values.items()}, onto=self.tree)
+        return replace(self, tree=tree, origins={**self.origins, **dict.fromkeys(values, OVERRIDE)})
+
+    def to_dict(self) -> Tree:
+        """What the user gave, normalised, as plain data that MindFormers reads."""
+        return dict(thaw(self.tree))
+
+    def _default(self, key: str) -> Any:
+        if key in _PYNATIVE_DEFAULTS and self.is_pynative_file:
+            return _PYNATIVE_DEFAULTS[key]
+        if (option := OPTIONS.get(key)) is None:
+            return None
+        return option.file_default if self.path and option.file_default is not None else option.default

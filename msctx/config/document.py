@@ -1,0 +1,207 @@
+"""One YAML or JSON text, read within limits, with the place of every value."""
+
+import codecs
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from msctx.config.tree import Tree, join
+from msctx.diagnostics import ConfigError, Diagnostic, Origin, Severity, spell
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 50_000  # counted after aliases are expanded; the largest real config has under 1,000
+
+Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_TYPING_SLIPS = {
+    r" *(\t)\s*[^\s#]": ("a tab indents this line", "indent with spaces"),
+    r" *(?:- )?[\w.-]+ *(\uff1a)": ("a full-width colon (\uff1a) follows this key", "type an ASCII colon"),
+    r" *(?:[\w.-]+:)?([\xa0\u3000])": ("this is a non-breaking or full-width space", "type a plain space"),
+}
+
+
+@dataclass
+class Document:
+    tree: Tree = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
+    problems: list[Diagnostic] = field(default_factory=list)
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    """A file's text, in whichever encoding an editor left it."""
+    origin = Origin("file", str(path))
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        message = f"cannot read {path}: {getattr(error, 'strerror', error)}"
+        raise refusal("unreadable-file", message, "name a YAML or JSON file", origin) from error
+    if len(data) > limit:
+        raise refusal("too-large", f"the file is over {limit:,} bytes", "is this a config?", origin)
+    encodings = [name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)][:1]
+    if not encodings and b"\0" in data[:2]:
+        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    for encoding in encodings or ("utf-8", "gb18030", "cp1252"):
+        try:
+            return data.decode(encoding).lstrip("\ufeff")
+        except UnicodeDecodeError:
+            continue
+    raise refusal("unreadable-file", "the file is not text", "save it as UTF-8", origin)
+
+
+def read_document(path: Path) -> Document:
+    reader = _Reader(read_text(path), str(path))
+    tree = reader.read()
+    if tree is None:
+        raise reader.refusal("empty-file", "the file is empty", "add a `context:` section", 0, 0)
+    if not isinstance(tree, dict):
+        message = f"the file holds one {type(tree).__name__}, not keys and values"
+        raise reader.refusal("syntax", message, "write `key: value`, with a space after the colon", 0, 0)
+    return Document(tree, reader.origins, reader.problems)
+
+
+def parse_value(text: str) -> Any:
+    """One YAML value, as typed after `--set KEY=`."""
+    return _Reader(text, "--set").read()
+
+
+def refusal(code: str, message: str, help: str, origin: Origin, key: str = "") -> ConfigError:
+    return ConfigError([Diagnostic(code, "error", key, message, help, origin)])
+
+
+class _Reader:
+    def __init__(self, text: str, path: str) -> None:
+        self.is_json = path.lower().endswith(".json")
+        self.text = text.replace("\t", " ") if self.is_json else text
+        self.lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", self.text)
+        self.path = path
+        self.origins: dict[str, Origin] = {}
+        self.problems: list[Diagnostic] = []
+        self.constructor = yaml.constructor.SafeConstructor()
+
+    def read(self) -> Any:
+        try:
+            self._scan()
+            root = yaml.compose(self.text, Loader)
+            return None if root is None else self._value(root, "")
+        except yaml.MarkedYAMLError as error:
+            marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
+            self._refuse_slips(max(marks[-1].line - 1, 0), marks[-1].line)
+            self._refuse_slips(marks[0].line, marks[0].line)
+            message = ", ".join(filter(None, (error.context, error.problem)))
+            help = "check the indentation, quotes and brackets here and just above"
+            raise self.refusal("syntax", message, help, marks[-1].line, marks[-1].column) from error
+        except (yaml.YAMLError, UnicodeError) as error:
+            line = next((n for n, text in enumerate(self.lines) if not text.expandtabs().isprintable()), 0)
+            raise self.refusal("syntax", "this line has a control character", "delete it", line, 0) from error
+
+    def origin(self, line: int, column: int) -> Origin:
+        line = min(line, len(self.lines) - 1)
+        return Origin("file", self.path, line + 1, column + 1, self.lines[line])
+
+    def refusal(self, code: str, message: str, help: str, line: int, column: int) -> ConfigError:
+        return refusal(code, message, help, self.origin(line, column))
+
+    def _refuse_slips(self, first_line: int, last_line: int) -> None:
+        for number, text in enumerate(self.lines[first_line : last_line + 1], first_line):
+            for pattern, (message, help) in _TYPING_SLIPS.items():
+                if slip := re.match(pattern, text, re.ASCII):
+                    raise self.refusal("syntax", message, help, number, slip.start(1))
+
+    def _scan(self) -> None:
+        """Measure the text as if its aliases were expanded, before anything is built from it."""
+        values = 0
+        unfinished: list[list[Any]] = []  # of each open collection: its anchor, first value and height
+        sizes: dict[str, tuple[int, int]] = {}  # of each anchor: its values and height
+        for event in yaml.parse(self.text, Loader):
+            at, size, height = event.start_mark, 1, 0
+            if isinstance(event, yaml.CollectionStartEvent):
+                unfinished.append([event.anchor, values, 0])
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, first, height = unfinished.pop()
+                size, height = 0, height + 1
+                sizes[anchor] = (values - first, height)
+            elif isinstance(event, yaml.AliasEvent):
+                if any(event.anchor == anchor for anchor, *_ in unfinished):
+                    message = f"the alias *{event.anchor} contains itself"
+                    raise self.refusal("cycle", message, "remove the alias", at.line, at.column)
+                size, height = sizes.get(str(event.anchor), (1, 0))
+            elif isinstance(event, yaml.ScalarEvent) and not event.style and not event.value.isascii():
+                self._refuse_slips(at.line, event.end_mark.line if event.end_mark else at.line)
+            values += size
+            if unfinished:
+                unfinished[-1][2] = max(unfinished[-1][2], height)
+            if limit := exceeded_limit(values, len(unfinished) + height):
+                raise self.refusal("too-large", limit, "remove nested aliases or lists", at.line, at.column)
+
+    def _value(self, node: yaml.Node, key: str) -> Any:
+        if isinstance(node, yaml.MappingNode) and node.tag.endswith(":map"):
+            return self._mapping(node, key)
+        if isinstance(node, yaml.SequenceNode) and node.tag.endswith(":seq"):
+            return [self._value(item, join(key, index)) for index, item in enumerate(node.value)]
+        at = node.start_mark
+        try:
+            if not isinstance(node, yaml.ScalarNode):
+                raise ValueError(node.tag)
+            if self.is_json and not node.style:
+                return json.loads(node.value)  # YAML would take 1e-5 for text
+            value = self.constructor.construct_object(node)
+            str(value)  # Python cannot print an integer of thousands of digits
+            return value
+        except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
+            message = f"cannot read this value as {node.tag.rpartition(':')[2]}"
+            raise self.refusal("syntax", message, "remove its tag, or quote it", at.line, at.column) from error
+
+    def _mapping(self, node: yaml.MappingNode, section: str) -> Tree:
+        inherited: Tree = {}
+        own: Tree = {}
+        first_lines: dict[Any, int] = {}
+        for name_node, value_node in sorted(node.value, key=lambda pair: not _is_merge(pair[0])):
+            at = name_node.start_mark
+            if _is_merge(name_node):
+                bases = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
+                if not all(isinstance(base, yaml.MappingNode) for base in bases):
+                    raise self.refusal("syntax", "`<<` takes a mapping", "write `<<: *name`", at.line, at.column)
+                for base in reversed(bases):
+                    inherited |= self._mapping(base, section)
+                continue
+            if not isinstance(name_node, yaml.ScalarNode):
+                raise self.refusal("syntax", "a key must be a name", "quote it", at.line, at.column)
+            name = self._value(name_node, section)
+            key = join(section, name)
+            value = self._value(value_node, key)
+            # An alias's node lies at its anchor, and a block's on later lines: point at the key then.
+            beside = value_node.start_mark.line == at.line and value_node.start_mark.column > at.column
+            self.origins[key] = self.origin(at.line, (value_node.start_mark if beside else at).column)
+            if name in own:
+                self._report_duplicate(key, first_lines[name], own[name], value)
+            own[name], first_lines[name] = value, at.line + 1
+        return inherited | own
+
+    def _report_duplicate(self, key: str, first_line: int, first: Any, second: Any) -> None:
+        severity: Severity = "warning" if first == second else "error"
+        message = f"duplicate key `{key}`: line {first_line} sets it too"
+        label = "" if first == second else f"this would silently replace {spell(first)[:60]}"
+        duplicate = Diagnostic("duplicate-key", severity, key, message, "keep one", self.origins[key], label)
+        self.problems.append(duplicate)
+
+
+def exceeded_limit(values: int, depth: int) -> str | None:
+    if depth > MAX_DEPTH:
+        return f"the config is nested more than {MAX_DEPTH} deep"
+    return f"the config expands to more than {MAX_VALUES:,} values" if values > MAX_VALUES else None
+
+
+def _is_merge(node: yaml.Node) -> bool:
+    return bool(node.tag == "tag:yaml.org,2002:merge")

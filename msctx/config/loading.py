@@ -1,0 +1,129 @@
+"""Reading, overriding and normalising a config."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from msctx.config.config import OVERRIDE, Config
+from msctx.config.document import Document
+from msctx.config.options import MINDFORMERS_CONTEXT_KEYS, OPTIONS, OWN_SECTIONS, SECTIONS, Option
+from msctx.config.sources import FROM_DICT, from_file, from_object, plain_copy
+from msctx.config.tree import Tree, freeze, join, nested
+from msctx.diagnostics import Diagnostic, Severity, nearest, raise_errors, spell
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Config | Any  # Any: MindFormers' TrainingArguments
+
+_KNOWN_KEYS = (*OPTIONS, *SECTIONS)
+_MAX_PROBLEMS = 100
+
+
+def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Normalise a YAML or JSON file, a dict, a MindFormerConfig or a TrainingArguments.
+
+    `overrides` maps dotted keys to values that go on top. Raises ConfigError with every bad key and value.
+    """
+    config = read_config(source, overrides)
+    raise_errors(problem for problem in config.problems if not is_ignored(problem, config.ignored))
+    return config
+
+
+def read_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
+    """As `load_config`, but bad keys and values are left in `problems`, so that the rules can still run."""
+    if isinstance(source, Config):
+        if not overrides:
+            return source
+        document, path = Document(source.to_dict(), dict(source.origins), [*source.problems]), source.path
+    elif isinstance(source, str | os.PathLike):
+        document, path = from_file(Path(source)), os.fspath(source)
+    else:
+        document, path = from_object(source), None
+    for key, value in (overrides or {}).items():
+        document.tree = nested({key: plain_copy(value)}, onto=document.tree)
+        kept = {old: origin for old, origin in document.origins.items() if not old.startswith(f"{key}.")}
+        document.origins = kept | {key: OVERRIDE}
+    normaliser = _Normaliser(document)
+    tree = freeze(normaliser.section(document.tree, ""))
+    config = Config(tree, path, document.origins, tuple(document.problems))
+    misspelt = () if "unknown-key" in config.ignored else normaliser.misspelt
+    return replace(config, refused=frozenset({*normaliser.refused, *misspelt}))
+
+
+def is_ignored(problem: Diagnostic, ignored: tuple[str, ...]) -> bool:
+    """A value that cannot be read cannot be applied either, so `bad-value` is never ignored."""
+    return problem.code in ignored and problem.code != "bad-value"
+
+
+class _Normaliser:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.refused: set[str] = set()
+        self.misspelt: set[str] = set()  # their defaults would only cause further errors
+
+    def section(self, values: Tree, section: str) -> Tree:
+        result: Tree = {}
+        for name, value in values.items():
+            key = join(section, name)
+            if "." in str(name) or not (key in OPTIONS or key in SECTIONS):
+                result[name] = value
+                self._unknown(key, section, values)
+            elif value is None:
+                continue
+            elif key in OPTIONS:
+                result[name] = self._parsed(OPTIONS[key], value)
+            elif isinstance(value, Mapping):
+                result[name] = self.section(dict(value), key)
+            elif key.partition(".")[0] in OWN_SECTIONS:
+                self.refused.add(key)
+                help = f"write `key: value` lines under `{name}:`, with a space after each colon"
+                self._report("bad-value", key, f"`{key}` is {spell(value)[:80]}, not a section", help)
+            else:
+                result[name] = value
+        return result
+
+    def _parsed(self, option: Option, value: Any) -> Any:
+        try:
+            return option.kind.parse(value)
+        except ValueError:
+            self.refused.add(option.key)
+            text = spell(value)[:80]
+            near = nearest(text, map(str, option.kind.spellings))
+            help = f"expected {option.kind.expects}" + (f"; did you mean {near}?" if near else "")
+            fix = {option.key: near} if near else {}
+            self._report("bad-value", option.key, f"`{option.key}` cannot be {text}", help, fix=fix)
+            return None
+
+    def _unknown(self, key: str, section: str, siblings: Tree) -> None:
+        if key in MINDFORMERS_CONTEXT_KEYS or len(self.document.problems) >= _MAX_PROBLEMS:
+            return
+        name = key.removeprefix(f"{section}.")
+        ours = section.partition(".")[0] in OWN_SECTIONS
+        beside = [known.rpartition(".")[2] for known in _KNOWN_KEYS if known.rpartition(".")[0] == section]
+        near = nearest(name, beside, cutoff=0.7 if ours else 0.92)
+        elsewhere = [known for known in _KNOWN_KEYS if known.endswith(f".{name}")]
+        if key in _KNOWN_KEYS:
+            help = "nest it: dotted keys are for `--set` only"
+        elif ours and elsewhere:
+            help = f"move it: the option is `{elsewhere[0]}`"
+        elif near and (ours or near not in siblings):
+            help = f"did you mean `{near}`?"
+            if ours and near not in siblings:
+                self.misspelt.add(join(section, near))
+        elif ours:
+            help = "remove it; `msctx schema` lists the options"
+        else:
+            return
+        self._report("unknown-key", key, f"unknown key `{key}`", help, "error" if ours else "warning")
+
+    def _report(
+        self, code: str, key: str, message: str, help: str, severity: Severity = "error", fix: Any = ()
+    ) -> None:
+        origins = self.document.origins
+        inside = (origin for inner, origin in origins.items() if inner.startswith(f"{key}."))
+        origin = origins.get(key) or next(inside, FROM_DICT)
+        if code == "unknown-key":
+            origin = replace(origin, column=max(origin.source_line.find(key.rpartition(".")[2]), 0) + 1)
+        problem = Diagnostic(code, severity, key, message, help, origin, fix=dict(fix))
+        if problem not in self.document.problems:
+            self.document.problems.append(problem)

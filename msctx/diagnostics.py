@@ -1,0 +1,122 @@
+"""What msctx tells its user: diagnostics, where a value came from, and the errors that carry them."""
+
+import json
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "note"]
+
+_QUOTE_WIDTH = 160
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a value came from. Lines and columns count from 1."""
+
+    kind: Literal["file", "dict", "override", "default"]
+    path: str | None = None
+    line: int | None = None
+    column: int = 1
+    source_line: str = field(default="", repr=False)
+
+    def __str__(self) -> str:
+        if self.path is None:
+            return self.kind
+        return f"{self.path}:{self.line}" if self.line else self.path
+
+
+DEFAULT = Origin("default")
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """One finding. `fix` holds the dotted keys and values that clear it, where those are known."""
+
+    code: str
+    severity: Severity
+    key: str
+    message: str
+    help: str
+    origin: Origin = DEFAULT
+    label: str = ""
+    fix: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def line(self) -> int | None:
+        return self.origin.line
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("code", "severity", "key", "line", "message", "help")
+        place = {"file": self.origin.path, "column": self.origin.column if self.line else None}
+        return {name: getattr(self, name) for name in names} | place | {"fix": dict(self.fix)}
+
+    def __str__(self) -> str:
+        lines = [f"{self.severity}[{self.code}]: {self.message}"]
+        if self.origin.path:
+            lines.append(f"  --> {self.origin}")
+        elif self.key:
+            lines.append(f"  --> {self.key} ({self.origin})")
+        source = self.origin.source_line.replace("\t", " ")
+        if source and self.origin.column < _QUOTE_WIDTH:
+            gutter = " " * len(str(self.line))
+            indent = " " * _display_width(source[: self.origin.column - 1])
+            lines += [f"{self.line} | {source[:_QUOTE_WIDTH]}", f"{gutter} | {indent}^ {self.label}".rstrip()]
+        elif self.label:
+            lines.append(f"  note: {self.label}")
+        return "\n".join(map(printable, [*lines, f"  help: {self.help}"]))
+
+
+class MsctxError(Exception):
+    """The config, the host or the job is at fault. The message names the cause and the fix."""
+
+
+class ConfigError(MsctxError, ValueError):
+    """Every error of a config, at once."""
+
+    def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
+        self.diagnostics = tuple(diagnostics)
+        super().__init__(self.diagnostics)
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.diagnostics))
+
+
+class SetupError(MsctxError, RuntimeError):
+    """The config is sound, but this process or host cannot carry it out."""
+
+
+def raise_errors(diagnostics: Iterable[Diagnostic]) -> None:
+    if errors := [diagnostic for diagnostic in diagnostics if diagnostic.severity == "error"]:
+        raise ConfigError(errors)
+
+
+def spell(value: object) -> str:
+    """A value as one would type it in YAML."""
+    if isinstance(value, str) and value.isidentifier():
+        return value
+    try:
+        return json.dumps(value, ensure_ascii=False, default=_plain)
+    except (TypeError, ValueError):
+        return f"<{type(value).__name__}>"
+
+
+def nearest(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:
+    by_lower_case = {name.lower(): name for name in known}
+    matches = get_close_matches(word[:200].lower(), by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def printable(text: str) -> str:
+    """Keep users' text from steering a terminal."""
+    return "".join("\ufffd" if unicodedata.category(char) in ("Cc", "Cs") else char for char in text)
+
+
+def _plain(value: object) -> object:
+    return dict(value) if isinstance(value, Mapping) else str(value)
+
+
+def _display_width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)

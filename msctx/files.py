@@ -1,0 +1,31 @@
+"""Writing files so that a reader sees the old one or the new one, never a part."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msctx.diagnostics import SetupError
+
+
+@contextmanager
+def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a path to write a file or a folder to. It becomes `target` if the block ends well."""
+    final = Path(target).resolve()
+    try:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".msctx-") as scratch:
+            draft = Path(scratch, final.name)
+            yield draft
+            if final.is_file():
+                shutil.copymode(final, draft)
+            draft.replace(final)
+    except OSError as error:
+        raise SetupError(f"cannot write {target}: {error.strerror}; choose another path") from error
+
+
+def write_text(target: str | os.PathLike[str], text: str) -> None:
+    with replacing(target) as draft:
+        draft.write_bytes(text.encode())

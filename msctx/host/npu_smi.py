@@ -1,0 +1,82 @@
+"""Running `npu-smi`, and reading its tables."""
+
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+from msctx.diagnostics import SetupError
+from msctx.host.cpulist import parse_list
+
+TIME_LIMIT_SECONDS = 15
+
+_BUS_ID = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Device:
+    """One chip. `id` is its logical id: the one that DEVICE_ID and ASCEND_RT_VISIBLE_DEVICES use."""
+
+    id: int
+    name: str = ""
+    bus: str = ""
+    card: int = 0
+    health: str = "OK"
+    memory_mib: int = 0
+    used_mib: int = 0
+    processes: tuple[int, ...] = ()
+    node: int | None = None
+
+
+def run_npu_smi(*arguments: str) -> str:
+    """The output of `npu-smi info`, or nothing on a host without the tool."""
+    if (program := shutil.which("npu-smi")) is None:
+        return ""
+    try:
+        result = subprocess.run(
+            [program, "info", *arguments],
+            env=os.environ | {"LC_ALL": "C", "LANG": "C", "LANGUAGE": "C"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=TIME_LIMIT_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SetupError(f"npu-smi did not answer: {error}") from error
+    if result.returncode:
+        last_line = (result.stdout + result.stderr).strip().rpartition("\n")[2]
+        raise SetupError(f"npu-smi failed with status {result.returncode}: {last_line}")
+    return result.stdout
+
+
+def parse_info(text: str) -> list[Device]:
+    """A chip has two rows, the second with its bus id. Column widths vary, so only the bars are trusted."""
+    rows = [[cell.split() for cell in line.split("|")[1:-1]] for line in text.splitlines() if "|" in line]
+    rows = [row for row in rows if len(row) >= 3 and row[0] and row[0][0].isdecimal() and row[1]]
+    users = [row for row in rows if len(row) >= 4 and row[1][0].isdecimal()]
+    devices: list[Device] = []
+    for first, second in zip(rows, rows[1:], strict=False):  # noqa: RUF007
+        if not _BUS_ID.fullmatch(second[1][0]):
+            continue
+        card, chip = first[0][0], second[0][0]
+        used, total = (re.findall(r"(\d+) ?/ ?(\d+)", " ".join(second[-1])) or [(0, 0)])[-1]
+        device = Device(
+            id=len(devices),
+            name=" ".join(first[0][1:]),
+            bus=second[1][0].lower(),
+            card=int(card),
+            health=first[1][0],
+            memory_mib=int(total),
+            used_mib=int(used),
+            processes=tuple(int(row[1][0]) for row in users if row[0] == [card, chip]),
+        )
+        devices.append(device)
+    return devices
+
+
+def parse_topo(text: str) -> dict[int, list[int]]:
+    """The CPUs next to each NPU in `npu-smi info -t topo`. An A3 does not tell."""
+    rows = re.findall(r"^\s*NPU(\d+)\s.*\s(\d[\d,-]*)\s*$", text, re.MULTILINE)
+    return {int(npu): parse_list(cpus) for npu, cpus in rows}

@@ -1,0 +1,84 @@
+"""What the launcher's variables say about this process."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from msctx.diagnostics import SetupError
+from msctx.host.rank_table import read_rank_table
+
+# What `msctx launch` and `msctx rehearse` tell the processes that they start.
+CONFIG_VARIABLE = "MSCTX_CONFIG"
+LOCAL_SIZE_VARIABLE = "MSCTX_LOCAL_WORLD_SIZE"
+BOUND_VARIABLE = "MSCTX_BOUND_BY_MSRUN"
+REHEARSAL_VARIABLE = "MSCTX_REHEARSAL"
+
+DEVICES_PER_HOST = 8
+
+
+class Launcher(Enum):
+    NONE = "no launcher"
+    DYNAMIC = "a dynamic cluster"
+    RANK_TABLE = "a rank table"
+    MPIRUN = "mpirun"
+    DRY_RUN = "MindSpore's dry run"
+
+
+@dataclass(frozen=True)
+class Process:
+    """`rank` is a forecast: a dynamic cluster may hand out another when communication starts."""
+
+    launcher: Launcher = Launcher.NONE
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    device_id: int | None = None
+    is_scheduler: bool = False
+    on_modelarts: bool = False
+
+
+def detect_process(environ: Mapping[str, str]) -> Process:
+    def number(*names: str) -> int | None:
+        name = next((name for name in names if environ.get(name, "").strip()), None)
+        if name and not environ[name].strip().isdecimal():
+            raise SetupError(f"{name} is {environ[name]!r}; set it to a whole number, or unset it")
+        return int(environ[name]) if name else None
+
+    table_path = environ.get("RANK_TABLE_FILE") or environ.get("MINDSPORE_HCCL_CONFIG_PATH")
+    device_id = number("DEVICE_ID")
+    rank, local_rank, local_size = number("RANK_ID") or 0, device_id, number(LOCAL_SIZE_VARIABLE)
+    if environ.get("MS_SIMULATION_LEVEL"):
+        launcher, size, local_rank = Launcher.DRY_RUN, number("RANK_SIZE") or 1, None
+    elif "MS_ROLE" in environ:
+        launcher, size = Launcher.DYNAMIC, number("MS_WORKER_NUM") or 1
+        if "RANK_ID" not in environ and environ.get("MS_NODE_ID", "").isdecimal():
+            rank = int(environ["MS_NODE_ID"]) % size
+        if environ.get("MS_SCHED_HOST") in ("127.0.0.1", "localhost", "::1"):
+            local_size = local_size or size
+    elif "OMPI_COMM_WORLD_SIZE" in environ or "PMI_SIZE" in environ:
+        launcher, size = Launcher.MPIRUN, number("OMPI_COMM_WORLD_SIZE", "PMI_SIZE") or 1
+        rank = number("OMPI_COMM_WORLD_RANK", "PMI_RANK") or 0
+        local_rank = number("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+        local_size = number("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    elif table_path and "RANK_ID" in environ:
+        table = read_rank_table(table_path)
+        devices = table.server_of(rank).devices
+        launcher, size, local_size = Launcher.RANK_TABLE, table.size, len(devices)
+        local_rank, device_id = list(devices).index(rank), devices[rank] if device_id is None else device_id
+    else:
+        launcher, size, rank, local_rank = Launcher.NONE, 1, 0, 0
+    if rank >= size:
+        raise SetupError(f"this process has rank {rank}, but {launcher.value} has {size} ranks")
+    local_size = local_size or min(size, number("DEVICE_NUM_PER_NODE") or DEVICES_PER_HOST)
+    local_rank = rank % local_size if local_rank is None else local_rank
+    return Process(
+        launcher,
+        rank,
+        size,
+        local_rank,
+        max(local_size, local_rank + 1),
+        device_id,
+        is_scheduler=launcher is Launcher.DYNAMIC and environ["MS_ROLE"] == "MS_SCHED",
+        on_modelarts=not {"MA_LOG_DIR", "MA_JOB_DIR", "MA_LOCAL_LOG_PATH", "BATCH_GROUP_NAME"}.isdisjoint(environ),
+    )

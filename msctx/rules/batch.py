@@ -1,0 +1,68 @@
+"""Batches, and how the dataset is split."""
+
+from msctx.layout import settings
+from msctx.layout.job import Job
+from msctx.rules.keys import DATASET_STRATEGY, DP, FULL_BATCH, MODEL
+from msctx.rules.rule import Finding, Findings, rule
+
+_COPIES = "micro_batch_interleave_num"
+_SINK_MODE = "runner_config.sink_mode"
+_SINK_SIZE = "runner_config.sink_size"
+_BROADCAST = "context.dataset_broadcast_opt_level"
+_LOADER = "train_dataset.data_loader.type"
+_MEGATRON_LOADER = "BlendedMegatronDatasetDataLoader"
+_SLICED = f"{MODEL}.input_sliced_sig"
+
+
+def _trainer_runs(job: Job) -> bool:
+    return job.is_mindformers and job.trains
+
+
+@rule(
+    "error",
+    bad={DP: 8, FULL_BATCH: False, DATASET_STRATEGY: [[4, 1]] * 4},
+    good={DATASET_STRATEGY: [[8, 1]] * 4},
+)
+def dataset_strategy(job: Job) -> Findings:
+    """Without `full_batch`, MindFormers needs a list that splits each column's batch by `data_parallel`."""
+    if not _trainer_runs(job) or not job.compiler_shards or settings.full_batch(job):
+        return
+    strategy, dp = job.config[DATASET_STRATEGY], job.degrees.dp
+    if not isinstance(strategy, tuple):
+        columns = job.config["train_dataset.input_columns"]
+        fix = [[dp, 1] for _ in (columns if isinstance(columns, tuple) and columns else range(4))]
+        message = "without `full_batch`, MindFormers needs `dataset_strategy` as a list"
+        yield Finding(DATASET_STRATEGY if strategy else FULL_BATCH, message, {DATASET_STRATEGY: fix})
+    elif strategy[0][0] != dp:
+        message = f"the batch is split {strategy[0][0]} ways, but data_parallel is {dp}"
+        yield Finding(DATASET_STRATEGY, message, {DATASET_STRATEGY: settings.resplit(strategy, dp)})
+
+
+@rule("error", bad={_COPIES: 2}, good={_COPIES: 1})
+def batch_interleave(job: Job) -> Findings:
+    """Only legacy models can overlap copies of a micro batch."""
+    if job.is_mcore and job.trains and job.config[_COPIES] > 1:
+        yield Finding(_COPIES, "mcore refuses `micro_batch_interleave_num` above 1", {_COPIES: 1})
+
+
+@rule("error", bad={_SINK_MODE: True, _SINK_SIZE: 0}, good={_SINK_MODE: False})
+def sink_size(job: Job) -> Findings:
+    """In sink mode a feed has one step or more, or -1 for a whole epoch."""
+    size = job.config[_SINK_SIZE]
+    if _trainer_runs(job) and job.config[_SINK_MODE] and size <= 0 and size != -1:
+        yield Finding(_SINK_SIZE, f"a feed cannot have {size} steps", {_SINK_SIZE: 1})
+
+
+@rule("error", bad={_BROADCAST: 3, _SINK_MODE: False}, good={_BROADCAST: 0})
+def broadcast_needs_sink(job: Job) -> Findings:
+    """Data that one rank reads for the others travels through the device's queue."""
+    if _trainer_runs(job) and job.config[_BROADCAST] and not job.config[_SINK_MODE]:
+        yield Finding(_SINK_MODE, "`dataset_broadcast_opt_level` needs sink mode", {_SINK_MODE: True})
+
+
+@rule("warning", bad={_LOADER: _MEGATRON_LOADER, _SLICED: False}, good={_SLICED: True}, example="legacy")
+def sliced_inputs(job: Job) -> Findings:
+    """The Megatron loader shifts the labels itself, and a legacy model must be told so."""
+    megatron = job.config[_LOADER] == _MEGATRON_LOADER
+    if megatron and _trainer_runs(job) and not job.is_mcore and not job.model.flag("input_sliced_sig"):
+        yield Finding(_SLICED, "the Megatron loader needs `input_sliced_sig`", {_SLICED: True})

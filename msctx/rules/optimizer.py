@@ -1,0 +1,44 @@
+"""Sharding of the optimizer's state."""
+
+from math import gcd
+
+from msctx.layout.job import Job
+from msctx.layout.settings import optimizer_shard_size
+from msctx.rules.keys import DP, SHARD_OPTIMIZER, SHARD_SIZE
+from msctx.rules.rule import Finding, Findings, nearest_divisors, rule
+
+
+def _shards(job: Job) -> bool:
+    return job.compiler_shards and bool(job.config[SHARD_OPTIMIZER])
+
+
+@rule("error", bad={DP: 8, SHARD_OPTIMIZER: True, SHARD_SIZE: 16}, good={SHARD_SIZE: 8})
+def shard_size(job: Job) -> Findings:
+    """A weight cannot be shared among more ranks than the job has.
+
+    A size that does not divide the ranks holding one slice compiles, but is not the size that is used:
+    that is a warning.
+    """
+    key, size = optimizer_shard_size(job.config)
+    if not _shards(job) or size < 1:
+        return
+    holders = job.mesh.dp * job.mesh.cp
+    fix = {key: nearest_divisors(holders, size)[0]}
+    if size > job.world_size:
+        yield Finding(key, f"{size} ranks cannot share a weight in a job of {job.world_size}", fix)
+    elif holders % size:
+        message = f"{size} does not divide the {holders} ranks that hold each slice of a weight"
+        yield Finding(key, message, fix, confirmed=False)
+
+
+@rule("warning", bad={"optimizer.type": "Muon", SHARD_OPTIMIZER: True}, good={SHARD_SIZE: 8}, example="moe")
+def muon_sharding(job: Job) -> Findings:
+    """Muon needs a shard size of dp at most, which with the expert degree divides the experts."""
+    if not job.is_mcore or not _shards(job) or job.config["optimizer.type"] != "Muon":
+        return
+    (key, size), mesh = optimizer_shard_size(job.config), job.mesh
+    experts_here = job.model.experts() // mesh.ep
+    holders = max(mesh.dp * mesh.mp // mesh.ep, 1)
+    if not 1 <= size <= mesh.dp or experts_here % min(size, holders):
+        message = f"Muon cannot use a shard size of {size} here"
+        yield Finding(key, message, {key: gcd(mesh.dp, experts_here)})

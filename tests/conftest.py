@@ -1,0 +1,22 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from msctx.rehearsal.standin import cann_variables
+from tests.support import reference_environment
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def dry_run_env():
+    """The variables under which MindSpore's Ascend dry run loads."""
+    return cann_variables(os.environ)
+
+
+@pytest.fixture(scope="session")
+def driver_env(tmp_path_factory):
+    """The same for the shared reference driver, which brings a stand-in of its own."""
+    return reference_environment(tmp_path_factory.mktemp("reference-standin"))

@@ -1,0 +1,16 @@
+# A MindFormers 2 PyNative file.
+training:
+  steps: 1
+  global_batch_size: 8
+  local_batch_size: 1
+parallelism:
+  data_parallel_shard: -1
+model:
+  model_type: qwen3
+  architectures: Qwen3ForCausalLM
+  num_hidden_layers: 2
+  hidden_size: 384
+  num_attention_heads: 8
+  intermediate_size: 1024
+  vocab_size: 1024
+  seq_length: 256
