@@ -27,7 +27,13 @@ def small_job(kind="dense", *changes):
     tree = load_config(REFERENCES / f"{kind}.yaml").to_dict()
     if kind != "pynative":
         layers = "num_layers" if kind == "legacy" else "num_hidden_layers"
-        sizes = {layers: 2, "hidden_size": 512, "intermediate_size": 1024, "vocab_size": 1024, "seq_length": 256}
+        sizes = {
+            layers: 2,
+            "hidden_size": 512,
+            "intermediate_size": 1024,
+            "vocab_size": 1024,
+            "seq_length": 256,
+        }
         tree = nested({f"{MODEL}.{name}": size for name, size in sizes.items()}, onto=tree)
     for change in changes:
         tree = nested(change, onto=tree)

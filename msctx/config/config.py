@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import yaml
+
 from msctx.config.kinds import Mode, ParallelMode
 from msctx.config.options import OPTIONS
 from msctx.config.tree import Tree, freeze, lookup, nested, thaw
@@ -77,6 +79,9 @@ class Config:
     def to_dict(self) -> Tree:
         """What the user gave, normalised, as plain data that MindFormers reads."""
         return dict(thaw(self.tree))
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)
 
     def _default(self, key: str) -> Any:
         if key in _PYNATIVE_DEFAULTS and self.is_pynative_file:

@@ -125,7 +125,8 @@ class _Reader:
         unfinished: list[list[Any]] = []  # of each open collection: its anchor, first value and height
         sizes: dict[str, tuple[int, int]] = {}  # of each anchor: its values and height
         for event in yaml.parse(self.text, Loader):
-            at, size, height = event.start_mark, 1, 0
+            at: Any = event.start_mark
+            size, height = 1, 0
             if isinstance(event, yaml.CollectionStartEvent):
                 unfinished.append([event.anchor, values, 0])
             elif isinstance(event, yaml.CollectionEndEvent):

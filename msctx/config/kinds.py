@@ -8,7 +8,15 @@ from enum import Enum, IntEnum
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PlainValidator, StrictBool, TypeAdapter, WithJsonSchema
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    StrictBool,
+    TypeAdapter,
+    WithJsonSchema,
+)
 
 MAX_RANKS = 2**20
 

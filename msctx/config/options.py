@@ -4,7 +4,19 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from msctx.config import kinds
-from msctx.config.kinds import COUNT, DEGREE, FLAG, MEMORY, NATURAL, NUMBER, SECTION, TEXT, Kind, choice, whole
+from msctx.config.kinds import (
+    COUNT,
+    DEGREE,
+    FLAG,
+    MEMORY,
+    NATURAL,
+    NUMBER,
+    SECTION,
+    TEXT,
+    Kind,
+    choice,
+    whole,
+)
 
 Release = tuple[int, int]
 RELEASES: dict[str, Release] = {"2.7": (2, 7), "2.8": (2, 8), "2.9": (2, 9), "2.10": (2, 10)}
@@ -16,8 +28,8 @@ class Option:
     """A key of the config.
 
     `via` says how the value reaches MindSpore: `function` (its only argument), `function:keyword`,
-    `function:*` (under the key's own name) or `$VARIABLE`. An option without `via` is read by msctx
-    or by MindFormers' trainer, unless `inert` says why it can have no effect.
+    `function:*` (under the key's own name), `function:?` (called if true) or `$VARIABLE`. An option
+    without `via` is read by msctx or by MindFormers' trainer, unless `inert` says why it has no effect.
     """
 
     key: str
@@ -39,7 +51,8 @@ def _inert(key: str, reason: str) -> Option:
     return Option(key, kinds.ANYTHING, "", inert=reason)
 
 
-_CONTEXT = "set_context:*"
+SECTION_CALLS = {"context": "set_context:*", "parallel": "set_auto_parallel_context:*"}
+_CONTEXT = SECTION_CALLS["context"]
 _MEMORY = "runtime.set_memory"
 _PRECISION = "device_context.ascend.op_precision"
 _TUNING = "device_context.ascend.op_tuning"
@@ -98,7 +111,7 @@ _CONTEXT_ROWS = _section(
     Option("enable_compile_cache", FLAG, "Reuse compiled graphs", "$MS_COMPILER_CACHE_ENABLE"),
     Option("compile_cache_path", TEXT, "Folder for compiled graphs", "$MS_COMPILER_CACHE_PATH"),
     Option("graph_kernel_flags", TEXT, "Flags of kernel fusion", "$MS_DEV_GRAPH_KERNEL_FLAGS"),
-    Option("pynative_synchronize", FLAG, "Wait for each kernel", "runtime.launch_blocking"),
+    Option("pynative_synchronize", FLAG, "Wait for each kernel", "runtime.launch_blocking:?"),
     Option("inter_op_parallel_num", NATURAL, "Threads that launch kernels", "runtime.dispatch_threads_num"),
     Option("runtime_num_threads", NATURAL, "Threads of CPU kernels", "device_context.cpu.op_tuning.threads_num"),
     Option("op_timeout", NATURAL, "Seconds that a kernel may take", f"{_DEBUG}.execute_timeout"),
@@ -194,7 +207,7 @@ _PARALLEL_ROWS = _section(
     Option("dump_device_local_norm", FLAG, "Report each device's gradient norm"),
     Option("init_param_in_compile", FLAG, "Initialise parameters while compiling"),
     Option("auto_parallel_new_interface", FLAG, "Behave as under `mindspore.parallel.AutoParallel`"),
-    via="set_auto_parallel_context:*",
+    via=SECTION_CALLS["parallel"],
 ) + _section("parallel", _inert("global_rank", "the cluster gives each process its rank"))
 
 _LAYOUT_ROWS = _section(
@@ -260,7 +273,15 @@ _OWN_ROWS = _section(
 
 OPTIONS = {
     option.key: option
-    for rows in (_GENERAL, _CONTEXT_ROWS, _ASCEND_ROWS, _PARALLEL_ROWS, _LAYOUT_ROWS, _PYNATIVE_ROWS, _OWN_ROWS)
+    for rows in (
+        _GENERAL,
+        _CONTEXT_ROWS,
+        _ASCEND_ROWS,
+        _PARALLEL_ROWS,
+        _LAYOUT_ROWS,
+        _PYNATIVE_ROWS,
+        _OWN_ROWS,
+    )
     for option in rows
 }
 SECTIONS = {key[:end] for key in OPTIONS for end, char in enumerate(key) if char == "."}

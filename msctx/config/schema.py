@@ -7,7 +7,11 @@ from msctx.config.tree import thaw
 
 
 def json_schema() -> dict[str, Any]:
-    root = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "msctx config", **_section("")}
+    root = {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "msctx config",
+        **_section(""),
+    }
     entries = {key: _entry(option) for key, option in OPTIONS.items()}
     entries |= {key: {"description": "Read by MindFormers"} for key in sorted(MINDFORMERS_CONTEXT_KEYS)}
     for key, entry in entries.items():

@@ -39,9 +39,7 @@ def from_file(path: Path) -> Document:
             bases.tree |= base.tree
             bases.origins |= base.origins
             bases.problems += base.problems
-        return Document(
-            merged(bases.tree, own.tree), bases.origins | own.origins, bases.problems + own.problems
-        )
+        return Document(merged(bases.tree, own.tree), bases.origins | own.origins, bases.problems + own.problems)
 
     return read(path, ())
 

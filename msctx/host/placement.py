@@ -33,8 +33,7 @@ class Placement:
             "bind_config": {"bind_cpu_mode": "cpu", "bind_memory_mode": "numa"},
             "bind_cpu": {name: {"main": format_list(seat.cpus)} for name, seat in seats.items()},
             "bind_memory": {
-                name: seat.nodes[0] if len(seat.nodes) == 1 else format_list(seat.nodes)
-                for name, seat in seats.items()
+                name: seat.nodes[0] if len(seat.nodes) == 1 else format_list(seat.nodes) for name, seat in seats.items()
             },
         }
 
@@ -112,20 +111,23 @@ def _near_devices(host: Host, devices: list[Device]) -> dict[int, list[Core]]:
 
     # A device leaves its socket only when that has no core left for it.
     tenants: dict[int | None, list[int]] = {socket: [] for socket in sockets}
-    homeless = []
+    homeless: list[int] = []
     for device, own in home.items():
         has_room = own is not None and len(tenants.get(own.socket, ())) < size.get(own.socket, 0)
         (tenants[own.socket] if own and has_room else homeless).append(device)
     for device in homeless:
         own = home[device]
         offers = {
-            socket: (size[socket] // (len(tenants[socket]) + 1), -min(distance(device, node) for node in nodes))
+            socket: (
+                size[socket] // (len(tenants[socket]) + 1),
+                -min(distance(device, node) for node in nodes),
+            )
             for socket, nodes in sockets.items()
             if len(tenants[socket]) < size[socket]
         }
         # A node without CPUs belongs to the nearest socket; any other guest goes where there is most room.
         nearest_first = own is not None and own.socket is None
-        tenants[max(offers, key=lambda s: offers[s][:: -1 if nearest_first else 1])].append(device)  # noqa: B023
+        tenants[max(offers, key=lambda s: offers[s][:: -1 if nearest_first else 1])].append(device)
 
     shares: dict[int, list[Core]] = {device: [] for device in home}
     for socket, members in tenants.items():

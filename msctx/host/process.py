@@ -13,6 +13,11 @@ LOCAL_SIZE_VARIABLE = "MSCTX_LOCAL_WORLD_SIZE"
 BOUND_VARIABLE = "MSCTX_BOUND_BY_MSRUN"
 REHEARSAL_VARIABLE = "MSCTX_REHEARSAL"
 
+LAUNCHER_VARIABLES = (
+    *("MS_ROLE", "MS_SCHED_HOST", "MS_SCHED_PORT", "MS_WORKER_NUM", "MS_NODE_ID", "MS_SIMULATION_LEVEL"),
+    *("RANK_ID", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"),
+)
+
 DEVICES_PER_HOST = 8
 
 
@@ -82,3 +87,12 @@ def detect_process(environ: Mapping[str, str]) -> Process:
         is_scheduler=launcher is Launcher.DYNAMIC and environ["MS_ROLE"] == "MS_SCHED",
         on_modelarts=not {"MA_LOG_DIR", "MA_JOB_DIR", "MA_LOCAL_LOG_PATH", "BATCH_GROUP_NAME"}.isdisjoint(environ),
     )
+
+
+def forecast_process(environ: Mapping[str, str], rank: int, world_size: int, *, launched: bool) -> Process:
+    """A rank of a job that is not running: under the launcher that `environ` shows, or else under msrun."""
+    here = detect_process(environ)
+    launcher = Launcher.DYNAMIC if launched and here.launcher is Launcher.NONE else here.launcher
+    local_size = min(world_size, DEVICES_PER_HOST)
+    seat = {"rank": rank, "world_size": world_size, "local_rank": rank % local_size, "local_size": local_size}
+    return Process(launcher, **seat, device_id=here.device_id, is_scheduler=False, on_modelarts=here.on_modelarts)

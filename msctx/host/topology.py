@@ -127,7 +127,7 @@ def _discover(files: Sysroot) -> Host:
             Node(
                 node,
                 socket=next(iter(package.values()), None),
-                cores=tuple(sorted(cores, key=lambda core: (package[core[0]], core))),  # noqa: B023
+                cores=tuple(sorted(cores, key=lambda core: (package[core[0]], core))),
                 distances=dict(zip(ids, distances, strict=False)),
                 has_memory=node in with_memory & (allowed("Mems") or with_memory),
             )

@@ -59,12 +59,12 @@ class Model:
         """The key that gives a figure; failing that, the key that would override config.json's."""
         aliases = ALIASES.get(name, (name,))
         keys = [f"{section}.{alias}" for section in (self._section, "moe_config") for alias in aliases]
-        stored = next((alias for alias in aliases if alias in self._stored), aliases[0])
+        stored = next((alias for alias in aliases if alias in self.stored), aliases[0])
         return next((key for key in keys if key in self._config), f"{self._section}.{stored}")
 
     def value(self, name: str, default: Any = None) -> Any:
         key = self.key(name)
-        value = self._config[key] if key in self._config else self._stored.get(key.rpartition(".")[2])
+        value = self._config[key] if key in self._config else self.stored.get(key.rpartition(".")[2])
         return default if value is None else value
 
     def count(self, name: str, default: int | None = None) -> int:
@@ -78,6 +78,14 @@ class Model:
         with suppress(ValueError):
             return bool(FLAG.parse(self.value(name, default)))
         raise UnknownValue(self.key(name))
+
+    def heads(self) -> int:
+        return self.count("heads")
+
+    def sequence(self) -> int:
+        """mcore files often give the length to the dataset alone."""
+        loader = (self._config[f"train_dataset.data_loader.{key}"] for key in ("config.seq_length", "seq_length"))
+        return self.count("sequence", next(filter(None, loader), None))
 
     def kv_heads(self) -> int:
         grouped = self.flag("multi_query_attention", default=True)
@@ -102,7 +110,7 @@ class Model:
         return -(-(2 * size // 3) // step) * step
 
     @cached_property
-    def _stored(self) -> Mapping[str, Any]:
+    def stored(self) -> Mapping[str, Any]:
         """The config.json of `pretrained_model_dir`, from the working folder or beside the config."""
         if not (folder := self._config["pretrained_model_dir"]):
             return {}

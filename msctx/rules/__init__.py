@@ -11,11 +11,13 @@ from msctx.config.loading import is_ignored
 from msctx.config.options import RELEASES
 from msctx.diagnostics import ConfigError, Diagnostic, nearest
 from msctx.layout.job import Job
-from msctx.rules.rule import RULES
+from msctx.rules.rule import RULES as RULES
 
 # The order is the order of causes: a wrong world size can explain a wrong batch, but not the reverse.
-FAMILIES = ("options", "world", "tensor", "pipeline", "experts", "batch", "optimizer", "inference")
-FAMILIES += ("checkpoints", "pynative", "memory", "overrides")
+FAMILIES = (
+    *("options", "world", "tensor", "pipeline", "experts", "batch", "optimizer"),
+    *("inference", "checkpoints", "pynative", "memory", "overrides"),
+)
 for _family in FAMILIES:
     import_module(f"{__name__}.{_family}")
 

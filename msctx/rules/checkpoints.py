@@ -44,7 +44,9 @@ def checkpoint_wiped(job: Job) -> Findings:
     if not job.is_mindformers or not job.config[_RESHARD]:
         return
     output = job.config["output_dir"]
-    wiped = [os.path.realpath(f"{output}/{name}") for name in ("strategy", "transformed_checkpoint", "unified_checkpoint")]
+    wiped = [
+        os.path.realpath(f"{output}/{name}") for name in ("strategy", "transformed_checkpoint", "unified_checkpoint")
+    ]
     for key in (_LOAD, _SOURCE_STRATEGY):
         path = _path(job, key)
         if path and any(f"{os.path.realpath(path)}/".startswith(f"{folder}/") for folder in wiped):

@@ -62,7 +62,12 @@ def expert_dispatcher(job: Job) -> Findings:
             yield Finding(_DISPATCHER, message, {_DISPATCHER: "alltoall"})
 
 
-@rule("error", bad={f"{MODEL}.n_group": 3, f"{MODEL}.topk_group": 2}, good={f"{MODEL}.n_group": 4}, example="latent")
+@rule(
+    "error",
+    bad={f"{MODEL}.n_group": 3, f"{MODEL}.topk_group": 2},
+    good={f"{MODEL}.n_group": 4},
+    example="latent",
+)
 def router_groups(job: Job) -> Findings:
     """A router that picks groups first needs equal groups, and as many experts from each that it picks."""
     if not _trains_mcore(job) or not (chosen := job.model.count("chosen_groups", 0)):

@@ -51,7 +51,11 @@ def value_overridden(job: Job) -> Findings:
         ),
         f"{MODEL}.pp_interleave_num": (trainer and not config[INTERLEAVE], 1, "`pipeline_interleave` is off"),
         f"{MODEL}.use_past": (trainer and job.trains_explicitly, False, "training keeps no cache"),
-        MP: (config["msctx.reduce_degrees"] and config[MP] != "auto", job.degrees.mp, "there are no more devices"),
+        MP: (
+            config["msctx.reduce_degrees"] and config[MP] != "auto",
+            job.degrees.mp,
+            "there are no more devices",
+        ),
     }
     for key, (applies, value, reason) in overrides.items():
         if applies and key in config and config[key] != value:

@@ -12,7 +12,6 @@ _SEQUENCE = "parallelism.sequence_parallel"
 _RANGES = "parallelism.pipeline_parallel_layers_per_stage"
 _BATCH = "training.global_batch_size"
 _LAYERS = "model.num_hidden_layers"
-_EXAMPLE = {"example": "pynative", "ranks": 8}
 
 
 def _data_degrees(job: Job) -> tuple[int, int]:
@@ -22,7 +21,7 @@ def _data_degrees(job: Job) -> tuple[int, int]:
     return copies, dp // copies
 
 
-@rule("error", bad={_CP: 3}, good={_CP: 1}, **_EXAMPLE)
+@rule("error", bad={_CP: 3}, good={_CP: 1}, example="pynative", ranks=8)
 def pynative_world_size(job: Job) -> Findings:
     """The tensor, context and pipeline degrees must divide the ranks, and the shards what is left."""
     if not job.config.is_pynative_file:
@@ -41,14 +40,14 @@ def pynative_world_size(job: Job) -> Findings:
         yield Finding(_SHARDS, message, {_SHARDS: nearest_divisors(job.mesh.dp, shards)[0]})
 
 
-@rule("error", bad={_TP: 2, _SEQUENCE: False}, good={_SEQUENCE: True}, **_EXAMPLE)
+@rule("error", bad={_TP: 2, _SEQUENCE: False}, good={_SEQUENCE: True}, example="pynative", ranks=8)
 def pynative_sequence_parallel(job: Job) -> Findings:
     """Tensor parallelism needs sequence parallelism."""
     if job.config.is_pynative_file and job.degrees.mp > 1 and not job.config[_SEQUENCE]:
         yield Finding(_SEQUENCE, "tensor parallelism needs `sequence_parallel`", {_SEQUENCE: True})
 
 
-@rule("error", bad={_BATCH: 12}, good={_BATCH: 16}, **_EXAMPLE)
+@rule("error", bad={_BATCH: 12}, good={_BATCH: 16}, example="pynative", ranks=8)
 def pynative_batch(job: Job) -> Findings:
     """The global batch is a whole number of micro batches on every data-parallel rank."""
     if job.config.is_pynative_file and (batch := job.config[_BATCH]):
@@ -58,7 +57,7 @@ def pynative_batch(job: Job) -> Findings:
             yield Finding(_BATCH, message, {_BATCH: round_up(batch, step)})
 
 
-@rule("error", bad={_EP: 16}, good={_EP: 4}, **_EXAMPLE)
+@rule("error", bad={_EP: 16}, good={_EP: 4}, example="pynative", ranks=8)
 def pynative_expert_degree(job: Job) -> Findings:
     """Experts are spread over the ranks that share one copy of a stage's weights."""
     if job.config.is_pynative_file:
@@ -68,7 +67,7 @@ def pynative_expert_degree(job: Job) -> Findings:
             yield Finding(_EP, message, {_EP: nearest_divisors(ranks, ep)[0]})
 
 
-@rule("error", bad={_PP: 2, _LAYERS: 3}, good={_RANGES: ["0-1", "2-2"]}, **_EXAMPLE)
+@rule("error", bad={_PP: 2, _LAYERS: 3}, good={_RANGES: ["0-1", "2-2"]}, example="pynative", ranks=8)
 def pynative_layers(job: Job) -> Findings:
     """Layers must divide among the chunks, or each stage must list one range of layers for each chunk."""
     if not job.config.is_pynative_file or (stages := job.mesh.pp) == 1:
@@ -93,13 +92,15 @@ def pynative_layers(job: Job) -> Findings:
         yield Finding(_RANGES if ranges else _PP, message, fix)
 
 
-@rule("error", bad={_TP: 4, _SEQUENCE: True, "model.num_attention_heads": 6}, good={_TP: 2}, **_EXAMPLE)
+@rule(
+    "error", bad={_TP: 4, _SEQUENCE: True, "model.num_attention_heads": 6}, good={_TP: 2}, example="pynative", ranks=8
+)
 def pynative_heads(job: Job) -> Findings:
     """Each tensor-parallel rank takes whole heads, which Ulysses then splits again."""
     if not job.config.is_pynative_file or job.mesh.mp * job.mesh.cp == 1:
         return
     model, mp = job.model, job.mesh.mp
-    heads = model.count("heads")
+    heads = model.heads()
     grouped = not model.has_latent_attention and model.family != "deepseek_v4"
     common = gcd(heads, model.kv_heads()) if grouped else heads
     if common % mp:

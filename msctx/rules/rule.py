@@ -52,7 +52,12 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(
-    severity: Severity, *, bad: Mapping[str, Any], good: Mapping[str, Any], example: str = "dense", **facts: Any
+    severity: Severity,
+    *,
+    bad: Mapping[str, Any],
+    good: Mapping[str, Any],
+    example: str = "dense",
+    **facts: Any,
 ) -> Callable[[Callable[[Job], Findings]], Callable[[Job], Findings]]:
     """Register a function as a rule. Its name is the rule's, and its docstring the explanation."""
 

@@ -39,7 +39,7 @@ def _ulysses_degree(job: Job) -> int:
 def _indivisible(job: Job, size: int, what: str) -> Finding:
     """Point at the tensor degree, and offer the nearest ones that suit the whole model."""
     mp, common = job.mesh.mp, size
-    for figure in (lambda: job.model.count("heads"), job.model.ffn, job.model.kv_heads):
+    for figure in (job.model.heads, job.model.ffn, job.model.kv_heads):
         with suppress(UnknownValue):
             common = gcd(common, figure())
     devices = job.mesh.dp * mp
@@ -54,7 +54,7 @@ def _indivisible(job: Job, size: int, what: str) -> Finding:
 def heads_per_rank(job: Job) -> Findings:
     """Each tensor-parallel rank takes whole attention heads."""
     if _splits_tensors(job) and not job.model.flag("use_3d_tensor_parallel"):
-        heads = job.model.count("heads")
+        heads = job.model.heads()
         if heads % job.mesh.mp:
             yield _indivisible(job, heads, "attention heads")
 
@@ -78,7 +78,7 @@ def kv_heads_per_rank(job: Job) -> Findings:
 def hidden_per_head(job: Job) -> Findings:
     """The hidden size must be a multiple of the heads, even where `head_dim` is given."""
     if job.is_mindformers and _is_confirmed(job) and not _is_mcore_inference(job):
-        hidden, heads, key = job.model.count("hidden"), job.model.count("heads"), job.model.key("hidden")
+        hidden, heads, key = job.model.count("hidden"), job.model.heads(), job.model.key("hidden")
         if hidden % heads and not job.model.has_latent_attention:
             message = f"a hidden size of {hidden} does not split into {heads} heads"
             yield Finding(key, message, {key: round_up(hidden, heads)})
@@ -124,7 +124,7 @@ def sequence_per_rank(job: Job) -> Findings:
     if not job.is_mindformers or not job.trains:
         return
     parts = job.mesh.cp * (job.mesh.mp if job.config[SEQUENCE_PARALLEL] else 1)
-    if parts > 1 and (length := job.model.count("sequence")) % parts:
+    if parts > 1 and (length := job.model.sequence()) % parts:
         key = job.model.key("sequence")
         message = f"a sequence of {length} tokens does not split over {parts} ranks"
         yield Finding(key, message, {key: round_up(length, parts)}, confirmed=_is_confirmed(job))
@@ -153,7 +153,7 @@ def ulysses_heads(job: Job) -> Findings:
     if not job.is_mindformers or (degree := _ulysses_degree(job)) == 1:
         return
     parts = job.mesh.mp * degree
-    heads = job.model.count("heads") if job.is_mcore else job.model.kv_heads()
+    heads = job.model.heads() if job.is_mcore else job.model.kv_heads()
     if heads % parts:
         message = f"{heads} heads do not split over mp {job.mesh.mp} x Ulysses degree {degree}"
         yield Finding(_ALGORITHM, message, {_ALGORITHM: "colossalai_cp"}, confirmed=_is_confirmed(job))
@@ -172,7 +172,12 @@ def hybrid_context(job: Job) -> Findings:
         yield Finding(_ALGORITHM, message, {_ALGORITHM: "colossalai_cp"}, confirmed=False)
 
 
-@rule("error", bad={DP: 4, MP: 2, f"{MODEL}.fine_grain_interleave": 2}, good={SEQUENCE_PARALLEL: True}, example="legacy")
+@rule(
+    "error",
+    bad={DP: 4, MP: 2, f"{MODEL}.fine_grain_interleave": 2},
+    good={SEQUENCE_PARALLEL: True},
+    example="legacy",
+)
 def fine_grain_interleave(job: Job) -> Findings:
     """`fine_grain_interleave` overlaps the communication of sequence or context parallelism, so it needs one."""
     if job.is_mindformers and job.model.count("fine_grain_interleave", 0) > 1 and job.mesh.cp == 1:

@@ -58,3 +58,9 @@ def memory_limit_mib(config: Config) -> float | None:
     """`max_device_memory`; MindSpore takes 1024GB to mean whatever the card has."""
     limit = config["context.max_device_memory"]
     return None if limit == "1024GB" else mebibytes(limit)
+
+
+def memory_cap_mib(config: Config) -> float:
+    """What MindSpore's pool can grow to."""
+    limit, card = memory_limit_mib(config), cluster_of(config).usable_mib
+    return card if limit is None else min(limit, card) if names_a_device(config) else limit

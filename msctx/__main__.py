@@ -1,0 +1,3 @@
+from msctx.cli import main
+
+main(prog_name="msctx")

@@ -1,0 +1,42 @@
+"""The `msctx` command. Each file is one subcommand: arguments in, rendering out."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from msctx.cli.common import echo_diagnostics, echo_json
+from msctx.diagnostics import ConfigError, MsctxError
+
+# In the order of a job's life.
+COMMANDS = ("check", "explain", "schema", "show", "topo", "rehearse", "launch", "doctor")
+
+
+class _Commands(click.Group):
+    """Loads only the command that is asked for, and turns msctx's errors into exit status 1."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(import_module(f"msctx.cli.{cmd_name}"), cmd_name) if cmd_name in COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MsctxError as error:
+            diagnostics = error.diagnostics if isinstance(error, ConfigError) else ()
+            if diagnostics:
+                echo_diagnostics(diagnostics, err=True)
+            else:
+                click.echo(f"{click.style('error', fg='red', bold=True)}: {error}", err=True)
+            if ctx.meta.get("format") == "json":
+                found = [each.to_json() for each in diagnostics]
+                echo_json({"error": str(error), "diagnostics": found, **ctx.meta.get("json", {})})
+            ctx.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="msctx")
+def main() -> None:
+    """Set up MindSpore jobs on Ascend from one config, and find their mistakes before the queue does."""

@@ -1,0 +1,80 @@
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from msctx import rules
+from msctx.cli import common
+from msctx.config.options import RELEASES
+from msctx.diagnostics import Diagnostic, printable
+
+_GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True)
+@common.config_options("github")
+@common.device_option
+@click.option("--mindspore", type=click.Choice(list(RELEASES)), help="The release that will run the job.")
+@common.ignore_option
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+def check(files: tuple[str, ...], format: str, ignore: tuple[str, ...], strict: bool, **facts: Any) -> None:
+    """Find the mistakes in configs, without MindSpore.
+
+    FILES are YAML or JSON files, or folders to search for YAML files.
+    """
+    paths = [path for name in files for path in _expand(name)]
+    reports = [rules.check(path, ignore=common.rule_names(ignore), **facts) for path in paths]
+    counts = Counter(diagnostic.severity for report in reports for diagnostic in report.diagnostics)
+    if format == "json":
+        common.echo_json({"files": [_as_json(report) for report in reports]})
+    elif format == "github":
+        for report in reports:
+            for diagnostic in report.diagnostics:
+                click.echo(_annotation(diagnostic, str(report.path)))
+    else:
+        for report in reports:
+            _echo_report(report, named=len(reports) > 1)
+        found = ", ".join(common.plural(count, severity) for severity, count in counts.items())
+        click.echo(f"{common.plural(len(reports), 'file')} checked: {found or 'no mistakes found'}")
+    raise SystemExit(1 if counts["error"] or (strict and counts["warning"]) else 0)
+
+
+def _expand(name: str) -> list[str]:
+    if not Path(name).is_dir():
+        return [name]
+    found = sorted(str(path) for path in Path(name).rglob("*") if path.suffix.lower() in (".yaml", ".yml"))
+    if not found:
+        raise click.UsageError(f"{name} holds no YAML file")
+    return found
+
+
+def _as_json(report: rules.Report) -> dict[str, Any]:
+    return {
+        "path": report.path,
+        "diagnostics": [diagnostic.to_json() for diagnostic in report.diagnostics],
+        "not_checked": [vars(skipped) for skipped in report.not_checked],
+    }
+
+
+def _echo_report(report: rules.Report, *, named: bool) -> None:
+    if named and any(diagnostic.origin.path != report.path for diagnostic in report.diagnostics):
+        click.echo(printable(f"in {report.path}:"))
+    common.echo_diagnostics(report.diagnostics)
+    if report.not_checked:
+        codes = ", ".join(skipped.code for skipped in report.not_checked)
+        needs = ", ".join(dict.fromkeys(skipped.needs for skipped in report.not_checked))
+        lines = f"not checked in {report.path}: {codes}", f"  no usable value for: {needs}", ""
+        click.secho("\n".join(map(printable, lines)), dim=True)
+
+
+def _annotation(diagnostic: Diagnostic, path: str) -> str:
+    def escaped(text: object, reserved: str) -> str:
+        return "".join(f"%{ord(char):02X}" if char in reserved else char for char in str(text))
+
+    place = {"file": diagnostic.origin.path or path, "title": diagnostic.code}
+    place |= {"line": str(diagnostic.line), "col": str(diagnostic.origin.column)} if diagnostic.line else {}
+    properties = ",".join(name + "=" + escaped(value, "%\r\n:,") for name, value in place.items())
+    text = escaped(f"{diagnostic.message}\nhelp: {diagnostic.help}", "%\r\n")
+    return f"::{_GITHUB_LEVELS[diagnostic.severity]} {properties}::{text}"

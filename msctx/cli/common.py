@@ -1,0 +1,147 @@
+"""Options and output that the commands share."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from msctx.config.document import parse_value
+from msctx.config.kinds import MAX_RANKS
+from msctx.config.options import DEVICE_NAMES
+from msctx.diagnostics import ConfigError, Diagnostic, raise_errors
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from msctx.layout.job import Job
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
+
+
+class CommandWithScript(click.Command):
+    """Everything after `--` is the user's own command, and arrives as `script`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:split])
+        ctx.params["script"] = tuple(args[split + 1 :])
+        return rest
+
+
+def _parse_overrides(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    overrides = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals or "" in key.strip().split(".") or key.count(".") > 32:
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE, such as parallel_config.model_parallel=4")
+        try:
+            overrides[key.strip()] = parse_value(text)
+        except ConfigError as error:
+            raise click.BadParameter(f"{pair!r}: {error.diagnostics[0].message}") from error
+    return overrides
+
+
+def _remember_format(context: click.Context, _option: click.Parameter, name: str) -> str:
+    context.meta["format"] = name
+    return name
+
+
+def format_option(*more: str) -> Decorator:
+    choice = click.Choice(["text", "json", *more])
+    return click.option("--format", type=choice, default="text", callback=_remember_format, help="Form of the output.")
+
+
+def config_options(*more_formats: str, world_size_aliases: tuple[str, ...] = ()) -> Decorator:
+    """`--set`, `--world-size` and `--format`."""
+    overrides = click.option(
+        "--set",
+        "overrides",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_parse_overrides,
+        help="Override a dotted key of the config; repeatable.",
+    )
+    world_size = click.option(
+        "--world-size",
+        *world_size_aliases,
+        "world_size",
+        type=click.IntRange(1, MAX_RANKS),
+        metavar="N",
+        help="Ranks in the job.  [default: what the degrees imply]",
+    )
+    return lambda command: overrides(world_size(format_option(*more_formats)(command)))
+
+
+device_option = click.option("--device", type=click.Choice(DEVICE_NAMES, case_sensitive=False), help="The chip.")
+ignore_option = click.option("--ignore", multiple=True, metavar="RULE", help="Skip a rule; repeatable.")
+
+
+def with_device(overrides: Mapping[str, Any], device: str | None) -> dict[str, Any]:
+    return {**overrides, **({"msctx.cluster.device": device} if device else {})}
+
+
+def rule_names(ignore: Iterable[str]) -> list[str]:
+    return [name.strip() for names in ignore for name in names.split(",")]
+
+
+def checked_job(
+    path: str, overrides: Mapping[str, Any], world_size: int | None, ignore: Iterable[str] = (), **facts: Any
+) -> "Job":
+    """The job, once it has passed the rules. Warnings go to standard error."""
+    from msctx.config import read_config
+    from msctx.layout.job import Job
+    from msctx.rules import check_job
+
+    config = read_config(path, overrides)
+    if names := rule_names(ignore):
+        config = config.with_values({"msctx.ignore": [*config.ignored, *names]})
+    job = Job(config, world_size, **facts)
+    diagnostics = check_job(job).diagnostics
+    raise_errors(diagnostics)
+    echo_diagnostics((each for each in diagnostics if each.severity == "warning"), err=True)
+    return job
+
+
+def echo_json(value: object) -> None:
+    def plain(item: object) -> object:
+        return dict(item) if isinstance(item, Mapping) else str(item)
+
+    click.echo(json.dumps(value, indent=2, default=plain))
+
+
+def echo_diagnostics(diagnostics: Iterable[Diagnostic], *, err: bool = False) -> None:
+    for diagnostic in diagnostics:
+        heading, _, rest = str(diagnostic).partition(": ")
+        click.echo(f"{click.style(heading, fg=_COLOURS[diagnostic.severity], bold=True)}: {rest}\n", err=err)
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """Users' text stays text, and nothing is folded to fit a pipe."""
+    from rich.console import Console
+
+    output = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not output.is_terminal:
+        output.width = max(output.width, 200)
+    return output
+
+
+def print_table(headers: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    """A header that starts with `>` is aligned to the right. Rows carry no trailing spaces into a pipe."""
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        table.add_column(header.lstrip(">"), justify="right" if header[:1] == ">" else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    output = console()
+    with output.capture() as captured:
+        output.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,30 @@
+import click
+
+from msctx.cli import common
+from msctx.diagnostics import nearest
+from msctx.rules import READING_CODES, RULES, reference
+
+_REFERENCES = {"rules": reference.rule_reference, "options": reference.option_reference}
+
+
+@click.command()
+@click.argument("rule", required=False)
+@click.option("--reference", "page", type=click.Choice(list(_REFERENCES)), help="Print a whole page of the manual.")
+def explain(rule: str | None, page: str | None) -> None:
+    """Explain a rule, with a bad and a good example.
+
+    Without RULE, list them all.
+    """
+    codes = [*READING_CODES, *RULES]
+    if page:
+        click.echo(_REFERENCES[page](), nl=False)
+    elif rule is None:
+        rows = ((code, RULES[code].severity if code in RULES else "error", reference.summary(code)) for code in codes)
+        common.print_table(("rule", "severity", "finds"), rows)
+    elif rule in codes:
+        click.echo(reference.explanation(rule), nl=False)
+    else:
+        near = nearest(rule, codes)
+        raise click.UsageError(
+            f"no rule is called {rule}; " + (f"did you mean {near}?" if near else "omit RULE for a list")
+        )

@@ -1,0 +1,79 @@
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from string import ascii_lowercase, ascii_uppercase, digits
+
+import click
+
+from msctx.cli import common
+from msctx.files import write_json
+from msctx.host.cpulist import format_list
+from msctx.host.placement import Placement, place
+from msctx.host.topology import Host, Sysroot, discover, visible_devices
+
+_MARKS = digits + ascii_lowercase + ascii_uppercase
+_CORES_A_LINE = 40
+
+
+@click.command()
+@click.option("--ranks", type=click.IntRange(1, 4096), metavar="N", help="Ranks on the host.  [default: one a device]")
+@click.option(
+    "--sysroot",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Read a snapshot, not this host.",
+)
+@click.option("--save", type=click.Path(path_type=Path), metavar="DIR", help="Save the host as a snapshot.")
+@click.option("--bind-file", metavar="FILE", help="Write the file that `msrun --bind_numa` reads.")
+@common.format_option()
+def topo(ranks: int | None, sysroot: Path | None, save: Path | None, bind_file: str | None, format: str) -> None:
+    """Draw a host, and the cores that each rank gets."""
+    files = Sysroot(sysroot)
+    host = discover(files)
+    visible = visible_devices(host.devices, os.environ)
+    placement = place(host, ranks or len(visible) or 1, visible)
+    if save:
+        files.save(save)
+    if bind_file:
+        write_json(bind_file, placement.bind_file())
+    if format == "json":
+        seats = [asdict(seat) for seat in placement.seats]
+        common.echo_json({"ranks": seats, "notes": placement.notes, "warnings": placement.warnings})
+        return
+    click.echo("\n".join(_picture(host, placement)) + "\n")
+    rows = (
+        (
+            seat.local_rank,
+            "-" if seat.device is None else seat.device,
+            format_list(seat.nodes),
+            format_list(seat.cpus),
+        )
+        for seat in placement.seats
+    )
+    common.print_table((">rank", ">device", "memory", "CPUs"), rows)
+    reserved = [f"CPUs {format_list(host.reserved)} are left to CANN's work queue"] if host.reserved else []
+    for kind, remarks in (("note", [*placement.notes, *reserved]), ("warning", placement.warnings)):
+        for remark in remarks:
+            click.echo(f"{kind}: {remark}")
+
+
+def _picture(host: Host, placement: Placement) -> Iterator[str]:
+    marks: dict[int, str] = {}
+    for seat in placement.seats:
+        marks |= {cpu: "*" if cpu in marks else _MARKS[seat.local_rank % len(_MARKS)] for cpu in seat.cpus}
+    cores = sum(len(node.cores) for node in host.nodes)
+    names = "/".join(dict.fromkeys(device.name for device in host.devices))
+    yield f"{common.plural(cores, 'core')}, {common.plural(len(host.devices), f'{names} device'.strip())}"
+    yield "each mark is a core: its rank, . if free, * if shared"
+    width = min(max(len(node.cores) for node in host.nodes), _CORES_A_LINE)
+    nodes = sorted(host.nodes, key=lambda node: (node.socket is None, node.socket or 0))
+    for number, (socket, members) in enumerate(groupby(nodes, key=lambda node: node.socket)):
+        heading = "no CPUs" if socket is None else f"socket {number}"
+        for node in members:
+            row = "".join(marks.get(core[0], ".") for core in node.cores)
+            here = [device.id for device in host.devices if device.node == node.id]
+            label, devices = f"node {node.id}", f"<- NPU {format_list(here)}" if here else ""
+            for start in range(0, len(row) or 1, width):
+                yield f"{heading:9} {label:8} [{row[start : start + width]:{width}}] {devices}".rstrip()
+                heading = label = devices = ""

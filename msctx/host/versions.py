@@ -1,0 +1,84 @@
+"""The installed software, found without importing it."""
+
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from msctx.config.options import RELEASES, Release
+
+
+def package_version(*names: str) -> str | None:
+    for name in names:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def release_of(version: str | None) -> Release | None:
+    match = re.match(r"(\d+)\.(\d+)", version or "")
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def mindspore_version() -> str | None:
+    return package_version("mindspore", "mindspore-ascend", "mindspore-dev")
+
+
+def mindspore_release() -> Release | None:
+    return release_of(mindspore_version())
+
+
+def installed_versions(environ: Mapping[str, str]) -> dict[str, str | None]:
+    cann = Path(environ.get("ASCEND_HOME_PATH") or "/usr/local/Ascend/ascend-toolkit/latest")
+    return {
+        "msctx": package_version("msctx"),
+        "System": platform.platform(),
+        "Python": platform.python_version(),
+        "MindSpore": mindspore_version(),
+        "NumPy": package_version("numpy"),
+        "MindFormers": package_version("mindformers"),
+        "CANN": _stated_version(cann / "compiler/version.info"),
+        "Driver": _stated_version(Path("/usr/local/Ascend/driver/version.info")),
+    }
+
+
+def version_problems(versions: Mapping[str, str | None]) -> Iterator[str]:
+    """Which of these do not go together, by the tested range and by what the packages themselves declare."""
+    mindspore = release_of(versions["MindSpore"])
+    if mindspore is None:
+        yield "MindSpore is not installed: `check`, `show`, `topo`, `estimate` and `search` work, jobs do not"
+        return
+    if mindspore not in RELEASES.values():
+        yield f"MindSpore {versions['MindSpore']} is untested; msctx knows {', '.join(RELEASES)}"
+    if (release_of(versions["NumPy"]) or (1, 0)) >= (2, 0):
+        yield f"MindSpore fails on the first tensor with NumPy {versions['NumPy']}; pip install 'numpy<2'"
+    if versions["MindFormers"]:
+        pins = (re.match(r"mindspore\s*[~=]=\s*([\d.]+)", pin) for pin in metadata.requires("mindformers") or ())
+        if (wanted := next((pin[1] for pin in pins if pin), None)) and release_of(wanted) != mindspore:
+            yield f"MindFormers {versions['MindFormers']} needs MindSpore {wanted}, not {versions['MindSpore']}"
+    if versions["CANN"] and (known := _cann_releases()) and release_of(versions["CANN"]) not in map(release_of, known):
+        yield f"MindSpore {versions['MindSpore']} is built for CANN {' or '.join(known)}, not {versions['CANN']}"
+    if versions["Driver"] and not versions["CANN"]:
+        yield "the Ascend driver is installed, but CANN was not found; source its set_env.sh"
+
+
+def _stated_version(file: Path) -> str | None:
+    with suppress(OSError):
+        if match := re.search(r"(?im)^version=(\S+)", file.read_text(errors="replace")):
+            return match[1]
+    return None
+
+
+def _cann_releases() -> list[str]:
+    """The list that MindSpore's own version check holds."""
+    spec = find_spec("mindspore")
+    with suppress(OSError):
+        source = Path(str(spec and spec.origin)).with_name("run_check").joinpath("_check_version.py").read_text()
+        if match := re.search(r"class AscendEnvChecker.*?self\.version = \[(.*?)\]", source, re.DOTALL):
+            return re.findall(r"[\d.]+", match[1])
+    return []

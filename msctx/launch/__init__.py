@@ -1,0 +1,1 @@
+"""Starting a job through msrun, and watching it."""

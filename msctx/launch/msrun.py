@@ -1,0 +1,107 @@
+"""The msrun command for a launch, and the files that it leaves."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from msctx.diagnostics import SetupError
+from msctx.files import run_folder
+from msctx.host.process import BOUND_VARIABLE, CONFIG_VARIABLE, LOCAL_SIZE_VARIABLE
+from msctx.launch import warden
+from msctx.launch.cluster import Cluster
+
+# msrun's flags that msctx must set itself, and what to use in their place.
+OWN_FLAGS = {
+    "--worker_num": "use --workers",
+    "--local_worker_num": "use --workers and --nodes",
+    "--join": "launch always waits for the job",
+    "--worker_log_name": "launch reads the logs by their usual names",
+    "--tail_worker_log": "use --tail",
+    "--sim_level": "use `msctx rehearse`",
+    "--sim_rank_id": "use `msctx rehearse`",
+}
+
+# Seconds between a rank's attempts to reach the scheduler, by the most workers that they suit.
+# Beyond these, MindSpore's own 3 to 5 s stand, so the scheduler sees a few hundred requests a second at most.
+_RETRY_SECONDS = {16: (0, 1), 256: (1, 2)}
+
+
+@dataclass(frozen=True)
+class Launch:
+    cluster: Cluster
+    command: tuple[str, ...]
+    folder: Path
+    timeout: int
+    rank_table: str | None = None
+    flags: tuple[str, ...] = ()  # passed on to msrun
+    has_config: bool = True
+    communicates: bool = True
+
+    @property
+    def events(self) -> Path:
+        return self.folder / f"events_{self.cluster.node_rank}.jsonl"
+
+    @property
+    def config(self) -> Path:
+        return self.folder / f"config_{self.cluster.node_rank}.yaml"
+
+    def log(self, rank: int | None) -> Path:
+        return self.folder / ("scheduler.log" if rank is None else f"worker_{rank}.log")
+
+    def command_line(self) -> list[str]:
+        cluster = self.cluster
+        flags = {
+            "worker_num": cluster.workers,
+            "local_worker_num": cluster.local_workers,
+            "master_addr": cluster.master_addr,
+            "master_port": cluster.master_port,
+            "node_rank": cluster.node_rank,
+            "log_dir": self.folder,
+            "cluster_time_out": self.timeout,
+            "rank_table_file": self.rank_table,
+            "join": False,  # its own way of waiting is slow to notice a failure, and deaf to SIGTERM
+        }
+        own = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        python = "python" if Path(sys.executable).with_name("python").exists() else "python3"
+        return [*_msrun(), *own, *self.flags, python, warden.__file__, str(self.events), sys.executable, *self.command]
+
+    def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """What the job's processes get on top of `environ`."""
+        defaults = {"PYTHONUNBUFFERED": "1"}
+        retry = next((pause for most, pause in _RETRY_SECONDS.items() if self.cluster.workers <= most), None)
+        if retry and not any(name.startswith("MS_RETRY_INTERVAL") for name in environ):
+            defaults |= {"MS_RETRY_INTERVAL_LOWER": str(retry[0]), "MS_RETRY_INTERVAL_UPPER": str(retry[1])}
+        variables = {name: value for name, value in defaults.items() if name not in environ}
+        variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
+        variables[LOCAL_SIZE_VARIABLE] = str(self.cluster.local_workers)
+        variables |= {CONFIG_VARIABLE: str(self.config)} if self.has_config else {}
+        binds = any(flag.startswith("--bind_") and not flag.lower().endswith("=false") for flag in self.flags)
+        return variables | ({BOUND_VARIABLE: "1"} if binds else {})
+
+
+def log_folder(cluster: Cluster, output_dir: str, chosen: Path | None, *, create: bool) -> Path:
+    """A chosen folder is used as it is, unless this node's ranks have logs there already."""
+    suffix = f"-node{cluster.node_rank}" if cluster.nodes > 1 else ""
+    if chosen is None:
+        return run_folder(Path(output_dir, "launch"), suffix, create=create)
+    chosen = chosen.absolute()
+    names = (f"worker_{rank}.log" for rank in cluster.ranks_of(cluster.node_rank))
+    if any((chosen / name).exists() for name in (f"events_{cluster.node_rank}.jsonl", *names)):
+        return run_folder(chosen, suffix, create=create)
+    if create:
+        run_folder(chosen).rmdir()  # makes the folder, and shows that it can be written to
+    return chosen
+
+
+def _msrun() -> list[str]:
+    schemes = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
+    scripts = [Path(sysconfig.get_path("scripts", scheme), "msrun") for scheme in schemes]
+    if script := next((script for script in scripts if script.is_file()), None):
+        return [sys.executable, str(script)]
+    if find_spec("mindspore"):
+        return [sys.executable, "-m", "mindspore.parallel.cluster.run"]
+    raise SetupError(f"{sys.executable} has no msrun: pip install 'mindspore>=2.7,<2.11' 'numpy<2'")

@@ -1,0 +1,126 @@
+"""The order of the steps."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msctx.config import ParallelMode
+from msctx.config.tree import freeze, nested
+from msctx.diagnostics import Diagnostic, SetupError
+from msctx.host.process import Launcher, Process
+from msctx.layout.job import Job
+from msctx.plan import values
+from msctx.plan.binding import binding_steps
+from msctx.plan.step import Step, step, steps_for
+
+INIT = "mindspore.communication.init"
+COMPARE = "msctx.runtime.agreement.compare_ranks"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one rank does. `setup` ends with `init()`; only `joined` depends on the rank that it hands out."""
+
+    job: Job
+    process: Process
+    output_dir: str
+    context: Mapping[str, Any]  # final values, under MindSpore's names
+    auto_parallel: Mapping[str, Any]
+    setup: tuple[Step, ...]
+    joined: tuple[Step, ...]
+    notes: tuple[Diagnostic, ...]
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.setup + self.joined
+
+    @property
+    def rank(self) -> int:
+        """In a job without `use_parallel`, every process is rank 0 of its own world."""
+        return self.process.rank if self.job.config["use_parallel"] else 0
+
+
+def make_plan(job: Job, process: Process, environ: Mapping[str, str]) -> Plan:
+    """Decide everything, and touch nothing. The job must have passed the rules."""
+    output_dir = values.output_folder(job, environ)
+    context = values.context_values(job, process, output_dir)
+    setup = [
+        *binding_steps(job, process, environ),
+        *_dump_steps(context, process, environ),
+        *steps_for(context),
+        *_inference_steps(job, environ),
+    ]
+    parallel: dict[str, Any] = {"parallel.parallel_mode": "stand_alone", "parallel.device_num": 1}
+    joined: list[Step] = []
+    if job.config["use_parallel"]:
+        parallel = values.parallel_values(job, process, output_dir)
+        setup.append(step(INIT))
+        joined = [] if process.is_scheduler else _parallel_steps(job, process, parallel)
+    return Plan(
+        job,
+        process,
+        output_dir,
+        context=freeze(nested(context)["context"]),
+        auto_parallel=freeze(nested(parallel)["parallel"]),
+        setup=tuple(setup),
+        joined=tuple(joined),
+        notes=tuple(values.device_notes(job, process)),
+    )
+
+
+def _parallel_steps(job: Job, process: Process, parallel: values.Values) -> list[Step]:
+    has_peers = job.world_size > 1 and process.launcher is not Launcher.DRY_RUN
+    searches = job.parallel_mode is ParallelMode.AUTO_PARALLEL
+    return [
+        *([step(COMPARE)] if has_peers and job.config["msctx.compare_ranks"] else []),
+        step("os.makedirs", os.path.dirname(parallel["parallel.strategy_ckpt_save_file"]), exist_ok=True),
+        step("mindspore.reset_auto_parallel_context"),
+        *steps_for(parallel),
+        step(
+            "mindspore.parallel.set_algo_parameters",
+            elementwise_op_strategy_follow=not searches,
+            fully_use_devices=not searches,
+        ),
+        step("mindspore.parallel._cost_model_context._set_multi_subgraphs"),
+    ]
+
+
+def _dump_steps(context: values.Values, process: Process, environ: Mapping[str, str]) -> list[Step]:
+    """MindSpore takes a dump's settings only from a file. One that the user has named already is kept."""
+    if not context.get("context.enable_dump") or "MINDSPORE_DUMP_CONFIG" in environ:
+        return []
+    folder = os.path.abspath(context["context.save_dump_path"])
+    path = os.path.join(folder, f"settings_{process.rank}_{process.local_rank}.json")
+    settings = {
+        "common_dump_settings": {
+            "path": folder,
+            "net_name": "net",
+            "iteration": "0",
+            "saved_data": "statistic",
+            "dump_mode": 0,
+            "op_debug_mode": 0,
+            "input_output": 0,
+            "kernels": [],
+            "support_device": list(range(16)),
+        },
+        "e2e_dump_settings": {"enable": True, "trans_flag": True},
+    }
+    return [
+        step("msctx.files.write_json", path, settings),
+        step("os.environ.update", MINDSPORE_DUMP_CONFIG=path),
+    ]
+
+
+def _inference_steps(job: Job, environ: Mapping[str, str]) -> list[Step]:
+    steps = []
+    if job.config["run_mode"] == "predict" and (exact := values.precision_sync(job)) is not None:
+        variables = {"CUSTOM_MATMUL_SHUFFLE": "off" if exact else "on", "LCCL_DETERMINISTIC": str(int(exact))}
+        steps.append(step("os.environ.update", **variables))
+    if (text := environ.get("EXPERIMENTAL_KERNEL_LAUNCH_GROUP")) is not None:
+        sizes = {"thread_num": "2", "kernel_group_num": "8"}
+        sizes |= {name.strip(): size for name, _, size in (pair.partition(":") for pair in text.split(",") if pair)}
+        if len(sizes) > 2 or not all(size.strip().isdecimal() for size in sizes.values()):
+            raise SetupError(f"EXPERIMENTAL_KERNEL_LAUNCH_GROUP is {text!r}; write thread_num:2,kernel_group_num:8")
+        steps.append(step("mindspore.runtime.set_kernel_launch_group", **{k: int(v) for k, v in sizes.items()}))
+    return steps

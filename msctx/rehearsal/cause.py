@@ -1,0 +1,62 @@
+"""From a failed compile to a few lines, and to the config key or source line behind them."""
+
+import re
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+from msctx.config.options import OPTIONS
+from msctx.config.tree import leaves
+from msctx.layout.job import Job
+from msctx.layout.mesh import DEGREE_KEYS
+from msctx.layout.model import ALIASES
+
+_MOST_LINES = 6
+_LOGGED_ERROR = re.compile(r"\[ERROR\] (?:PARALLEL|PIPELINE|OPTIMIZER|DEVICE)\(.*?\] \w+\] (.*)")
+_GRAPH_FRAME = re.compile(r"In file (\S+?):(\d+)")
+_STACK_HEADING = re.compile(r"\n-{20,}\n- (?!Framework Error Message|Kernel select failed)")
+_NOT_THE_USERS = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]),
+    "<",
+)
+# What the stack calls a setting where that is not the setting's name.
+_OTHER_NAMES = {
+    "tensor_parallel": DEGREE_KEYS["mp"],
+    "tensor_model_parallel_size": DEGREE_KEYS["mp"],
+    "expert_model_parallel_size": DEGREE_KEYS["ep"],
+    "device_num": DEGREE_KEYS["dp"],
+    "sequence parallelism": "parallel_config.use_seq_parallel",
+    "Offset": "model.model_config.offset",
+    "pipeline_scheduler": "parallel.pipeline_config",
+}
+
+
+def summarise(error: str, log: Sequence[str]) -> str:
+    """The exception's own words. Where sharding fails they say little, and the cause was logged before."""
+    raised = [line for line in _STACK_HEADING.split(error)[0].splitlines() if line.strip("- ")]
+    logged = dict.fromkeys(match[1] for match in map(_LOGGED_ERROR.match, log) if match)
+    lines = [*raised[: _MOST_LINES // 2], *(line for line in logged if line not in error), *raised[_MOST_LINES // 2 :]]
+    return "\n".join(line[:500] for line in lines[:_MOST_LINES])
+
+
+def source_line(error: str, frames: Sequence[Sequence[object]]) -> str | None:
+    """The innermost place in the user's own code: within the compiled graph if that is named."""
+    places = [*frames, *_GRAPH_FRAME.findall(error)]
+    own = [f"{path}:{line}" for path, line in places if not str(path).startswith(_NOT_THE_USERS)]
+    return own[-1] if own else None
+
+
+def config_key(cause: str, job: Job) -> str | None:
+    """The setting that the cause mentions first, among those that the config gives."""
+    given = [key for key, _ in leaves(job.config.tree) if key in OPTIONS or key.startswith(("model.", "parallel."))]
+    names = {key.rpartition(".")[2]: key for key in given} | _OTHER_NAMES
+    names |= {alias: job.model.key(name) for name, aliases in ALIASES.items() for alias in aliases}
+    mentions = (
+        (match.start(), key)
+        for name, key in names.items()
+        if key in job.config
+        and (name not in ("type", "mode"))
+        and (match := re.search(rf"\b{re.escape(name)}\b", cause))
+    )
+    return min(mentions, default=(0, None))[1]

@@ -1,0 +1,115 @@
+"""The process that is one simulated rank. It runs the user's script, or MindFormers' trainer, and reports.
+
+python -m msctx.rehearsal.child REPORT DEVICE STEPS [SCRIPT ARG...]
+"""
+
+import os
+import re
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from msctx.files import write_json
+from msctx.launch.warden import run_as_main
+from msctx.rehearsal.chip import name_chip
+
+# What Python says when a script reads the result of a step that was only compiled.
+_NEEDS_NUMBERS = re.compile("'NoneType'|'tuple'|to unpack|tuple index|to tuple|__format__")
+
+
+class _Enough(BaseException):
+    """The script has begun to repeat itself."""
+
+
+class Observer:
+    """Watches MindSpore's compiler, and keeps the report file up to date."""
+
+    def __init__(self, path: str, steps: int) -> None:
+        self.path, self.steps = path, steps
+        self.runs: Counter[str] = Counter()
+        self.compiling = False
+        self.report: dict[str, Any] = {"slices": {}, "graphs": 0}
+
+    def update(self, **facts: Any) -> None:
+        self.report |= facts
+        write_json(self.path, self.report)
+
+    def attach(self) -> None:
+        from mindspore.common.initializer import Initializer
+        from mindspore.nn.cell import _cell_graph_executor
+        from mindspore.parallel import _utils
+
+        # No number is ever computed, so weights need no values, and their pages are never touched.
+        Initializer.__call__ = lambda _initializer, _array: None
+        _utils._slice_parameter = self._recording_slices(_utils._slice_parameter)
+        cells = type(_cell_graph_executor)
+        for executor in (cells, sys.modules[cells.__module__]._JitExecutor):
+            executor.compile = self._counting_runs(executor.compile)
+
+    def _counting_runs(self, compile: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(compile)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            if self.compiling:
+                return compile(*args, **kwargs)
+            self.compiling = True
+            self.update(phase="compiling")
+            result = compile(*args, **kwargs)  # a graph that is known already is only looked up
+            self.compiling = False
+            graph = str(result[0] if isinstance(result, tuple) else result)
+            self.runs[graph] += 1
+            self.update(phase="running", graphs=len(self.runs))
+            if self.runs[graph] > self.steps:
+                raise _Enough
+            return result
+
+        return counted
+
+    def _recording_slices(self, slice_parameter: Callable[..., None]) -> Callable[..., None]:
+        def recorded(parameter: Any, phase: str, layout: Any) -> None:
+            whole = list(parameter.shape)
+            slice_parameter(parameter, phase, layout)
+            self.report["slices"].setdefault(parameter.name, [whole, list(parameter.shape)])
+
+        return recorded
+
+
+def main(report_path: str, device: str, steps: str, *command: str) -> None:
+    observer = Observer(report_path, int(steps))
+    observer.update(phase="loading MindSpore")
+    plans_memory = os.environ["MS_SIMULATION_LEVEL"] != "0"
+    try:
+        name_chip(device)
+        observer.attach()
+        observer.update(phase="building the model")
+        if command:
+            sys.argv = list(command)
+            run_as_main(command[0])
+        else:
+            from msctx.rehearsal.trainer import train
+
+            train(observer.steps)
+    except _Enough:
+        observer.update(note=f"stopped after {observer.steps} steps")
+    except SystemExit as stop:
+        if stop.code:
+            observer.update(error=f"the script exited with {stop.code!r}", frames=[])
+    except Exception as error:
+        traceback.print_exc()
+        frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+        compiled_only = observer.runs and not observer.compiling and not plans_memory
+        if compiled_only and _NEEDS_NUMBERS.search(str(error)):
+            observer.update(note="stopped where it read a step's result, which a compile does not give")
+        else:
+            observer.update(error=f"{type(error).__name__}: {error}", frames=frames)
+    observer.update(phase="done")
+    if not plans_memory:  # otherwise MindSpore logs the peak as it shuts down
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

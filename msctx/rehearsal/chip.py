@@ -1,0 +1,28 @@
+"""Tells MindSpore which chip a dry run stands for. Unnamed, it applies the limits of the first Ascend 910."""
+
+import ctypes
+
+from msctx.rehearsal.standin import mindspore_libraries
+
+_SOCS = {"A3": ("Ascend910_9391", "ascend910_93")}
+
+
+class _SharedPointer(ctypes.Structure):
+    # A third word makes ctypes return it through memory, as C++ does with a std::shared_ptr.
+    _fields_ = (("object", ctypes.c_void_p), ("counts", ctypes.c_void_p), ("unused", ctypes.c_void_p))
+
+
+def name_chip(device: str) -> None:
+    """MindSpore's setters have no Python binding, so they are called by their C++ names."""
+    from mindspore._c_expression import MSContext
+
+    MSContext.get_instance().get_ascend_soc_version()  # the first read would overwrite the name
+    core = ctypes.CDLL(str(mindspore_libraries() / "libmindspore_core.so"))
+    instance = core["_ZN9mindspore9MsContext11GetInstanceEv"]
+    instance.restype = _SharedPointer
+    context = ctypes.c_void_p(instance().object)
+    setters = ("19set_ascend_soc_name", "22set_ascend_soc_version")
+    for setter, text in zip(setters, _SOCS.get(device, (f"Ascend{device}", "ascend910b")), strict=True):
+        string = ctypes.c_void_p()  # a std::string of the old ABI is one pointer
+        core["_ZNSsC1EPKcRKSaIcE"](ctypes.byref(string), text.encode(), ctypes.byref(ctypes.c_char()))
+        core[f"_ZN9mindspore9MsContext{setter}ERKSs"](context, ctypes.byref(string))

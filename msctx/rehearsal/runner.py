@@ -1,0 +1,170 @@
+"""Starts a child for each rank, and turns what it leaves into a result."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from msctx.diagnostics import SetupError
+from msctx.files import write_text
+from msctx.host.process import CONFIG_VARIABLE, LAUNCHER_VARIABLES, REHEARSAL_VARIABLE
+from msctx.layout.job import Job
+from msctx.logs import last_lines, last_words
+from msctx.processes import describe_status, owning_descendants, user_command
+from msctx.rehearsal import cause
+from msctx.rehearsal.standin import cann_variables
+from msctx.sizing.cluster import cluster_of, memory_cap_mib
+
+_BYTES_A_CHILD = 8 * 2**30
+
+
+@dataclass(frozen=True)
+class Result:
+    rank: int
+    passed: bool
+    error: str | None = None
+    peak_mib: int | None = None  # without fragments
+    reserved_mib: int | None = None  # with them
+    crashed: bool = False
+    key: str | None = None
+    source: str | None = None
+    note: str | None = None
+    graphs: int = 0
+    seconds: float = 0
+    slices: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # whole and local shapes
+    log: str | None = None
+    strategy_file: str | None = None
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    job: Job
+    folder: Path
+    script: Sequence[str] = ()
+    memory: bool = False
+    steps: int = 2
+    time_limit: float = 3600
+
+
+def default_ranks(job: Job) -> list[int]:
+    """One of the first stage and one of the last: they hold the embedding and the loss."""
+    return sorted({0, job.mesh.group("pp", 0)[-1]})
+
+
+def rehearse(rehearsal: Rehearsal, ranks: Sequence[int], progress: Callable[[str], None]) -> list[Result]:
+    """Ranks run side by side as far as cores and memory allow. Raises Interrupted on a signal."""
+    script = _script(rehearsal)
+    results: dict[int, Result] = {}
+    with owning_descendants(grace_seconds=0.5):
+        progress("preparing")
+        environ = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
+        environ |= cann_variables(environ)
+        write_text(rehearsal.folder / "config.yaml", rehearsal.job.config.to_yaml())
+        room = max(1, min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // _BYTES_A_CHILD))
+        waiting, running = list(ranks), list[_Child]()
+        while waiting or running:
+            while waiting and len(running) < room:
+                running.append(_Child(rehearsal, waiting.pop(0), script, environ))
+            progress("; ".join(f"rank {child.rank}: {child.report().get('phase', 'starting')}" for child in running))
+            time.sleep(0.2)
+            results |= {child.rank: result for child in running if (result := child.result())}
+            running = [child for child in running if child.rank not in results]
+    return [results[rank] for rank in ranks]
+
+
+def _script(rehearsal: Rehearsal) -> list[str]:
+    job = rehearsal.job
+    if rehearsal.script:
+        words = user_command(rehearsal.script)
+        if not words[0].endswith(".py"):
+            raise SetupError(f"a rehearsal runs a Python script, not {rehearsal.script[0]}: write `-- train.py ARGS`")
+        return words
+    if not job.is_mindformers or not job.trains:
+        raise SetupError("this is no graph-mode training job of MindFormers; name your script: `-- train.py ARGS`")
+    if not find_spec("mindformers"):
+        raise SetupError("without a script, a rehearsal needs MindFormers: pip install 'msctx[mindformers]'")
+    return []
+
+
+class _Child:
+    def __init__(self, rehearsal: Rehearsal, rank: int, script: list[str], environ: Mapping[str, str]) -> None:
+        self.rehearsal, self.rank = rehearsal, rank
+        self.folder = rehearsal.folder / f"rank_{rank}"
+        self.folder.mkdir()
+        self.log, self.report_path = self.folder / "rehearsal.log", self.folder / "report.json"
+        variables = {
+            "MS_SIMULATION_LEVEL": str(int(rehearsal.memory)),
+            "RANK_SIZE": str(rehearsal.job.world_size),
+            "RANK_ID": str(rank),
+            "GLOG_v": "2",
+            "GLOG_logtostderr": "1",
+            # The dry run cannot plan memory for inlined branches.
+            "MS_DEV_RUNTIME_CONF": ",".join(filter(None, (environ.get("MS_DEV_RUNTIME_CONF"), "switch_inline:False"))),
+            CONFIG_VARIABLE: str(rehearsal.folder / "config.yaml"),
+        }
+        writes_to = (REHEARSAL_VARIABLE, "LOCAL_DEFAULT_PATH", "MS_OM_PATH", "MS_COMPILER_CACHE_PATH")
+        variables |= dict.fromkeys(writes_to, str(self.folder))
+        arguments = [str(self.report_path), cluster_of(rehearsal.job.config).device, str(rehearsal.steps), *script]
+        self.started = time.monotonic()
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "msctx.rehearsal.child", *arguments],
+                env={**environ, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def report(self) -> dict[str, Any]:
+        return dict(json.loads(self.report_path.read_text())) if self.report_path.exists() else {}
+
+    def result(self) -> Result | None:
+        seconds = time.monotonic() - self.started
+        status = self.process.poll()
+        if status is None and seconds < self.rehearsal.time_limit:
+            return None
+        self.process.kill()
+        self.process.wait()
+        report, log = self.report(), last_lines(self.log)
+        result = Result(
+            self.rank,
+            passed=False,
+            note=report.get("note"),
+            graphs=report.get("graphs", 0),
+            seconds=round(seconds, 1),
+            slices=report.get("slices", {}),
+            log=str(self.log),
+            strategy_file=next(map(str, self.folder.glob("strategy/*.ckpt")), None),
+        )
+        phase = report.get("phase", "starting")
+        if error := report.get("error"):
+            text = cause.summarise(error, log)
+            source = cause.source_line(error, report["frames"])
+            return replace(result, error=text, source=source, key=cause.config_key(text, self.rehearsal.job))
+        if phase == "done":
+            return self._with_memory(result, log) if self.rehearsal.memory else replace(result, passed=True)
+        if status is None:
+            return replace(result, error=f"the time limit of {self.rehearsal.time_limit:g} s ended while {phase}")
+        lines = [f"the process crashed while {phase}: it {describe_status(status)}", *last_words(self.log, most=12)]
+        return replace(result, error="\n".join(lines), crashed=True)
+
+    def _with_memory(self, result: Result, log: list[str]) -> Result:
+        figures = dict(re.findall(r"peak memory usage \((with|without) fragments\): (\d+)M", "\n".join(log)))
+        if len(figures) < 2:
+            return replace(result, error="MindSpore reported no peak: nothing ran on the simulated device")
+        peak, reserved = int(figures["without"]), int(figures["with"])
+        result = replace(result, peak_mib=peak, reserved_mib=reserved)
+        if reserved <= (cap := memory_cap_mib(self.rehearsal.job.config)):
+            return replace(result, passed=True)
+        error = f"out of memory: the peak with fragments is {reserved:,} MiB, and the limit {cap:,.0f} MiB"
+        return replace(result, error=error, key="context.max_device_memory")

@@ -1,0 +1,74 @@
+"""Explanations in Markdown, made from the rules and the options themselves."""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+import yaml
+
+from msctx.config.options import OPTIONS, Option
+from msctx.config.tree import nested, thaw
+from msctx.diagnostics import spell
+from msctx.rules import FAMILIES, READING_CODES, RULES
+
+_EXAMPLE_JOBS = {
+    "dense": "an mcore model in semi-auto mode",
+    "moe": "an mcore mixture of experts",
+    "latent": "an mcore DeepSeek",
+    "legacy": "a legacy Llama in semi-auto mode",
+    "pynative": "a PyNative file",
+}
+
+
+def summary(code: str) -> str:
+    text = READING_CODES[code] if code in READING_CODES else RULES[code].explanation
+    return " ".join(text.split("\n\n")[0].split())
+
+
+def explanation(code: str) -> str:
+    if code in READING_CODES:
+        return f"### {code} (error)\n\n{READING_CODES[code]}\n"
+    rule = RULES[code]
+    ranks = f" on {rule.facts['ranks']} ranks" if "ranks" in rule.facts else ""
+    mended = {key: value for key, value in {**rule.bad, **rule.good}.items() if value is not None}
+    good = _yaml(mended) if mended else "# remove the key\n"
+    examples = f"```yaml\n# bad, for {_EXAMPLE_JOBS[rule.example]}{ranks}\n{_yaml(rule.bad)}---\n# good\n{good}```"
+    return f"### {code} ({rule.severity})\n\n{rule.explanation}\n\n{examples}\n"
+
+
+def rule_reference() -> str:
+    parts = [
+        "# Rules\n\nMade by `msctx explain --reference rules`; edit the rules, not this page.\n",
+        "## Reading\n",
+    ]
+    parts += map(explanation, READING_CODES)
+    for family in FAMILIES:
+        parts += [
+            f"## {family.capitalize()}\n",
+            *(explanation(c) for c, r in RULES.items() if r.family == family),
+        ]
+    return "\n".join(parts)
+
+
+def option_reference() -> str:
+    lines = ["# Options\n\nMade by `msctx explain --reference options`; edit the table in `msctx/config/options.py`."]
+    for section, options in groupby(OPTIONS.values(), key=lambda row: "." in row.key and row.key.split(".")[0]):
+        lines += [f"\n## {section or 'Top level'}\n", "| key | meaning | values | default | set through |"]
+        lines += ["| --- | --- | --- | --- | --- |", *map(_option_row, options)]
+    return "\n".join(lines) + "\n"
+
+
+def _option_row(option: Option) -> str:
+    name = option.key.partition(".")[2] or option.key
+    if option.inert:
+        return f"| `{name}` | No effect: {option.inert} | | | |"
+    default = "" if option.default is None else spell(thaw(option.default))
+    if option.file_default is not None:
+        default = f"{spell(thaw(option.file_default))} in a file" + (f", {default} in a dict" if default else "")
+    via = f"`{option.via.partition(':')[0].lstrip('$')}`" if option.via else ""
+    until = " (until MindSpore {}.{})".format(*option.until) if option.until else ""
+    return f"| `{name}` | {option.about}{until} | {option.kind.expects} | {default} | {via} |"
+
+
+def _yaml(values: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(thaw(nested(values)), sort_keys=False, default_flow_style=None, width=100)

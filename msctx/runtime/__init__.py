@@ -1,0 +1,1 @@
+"""The only side effects: applying a Plan, and the Context that results."""

@@ -1,0 +1,63 @@
+"""Ranks compare the settings that must be equal, so that a stale config on one host stops the job at once."""
+
+import json
+from hashlib import sha256
+
+from msctx.config import Config
+from msctx.config.options import OPTIONS
+from msctx.config.tree import leaves, thaw
+from msctx.diagnostics import SetupError, spell
+from msctx.host.cpulist import format_list
+from msctx.plan import Plan
+from msctx.runtime.collectives import gather_bytes, sum_over_ranks
+
+_SHARED_OPTIONS = (  # beginnings of keys
+    *("run_mode", "use_legacy", "micro_batch_interleave_num", "context.mode", "context.device_target", "context.jit_"),
+    *(
+        "parallel.",
+        "parallel_config.",
+        "parallelism.",
+        "recompute_config.",
+        "runner_config.",
+        "training.",
+        "msctx.sharding",
+    ),
+)
+_SHARED_SECTIONS = ("model", "moe_config", "optimizer", "lr_schedule")
+_DIGEST_BITS = 128
+
+
+def compare_ranks(plan: Plan) -> None:
+    """One AllReduce of 128 numbers, whatever the size of the cluster. Only a mismatch gathers the settings."""
+    mine = json.dumps(shared_settings(plan.job.config), sort_keys=True).encode()
+    digest = int.from_bytes(sha256(mine).digest(), "big")
+    ones = sum_over_ranks([digest >> bit & 1 for bit in range(_DIGEST_BITS)])
+    if all(count in (0, plan.job.world_size) for count in ones):
+        return
+    lines = differences([json.loads(data) for data in gather_bytes(mine)])
+    advice = "copy one config to every host, or set `msctx.compare_ranks: false`"
+    raise SetupError("\n".join(["the ranks have different settings:", *lines, advice]))
+
+
+def shared_settings(config: Config) -> dict[str, str]:
+    values = {key: config[key] for key in OPTIONS if key.startswith(_SHARED_OPTIONS)}
+    values |= leaves({name: config[name] for name in _SHARED_SECTIONS})
+    values.pop("parallel.global_rank")
+    plain = (str, int, float, list, dict)  # any other object would differ by its address alone
+    return {
+        key: spell(thaw(value))
+        for key, value in values.items()
+        if isinstance(thaw(value), plain) and not key.endswith(("_path", "_dir", "_file"))
+    }
+
+
+def differences(settings_by_rank: list[dict[str, str]]) -> list[str]:
+    lines = []
+    for key in sorted({key for settings in settings_by_rank for key in settings}):
+        ranks_by_value: dict[str, list[int]] = {}
+        for rank, settings in enumerate(settings_by_rank):
+            ranks_by_value.setdefault(settings.get(key, "unset"), []).append(rank)
+        if len(ranks_by_value) > 1:
+            sides = (f"{value} on rank{'s' * (len(r) > 1)} {format_list(r)}" for value, r in ranks_by_value.items())
+            lines.append(f"  {key}: {'; '.join(sides)}")
+    return lines

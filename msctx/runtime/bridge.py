@@ -1,0 +1,103 @@
+"""Leaves MindFormers as its own builder would, for a user who has imported it.
+
+Its trainer reads the config that it was given, some environment variables, and singletons whose
+constructors would set MindSpore up a second time. Those are therefore filled in by hand.
+"""
+
+import os
+import sys
+from collections.abc import Mapping, MutableMapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from msctx.config import Config, ParallelMode
+from msctx.config.options import OPTIONS
+from msctx.config.tree import lookup, nested, thaw
+from msctx.layout.mesh import DEGREE_KEYS
+
+if TYPE_CHECKING:
+    from msctx.runtime.context import Context
+
+_PRECISION_SWITCHES = ("train_precision_sync", "infer_precision_sync")
+
+
+def prepare(config: Config) -> None:
+    """What MindFormers' builder does before communication starts."""
+    if "mindformers" not in sys.modules:
+        return
+    operator = _settings_operator(config)
+    if _builder().check_tft_valid() and "ARF:1" in os.environ.get("MS_ENABLE_TFT", ""):
+        import_module("mindspore.utils")._tft_handler.init(config=operator.config)
+
+
+def hand_over(context: "Context", source: object, overrides: Mapping[str, Any]) -> None:
+    if isinstance(source, MutableMapping):
+        source.update(local_rank=context.rank_id, device_num=context.device_num)
+    if "mindformers" not in sys.modules:
+        return
+    if isinstance(source, import_module("mindformers").MindFormerConfig):
+        _respell(source, resolved(context), overrides)
+    if not _builder().Context.is_exists():
+        _fill_singleton(context)
+
+
+def resolved(context: "Context") -> Config:
+    """The config with numbers in place of degrees that were `auto` or reduced."""
+    degrees = {DEGREE_KEYS[axis]: context.plan.job.degrees.degree(axis) for axis in ("mp", "cp")}
+    return context.config.with_values({key: n for key, n in degrees.items() if key in context.config})
+
+
+def _builder() -> Any:
+    return import_module("mindformers.core.context.build_context")
+
+
+def _settings_operator(config: Config) -> Any:
+    """MindFormers' own settings object exports the variables of its release. Determinism is in the plan."""
+    tree = config.to_dict()
+    sections = (tree, tree.get("context", {}))
+    switches = {name: part.pop(name) for part in sections for name in _PRECISION_SWITCHES if name in part}
+    operator = _builder().MFContextOperator(import_module("mindformers").MindFormerConfig(**tree))
+    vars(operator).update(switches)
+    return operator
+
+
+def _respell(source: Any, config: Config, overrides: Mapping[str, Any]) -> None:
+    """The trainer must see the job that was set up, and it would take "4" for text and "false" for true."""
+    source.setdefault("parallel_config", type(source)())
+    trainer_reads = [key for key in OPTIONS if not key.startswith("context.") and key != "parallel.parallel_mode"]
+    for key in (*(key for key in trainer_reads if isinstance(lookup(source, key), str | int)), *overrides):
+        if lookup(source, key) != thaw(config[key]):
+            source.merge_from_dict({key: thaw(config[key])})
+
+
+def _fill_singleton(context: "Context") -> None:
+    builder, plan = _builder(), context.plan
+    final = {
+        "context.mode": plan.context["mode"],
+        "parallel.parallel_mode": context.config["parallel.parallel_mode"].value,
+    }
+    final["parallel.full_batch"] = plan.auto_parallel.get("full_batch", context.config["parallel.full_batch"])
+    tree = nested(final, onto={"parallel_config": {}, **resolved(context).to_dict()})
+    config = import_module("mindformers").MindFormerConfig(**tree)
+
+    applier = builder._MSContextApplier()
+    vars(applier).update(thaw(plan.context))
+    speed_up = applier._read_speed_up_json(lookup(plan.context, "ascend_config.parallel_speed_up_json_path"))
+    if "dataset_broadcast_opt_level" not in plan.context:
+        applier.dataset_broadcast_opt_level = int(speed_up.get("dataset_broadcast_opt_level") or 0)
+    mindspore_operator = object.__new__(builder.MSContextOperator)
+    vars(mindspore_operator).update(config=config, context_applier=applier)
+
+    singleton = builder.Context.__new__(builder.Context)
+    vars(singleton).update(
+        rank_id=context.rank_id,
+        device_num=context.device_num,
+        config=config,
+        mf_ctx_opr=_settings_operator(context.config),
+        ms_ctx_opr=mindspore_operator,
+        parallel_opr=builder.ParallelOperator(config),
+        _initialized=True,
+    )
+    stand_alone = plan.job.parallel_mode is ParallelMode.STAND_ALONE
+    if plan.joined and stand_alone and plan.job.is_mindformers:
+        singleton.parallel_opr._set_manmul_parallel()

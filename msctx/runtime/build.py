@@ -1,0 +1,128 @@
+"""`build_context`: refuse, plan, then apply."""
+
+import os
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from msctx.config import Config, Source, read_config
+from msctx.diagnostics import MsctxError, SetupError, raise_errors, spell
+from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Process, detect_process
+from msctx.host.versions import mindspore_release
+from msctx.layout.job import Job
+from msctx.plan import Plan, Step, make_plan
+from msctx.plan.binding import BIND
+from msctx.plan.planner import COMPARE, INIT
+from msctx.rules import check_job
+from msctx.runtime import bridge
+from msctx.runtime.log import report
+
+if TYPE_CHECKING:
+    from msctx.runtime.context import Context
+
+_built: "Context | None" = None  # MindSpore can be set up only once in a process
+
+
+def build_context(cfg: Source | None = None, *, overrides: Mapping[str, Any] | None = None) -> "Context":
+    """Set this process up as one rank of the job that `cfg` describes.
+
+    `cfg` is a YAML or JSON path, a dict, a MindFormerConfig or a TrainingArguments; with none, it is what
+    `msctx launch` was given. `overrides` maps dotted keys to values. A ConfigError holds all of the config's
+    errors and comes before any side effect; a SetupError means that this process or host is at fault.
+    """
+    global _built
+    overrides = {**(overrides or {}), **_rehearsal_overrides()}
+    config = read_config(_launched_config() if cfg is None else cfg, overrides)
+    process = detect_process(os.environ)
+    if _built is None:
+        _built = _apply(_checked_plan(config, process))
+    else:
+        _refuse_another_config(_built, config)
+    bridge.hand_over(_built, cfg, overrides)
+    return _built
+
+
+def init_context(
+    use_parallel: bool = False, context_config: Any = None, parallel_config: Any = None
+) -> tuple[int, int]:
+    """MindFormers' older entry point. The two sections are dicts, or its ContextConfig and ParallelContextConfig.
+
+    Returns `(rank_id, device_num)`.
+    """
+    context = build_context({"use_parallel": use_parallel, "context": context_config, "parallel": parallel_config})
+    return context.rank_id, context.device_num
+
+
+def _launched_config() -> str:
+    if path := os.environ.get(CONFIG_VARIABLE):
+        return path
+    raise SetupError("build_context() has no config: pass one, or start with `msctx launch FILE -- SCRIPT`")
+
+
+def _rehearsal_overrides() -> dict[str, Any]:
+    """Whichever config a rehearsed script brings, it writes to the rehearsal's folder and obeys its flags."""
+    if not (folder := os.environ.get(REHEARSAL_VARIABLE)):
+        return {}
+    overrides = {"output_dir": folder, "context.device_target": "Ascend"}
+    overrides |= {f"context.{key}": f"{folder}/debug" for key in ("save_graphs_path", "save_dump_path")}
+    # With room to spare, a job that is too large still shows by how much.
+    overrides |= {"context.max_device_memory": "1000GB"} if os.environ["MS_SIMULATION_LEVEL"] != "0" else {}
+    ignored = read_config(_launched_config()).ignored
+    return {**overrides, "msctx.ignore": [*ignored, "memory-limit", "will-not-fit"]}
+
+
+def _checked_plan(config: Config, process: Process) -> Plan:
+    ranks = None if process.launcher is Launcher.NONE else process.world_size
+    job = Job(config, ranks, mindspore_release(), on_its_host=True)
+    diagnostics = check_job(job).diagnostics
+    raise_errors(diagnostics)
+    if config["use_parallel"] and process.launcher is Launcher.NONE:
+        raise SetupError(
+            "`use_parallel` is true, but no launcher started this process: run it with "
+            "`msctx launch FILE -- SCRIPT`, msrun or mpirun, or set `use_parallel: false`"
+        )
+    plan = make_plan(job, process, os.environ)
+    for diagnostic in (*(diagnostics if process.rank == 0 else ()), *plan.notes):
+        report(diagnostic)
+    return plan
+
+
+def _apply(plan: Plan) -> "Context":
+    from msctx.runtime import device
+    from msctx.runtime.context import Context
+
+    device.refuse_if_unusable(plan.context["device_target"])
+    bridge.prepare(plan.job.config)
+    results = {step.call: _run(step, plan) for step in plan.setup}
+    if INIT in results and not plan.process.is_scheduler:
+        rank, world_size = device.rank_and_world_size()
+        if (rank, world_size) != (plan.process.rank, plan.process.world_size):
+            plan = _checked_plan(plan.job.config, replace(plan.process, rank=rank, world_size=world_size))
+    for step in plan.joined:
+        _run(step, plan)
+    binding = results.get(BIND)
+    return Context(plan, binding and binding.settled())
+
+
+def _run(step: Step, plan: Plan) -> Any:
+    try:
+        function = pkgutil.resolve_name(step.call)
+        return function(plan) if step.call == COMPARE else function(*step.args, **step.kwargs)
+    except MsctxError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().split("\n\n")[0]
+        what = (
+            f"rank {plan.rank} could not join {plan.process.launcher.value}" if step.call == INIT else f"{step} failed"
+        )
+        raise SetupError(f"{what}: {cause}") from error
+
+
+def _refuse_another_config(built: "Context", config: Config) -> None:
+    raise_errors(problem for problem in config.problems if problem.code == "bad-value")
+    keys = built.config.differences(config)
+    # The first call may have written resolved degrees back into the caller's config.
+    if keys and bridge.resolved(built) != config:
+        changes = ", ".join(f"`{key}` was {spell(built.config[key])}, now {spell(config[key])}" for key in keys[:5])
+        raise SetupError(f"this process is set up already, and MindSpore cannot be set up twice: {changes}")
