@@ -3,12 +3,12 @@
 import json
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from uuid import uuid4
 
 from msctx.diagnostics import SetupError
 
@@ -17,14 +17,16 @@ from msctx.diagnostics import SetupError
 def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path to write a file or a folder to. It becomes `target` if the block ends well."""
     final = Path(target).resolve()
+    draft = final.with_name(f".{uuid4().hex[:8]}-{final.name}")  # beside it, and with the same suffix
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".msctx-") as scratch:
-            draft = Path(scratch, final.name)
+        try:
             yield draft
             if final.is_file():
                 shutil.copymode(final, draft)
             draft.replace(final)
+        finally:
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
     except OSError as error:
         raise SetupError(f"cannot write {target}: {error.strerror}; choose another path") from error
 

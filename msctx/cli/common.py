@@ -31,7 +31,7 @@ class CommandWithScript(click.Command):
         return rest
 
 
-def _parse_overrides(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
     overrides = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -61,7 +61,7 @@ def config_options(*more_formats: str, world_size_aliases: tuple[str, ...] = ())
         "overrides",
         multiple=True,
         metavar="KEY=VALUE",
-        callback=_parse_overrides,
+        callback=lambda _context, _option, pairs: parse_overrides(pairs),
         help="Override a dotted key of the config; repeatable.",
     )
     world_size = click.option(

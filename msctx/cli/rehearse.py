@@ -77,23 +77,26 @@ def rehearse(
         raise
     if any(rank >= job.world_size for rank in ranks):
         raise click.BadParameter(f"the job has ranks 0 to {job.world_size - 1}", param_hint="--rank")
-    for missing in (each for each in check_job(job).diagnostics if each.code == "missing-file"):
-        click.echo(f"rehearsing without `{missing.key}`\n", err=True)
-        job = job.with_values(missing.fix)
-    folder = run_folder((output or cache_folder() / "rehearsals").absolute())
-    rehearsal = Rehearsal(job, folder, script, memory, steps, timeout)
-    try:
-        with _progress() as progress:
-            results = runner.rehearse(rehearsal, list(dict.fromkeys(ranks)) or runner.default_ranks(job), progress)
-    except Interrupted as stop:
-        click.echo(f"{stop.signal.name} stopped the rehearsal; its logs are in {folder}", err=True)
-        raise SystemExit(128 + stop.signal) from None
+    results = run_rehearsal(job, ranks, output, script=script, memory=memory, steps=steps, time_limit=timeout)
     if format == "json":
         common.echo_json({"ranks": [asdict(result) for result in results]})
     else:
         for result in results:
             _echo_result(result, job)
     raise SystemExit(0 if all(result.passed for result in results) else 1)
+
+
+def run_rehearsal(job: Job, ranks: tuple[int, ...] = (), output: Path | None = None, **options: Any) -> list[Result]:
+    for missing in (each for each in check_job(job).diagnostics if each.code == "missing-file"):
+        click.echo(f"rehearsing without `{missing.key}`", err=True)
+        job = job.with_values(missing.fix)
+    rehearsal = Rehearsal(job, run_folder((output or cache_folder() / "rehearsals").absolute()), **options)
+    try:
+        with _progress() as progress:
+            return runner.rehearse(rehearsal, list(dict.fromkeys(ranks)) or runner.default_ranks(job), progress)
+    except Interrupted as stop:
+        click.echo(f"{stop.signal.name} stopped the rehearsal; its logs are in {rehearsal.folder}", err=True)
+        raise SystemExit(128 + stop.signal) from None
 
 
 @contextmanager

@@ -46,6 +46,14 @@ def layers_per_stage(job: Job) -> Findings:
         yield Finding(key, message, {_OFFSET: offset}, label=str(reason), confirmed=confirmed)
 
 
+@rule("error", bad={**_TWO_STAGES, INTERLEAVE: True, SCHEDULER: "1f1b"}, good={_CHUNKS: 1})
+def interleave_chunks(job: Job) -> Findings:
+    """With `pipeline_interleave`, an mcore model must say how many chunks a stage holds."""
+    interleaves = job.is_mcore and job.trains and job.compiler_shards and job.config[INTERLEAVE]
+    if interleaves and job.model.value("pp_interleave_num") is None:
+        yield Finding(INTERLEAVE, "interleaving needs `pp_interleave_num`", {_CHUNKS: 1})
+
+
 @rule("warning", bad={DP: 2, PP: 4, MICRO_BATCHES: 2}, good={MICRO_BATCHES: 4})
 def few_micro_batches(job: Job) -> Findings:
     """With fewer micro batches than stages, most stages are idle most of the time. It does compile."""
@@ -79,7 +87,7 @@ def zero_bubble(job: Job) -> Findings:
         yield Finding(RECOMPUTE, "zero_bubble_v needs a row of `recompute` for each chunk", {RECOMPUTE: True})
 
 
-@rule("error", bad={**_TWO_STAGES, INTERLEAVE: True, SCHEDULER: "seqvpp"}, good={SCHEDULER: "seqpipe"})
+@rule("error", bad={**_TWO_STAGES, INTERLEAVE: True, SCHEDULER: "seqvpp", _CHUNKS: 1}, good={SCHEDULER: "seqpipe"})
 def sequence_pipeline(job: Job) -> Findings:
     """`seqvpp` needs the sequence in pieces. Only legacy models can cut it, and only without recomputation."""
     if not job.is_mindformers:

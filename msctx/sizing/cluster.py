@@ -1,9 +1,13 @@
 """The machines that a job is sized for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from msctx.config import Config
 from msctx.config.kinds import mebibytes
+from msctx.diagnostics import SetupError
+from msctx.host.npu_smi import Device
 
 # What CANN and HCCL keep outside MindSpore's pool: an idle card shows 2.6 to 3.3 GiB in use.
 SYSTEM_MIB = 4096
@@ -48,6 +52,23 @@ def cluster_of(config: Config) -> Cluster:
     if memory := config["msctx.cluster.memory"]:
         own["memory_mib"] = mebibytes(memory)
     return replace(cluster, **own)
+
+
+def detected_settings(devices: Sequence[Device]) -> dict[str, Any]:
+    """`msctx.cluster` for hosts like the one with these devices."""
+    if not devices:
+        raise SetupError("--detect found no Ascend device on this host; give --device instead")
+    chip = devices[0].name
+    name = "A3" if chip == "Ascend910" else next((name for name in CLUSTERS if chip.startswith(name)), None)
+    if name is None:
+        raise SetupError(f"there are no figures for a {chip}; give your own under `msctx.cluster`")
+    figures = {"device": name, "devices_per_node": len(devices), "memory": f"{devices[0].memory_mib}MB"}
+    return {f"msctx.cluster.{key}": value for key, value in figures.items()}
+
+
+def cluster_size(config: Config) -> int | None:
+    nodes: int | None = config["msctx.cluster.nodes"]
+    return nodes and nodes * cluster_of(config).devices_per_node
 
 
 def names_a_device(config: Config) -> bool:

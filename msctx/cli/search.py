@@ -1,0 +1,143 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from msctx.cli import common
+from msctx.cli.cluster import cluster_options
+from msctx.config import load_config
+from msctx.layout.job import Job
+from msctx.search.ranking import Candidate, Ranking, rank, smallest_cluster
+from msctx.search.rewrite import write_config
+from msctx.search.space import DIMENSIONS, Space
+from msctx.sizing.memory import MIB
+
+_VERIFIED = 3
+
+
+@click.command()
+@click.argument("file")
+@click.option(
+    "--global-batch", type=click.IntRange(1, 2**24), metavar="B", help="Samples in a step.  [default: the config's]"
+)
+@common.config_options()
+@cluster_options
+@click.option(
+    "--fix",
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    help=f"Hold one of these at VALUE, or at the config's: {', '.join(DIMENSIONS)}. So does --set on its key.",
+)
+@click.option("--top", type=click.IntRange(1), default=10, show_default=True, metavar="N", help="Layouts to list.")
+@click.option(
+    "--write", type=click.Path(dir_okay=False, path_type=Path), metavar="OUT", help="Save the best as a config."
+)
+@click.option("--verify", is_flag=True, help=f"Rehearse the best {_VERIFIED}, and drop those that fail.")
+def search(
+    file: str,
+    overrides: dict[str, Any],
+    world_size: int | None,
+    global_batch: int | None,
+    format: str,
+    fix: tuple[str, ...],
+    top: int,
+    write: Path | None,
+    verify: bool,
+) -> None:
+    """Rank the layouts that fit a cluster, fastest first."""
+    names = {pair.partition("=")[0]: pair.partition("=")[2] for pair in fix}
+    if unknown := [name for name in names if name not in DIMENSIONS]:
+        raise click.BadParameter(f"{unknown[0]} is not one of {', '.join(DIMENSIONS)}", param_hint="--fix")
+    overrides |= common.parse_overrides(f"{DIMENSIONS[name]}={value}" for name, value in names.items() if value)
+    job = Job(load_config(file, overrides))
+    world_size = world_size or job.world_size
+    held = (*overrides, *(DIMENSIONS[name] for name in names))
+    space = Space.of(job, global_batch or job.global_batch, held)
+    ranking = rank(space, world_size, top)
+    if verify and ranking.candidates:
+        ranking = _verified(ranking)
+    smallest = smallest_cluster(space, world_size) if ranking.nearest_miss else None
+    if write and ranking.candidates:
+        write_config(Path(file), write, overrides | ranking.candidates[0].settings)
+
+    if format == "json":
+        others = {"nearest_miss": ranking.nearest_miss, "smallest_cluster": smallest}
+        candidates = [_as_json(candidate) for candidate in ranking.candidates]
+        extras = {name: each and _as_json(each) for name, each in others.items()}
+        common.echo_json(
+            {"considered": ranking.considered, "candidates": candidates, **extras, "error": ranking.refusal}
+        )
+    elif ranking.candidates:
+        click.secho(
+            f"the best of {ranking.considered:,} layouts ({world_size} devices, batch {space.global_batch})\n",
+            bold=True,
+        )
+        _echo_table(ranking.candidates)
+        click.echo(f"\nwrote the first to {write}" if write else "\n--write OUT saves the first as a config")
+    else:
+        _echo_failure(ranking, smallest, world_size, space.global_batch)
+    raise SystemExit(0 if ranking.candidates else 1)
+
+
+def _verified(ranking: Ranking) -> Ranking:
+    from msctx.cli.rehearse import run_rehearsal
+
+    passed = []
+    for number, candidate in enumerate(ranking.candidates[:_VERIFIED], 1):
+        click.echo(f"rehearsing layout {number} ({candidate.layout.mesh})", err=True)
+        failures = [result for result in run_rehearsal(candidate.job, memory=True) if not result.passed]
+        for failure in failures[:1]:
+            click.echo(f"dropped: {failure.error}\nlog: {failure.log}", err=True)
+        passed += [] if failures else [candidate]
+    return replace(ranking, candidates=passed, refusal=None if passed else "the best layouts failed their rehearsal")
+
+
+def _as_json(candidate: Candidate) -> dict[str, Any]:
+    result = candidate.estimate
+    return {
+        "set": candidate.settings,
+        "peak_mib": round(max(memory.peak for memory in result.memories) / MIB),
+        "needed_mib": round(result.needed_mib),
+        "step_seconds": result.time.total,
+        "world_size": candidate.job.world_size,
+    }
+
+
+def _echo_table(candidates: list[Candidate]) -> None:
+    def row(candidate: Candidate) -> list[object]:
+        layout, mesh, result = candidate.layout, candidate.layout.mesh, candidate.estimate
+        recomputed = sum(stage.recomputed for stage in result.stages)
+        return [
+            *(
+                f"{result.time.total:.2f}",
+                f"{result.needed_mib / 1024:.1f}",
+                mesh.dp,
+                mesh.mp,
+                mesh.cp,
+                mesh.pp,
+                mesh.ep,
+            ),
+            *(layout.interleave, f"{layout.micro_batches} x {layout.micro_batch_size}"),
+            f"level{layout.optimizer_level}" if layout.optimizer_level else "-",
+            f"{recomputed}/{result.shape.layers}" if recomputed else "-",
+        ]
+
+    headers = ("step s", "GiB", "dp", "mp", "cp", "pp", "ep", "chunks", "batches", "sharding", "recomputed")
+    common.print_table([f">{header}" for header in headers], map(row, candidates))
+
+
+def _echo_failure(ranking: Ranking, smallest: Candidate | None, world_size: int, global_batch: int) -> None:
+    if ranking.refusal:
+        click.echo(f"no layout is left:\n\n{ranking.refusal}")
+    elif miss := ranking.nearest_miss:
+        needed, cap = miss.estimate.needed_mib / 1024, miss.estimate.cap_mib / 1024
+        click.echo(f"nothing fits on {world_size} devices. The nearest miss needs {needed:.1f} of {cap:g} GiB:\n")
+        _echo_table([miss])
+        if smallest:
+            click.echo(f"\nthe smallest cluster that would do has {smallest.job.world_size} devices:\n")
+            _echo_table([smallest])
+        else:
+            click.echo(f"\nno larger cluster would do with a batch of {global_batch}")
+    else:
+        click.echo(f"no layout has {world_size} devices and a batch of {global_batch}: change one, or fix less")

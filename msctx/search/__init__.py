@@ -1,0 +1,1 @@
+"""Finding the best layout for a cluster, and writing it into a config."""

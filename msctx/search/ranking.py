@@ -1,0 +1,100 @@
+"""Ranks the layouts that fit, looking closely at as few as it can."""
+
+from bisect import insort
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msctx.config import read_config
+from msctx.layout.job import Job
+from msctx.layout.mesh import Mesh
+from msctx.rules import check_job
+from msctx.search.space import Space
+from msctx.search.tuning import Tuned, tune
+from msctx.sizing.cluster import cluster_of, memory_cap_mib
+from msctx.sizing.estimate import Estimate, estimate
+from msctx.sizing.layout import Layout
+from msctx.sizing.memory import MIB, MemoryModel
+from msctx.sizing.speed import TimeModel
+
+
+@dataclass(frozen=True)
+class Candidate:
+    layout: Layout
+    settings: dict[str, Any]
+    job: Job
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Ranking:
+    considered: int
+    candidates: list[Candidate]  # best first
+    nearest_miss: Candidate | None = None
+    refusal: str | None = None  # an error of the rules, where they refused a layout
+
+
+def rank(space: Space, world_size: int, top: int, *, prune: bool = True) -> Ranking:
+    """Layouts are tuned in the order of a lower bound on their time, until none left can enter the top."""
+    cap = memory_cap_mib(space.job.config) * MIB
+    bounds = sorted(
+        ((times.at_least(), times.layout) for times in _models(space, space.meshes(world_size))), key=_first
+    )
+    best: list[tuple[float, Candidate]] = []
+    misses: list[Tuned] = []
+    refusal = None
+    for bound, layout in bounds:
+        if prune and len(best) >= top and bound > best[top - 1][0]:
+            break
+        tuned = tune(space, _model(space, layout), cap)
+        if tuned and tuned.seconds is None:
+            misses.append(tuned)
+        elif tuned and tuned.seconds and not (prune and len(best) >= top and tuned.seconds >= best[top - 1][0]):
+            candidate = _checked(space, tuned)
+            if isinstance(candidate, str):
+                refusal = refusal or candidate
+            else:
+                insort(best, (tuned.seconds, candidate), key=_first)
+    if best:
+        return Ranking(len(bounds), [candidate for _, candidate in best[:top]])
+    return Ranking(len(bounds), [], _first_accepted(space, sorted(misses, key=lambda miss: miss.needed)), refusal)
+
+
+def smallest_cluster(space: Space, more_than: int) -> Candidate | None:
+    """A layout that fits on the fewest devices above `more_than`."""
+    cap = memory_cap_mib(space.job.config) * MIB
+    meshes = sorted((mesh for mesh in space.meshes(None) if mesh.size > more_than), key=lambda mesh: mesh.size)
+    # Larger micro batches and interleaving only ever cost memory, so one of each is enough.
+    tried = (tune(space, _model(space, layout), cap) for mesh in meshes for layout in _leanest(space, mesh))
+    return _first_accepted(space, (tuned for tuned in tried if tuned and tuned.seconds))
+
+
+def _leanest(space: Space, mesh: Mesh) -> list[Layout]:
+    layouts = list(space.layouts(mesh))
+    least = min(((layout.micro_batch_size, layout.interleave) for layout in layouts), default=None)
+    return [each for each in layouts if (each.micro_batch_size, each.interleave) == least or not each.accumulates]
+
+
+def _first_accepted(space: Space, tuned: Iterable[Tuned]) -> Candidate | None:
+    return next((each for each in (_checked(space, one) for one in tuned) if isinstance(each, Candidate)), None)
+
+
+def _checked(space: Space, tuned: Tuned) -> Candidate | str:
+    """The candidate, or the first error that `check` would give for it."""
+    settings = space.settings(tuned.layout, tuned.chunks, tuned.stages)
+    job = Job(read_config(space.job.config, settings), tuned.layout.mesh.size)
+    if errors := check_job(job, ignore=["will-not-fit"]).errors:
+        return str(errors[0])
+    return Candidate(tuned.layout, settings, job, estimate(job))
+
+
+def _models(space: Space, meshes: Iterable[Mesh]) -> Iterator[TimeModel]:
+    return (_model(space, layout) for mesh in meshes for layout in space.layouts(mesh))
+
+
+def _model(space: Space, layout: Layout) -> TimeModel:
+    return TimeModel(MemoryModel(space.shape, layout), cluster_of(space.job.config))
+
+
+def _first(pair: tuple[float, Any]) -> float:
+    return pair[0]

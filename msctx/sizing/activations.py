@@ -1,0 +1,95 @@
+"""The tensors that one forward pass keeps for its backward pass, in bytes.
+
+Each term is a tensor that MindSpore's memory tracker shows alive at that point; none is fitted.
+"""
+
+from dataclasses import dataclass
+
+from msctx.sizing.layout import Layout
+from msctx.sizing.shape import Shape
+
+FLOAT32 = 4
+_ATTENTION_STATISTICS = 64  # bytes that flash attention keeps for each head and token
+_COMPRESSED_MASK = 2048**2
+
+
+@dataclass(frozen=True)
+class Kept:
+    """For one layer and one micro batch."""
+
+    whole: float
+    recomputed: float  # what stays of it when the layer is recomputed
+    activation: float  # the part that selective recomputation saves
+    backward: float  # gradients that are alive together at the worst point of its backward pass
+
+
+class Activations:
+    def __init__(self, shape: Shape, layout: Layout) -> None:
+        self.shape, self.layout, self.mp = shape, layout, layout.mesh.mp
+        self.tokens = layout.micro_batch_size * shape.sequence / layout.mesh.cp
+        self.own_tokens = self.tokens / self.mp if layout.sequence_parallel else self.tokens
+        self.size = shape.compute_bytes
+        self.residual = self.own_tokens * shape.hidden * (FLOAT32 if shape.float32_residual else self.size)
+        self.logits = self.tokens * shape.vocab / self.mp * FLOAT32
+
+    def layer(self, with_experts: bool) -> Kept:
+        attention = self._attention()
+        if with_experts:
+            return self._expert_layer(attention)
+        # The gate, the linear half, the activation and their product; a float32 residual widens the first three.
+        width = self.tokens * self.shape.ffn / self.mp
+        wide = width * (FLOAT32 if self.shape.float32_residual else self.size)
+        activation = 0 if self.shape.fused_activation else wide
+        feed_forward = self._norm(self.tokens) + 2 * wide + activation + width * self.size
+        return Kept(attention + feed_forward, self.residual, activation if self.shape.mcore else 0, wide)
+
+    def loss(self) -> float:
+        """The log-softmax, the one-hot labels and two products of them; an extra prediction keeps three more."""
+        copies: float = 4 + 3 * self.shape.extra_predictions
+        if self.shape.mcore and self.layout.mesh.cp > 1:
+            copies += 3 if self.mp > 1 else 1.5  # buffers of the collectives that lay the logits out anew
+        extra = self.shape.extra_predictions * 4 * self.own_tokens * self.shape.hidden * FLOAT32
+        return self._norm(self.tokens) + copies * self.logits + extra
+
+    def mask(self) -> float:
+        if self.shape.compressed_mask:
+            return 0
+        return self.tokens * self.shape.sequence * (1 if self.shape.flash_attention else self.size)
+
+    def constants(self) -> float:
+        """The lower triangle from which every mask is made."""
+        return _COMPRESSED_MASK if self.shape.compressed_mask else self.shape.sequence**2 * self.size
+
+    def _norm(self, output_tokens: float, width: int | None = None) -> float:
+        """A norm keeps its input, in mcore as float32. The next layer keeps its output, gathered over mp."""
+        input_size = FLOAT32 if self.shape.mcore else self.size
+        return (self.own_tokens * input_size + output_tokens * self.size) * (width or self.shape.hidden)
+
+    def _attention(self) -> float:
+        shape, cp = self.shape, self.layout.mesh.cp
+        heads = self.tokens * shape.heads / self.mp
+        if latent := shape.latent:
+            query = key = heads * (latent.plain + latent.rotary)
+            value = output = heads * latent.value
+            norms = self._norm(self.own_tokens) + self._norm(self.tokens, latent.query_rank + latent.kv_rank)
+        else:
+            query = output = heads * shape.head_size
+            key = value = self.tokens * shape.kv_heads / self.mp * shape.head_size
+            norms = self._norm(self.tokens) + shape.head_norms * (query + key) * FLOAT32
+        # Context parallelism gathers keys and values, and needs no transposed copy of the output.
+        kept = (query + (key + value) * cp + output * (2 if cp == 1 else 1)) * self.size
+        scores = _ATTENTION_STATISTICS if shape.flash_attention else shape.sequence * (FLOAT32 + self.size)
+        return norms + kept + heads * scores
+
+    def _expert_layer(self, attention: float) -> Kept:
+        shape, experts = self.shape, self.shape.experts
+        assert experts
+        routed = self.own_tokens * experts.chosen * self.size
+        dispatched = routed * shape.hidden
+        norm_and_router = 2 * self.own_tokens * shape.hidden * FLOAT32
+        shared = self.own_tokens * self.size * (4 * experts.shared_ffn + bool(experts.shared_ffn) * shape.hidden)
+        # Tokens as they go to the experts and as they come back, and the first product of each expert.
+        kept = attention + norm_and_router + shared + 2 * dispatched + 2 * routed * experts.ffn
+        if not self.layout.accumulates:  # in one graph, the zeros of two gradients are made early
+            kept += routed * experts.ffn + 2 * dispatched
+        return Kept(kept, self.residual + 2 * dispatched, 0, (7 if self.layout.accumulates else 4) * dispatched)

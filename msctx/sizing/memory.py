@@ -1,0 +1,159 @@
+"""A stage's peak memory: the most that is alive in any phase of a step."""
+
+from dataclasses import dataclass
+
+from msctx.sizing.activations import FLOAT32, Activations
+from msctx.sizing.layout import Layout, Stage
+from msctx.sizing.shape import Shape
+from msctx.sizing.weights import Held, held, held_embedding, held_head, total
+
+MIB = 2**20
+FRAGMENTS = 0.10  # allowance on what is allocated anew in each step
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one rank. `phases` is what each phase allocates beyond the weights and the accumulator."""
+
+    weights: float
+    accumulator: float
+    moments: float
+    phases: dict[str, float]
+
+    @property
+    def peak(self) -> float:
+        """As MindSpore's dry run counts it, which holds Adam's moments only while it updates them."""
+        return self.weights + self.accumulator + max(self.phases.values())
+
+    @property
+    def needed(self) -> float:
+        """On a device, which holds the moments all the time, and with the allowance for fragments."""
+        passes = max(self.phases["loss"], self.phases["backward"]) * (1 + FRAGMENTS)
+        return self.weights + self.accumulator + max(self.moments + passes, self.phases["update"])
+
+
+class MemoryModel:
+    """What does not depend on a stage's layers is worked out once, because a search asks many times."""
+
+    def __init__(self, shape: Shape, layout: Layout) -> None:
+        self.shape, self.layout = shape, layout
+        self.activations = Activations(shape, layout)
+        kinds = (False, shape.experts is not None)
+        self.layer_weights = [held(shape.layer_weights(kind), shape, layout) for kind in kinds]
+        self.kept = [self.activations.layer(kind) for kind in kinds]
+        self.embedding, self.head = held_embedding(shape, layout), held_head(shape, layout)
+        self.extra_weights = held(shape.extra_prediction_weights(), shape, layout)
+
+    def weights(self, stage: Stage) -> Held:
+        shape, is_first, is_last = self.shape, stage.index == 0, self._is_last(stage)
+        extra_layers = is_last * shape.extra_predictions
+        return total(
+            [
+                (self.layer_weights[0], stage.dense),
+                (self.layer_weights[1], stage.with_experts + extra_layers),
+                (self.embedding, is_first or extra_layers > 0),
+                (self.head, is_last and not (shape.tied and is_first)),
+                (self.extra_weights, is_last),
+            ]
+        )
+
+    def memory(self, stage: Stage) -> Memory:
+        layout, weights = self.layout, self.weights(stage)
+        accumulator = (weights.bytes if layout.optimizer_level > 1 else weights.local_bytes) * layout.accumulates
+        passes = self._accumulating_passes if layout.accumulates else self._single_pass
+        loss, backward = passes(stage, weights)
+        phases = {"loss": loss, "backward": backward, "update": self._update(weights)}
+        constants = self.activations.constants()
+        phases = {name: size + constants for name, size in phases.items()}
+        return Memory(weights.bytes, accumulator, 2 * FLOAT32 * weights.values, phases)
+
+    def _is_last(self, stage: Stage) -> bool:
+        return stage.index == self.layout.mesh.pp - 1
+
+    def _runs(self, stage: Stage) -> list[tuple[int, int, bool]]:
+        """The stage's layers in order, as runs of (count, kind, is recomputed)."""
+        dense = min(stage.recomputed, stage.dense)
+        experts = stage.recomputed - dense
+        rest = stage.with_experts - experts + self._is_last(stage) * self.shape.extra_predictions
+        runs = [(dense, 0, True), (stage.dense - dense, 0, False), (experts, 1, True), (rest, 1, False)]
+        return [run for run in runs if run[0]]
+
+    def _cast(self, weights: Held) -> float:
+        """A layer computes on a copy of its weights, unless they are of the compute type and in one graph."""
+        copies = self.shape.parameter_bytes != self.shape.compute_bytes or self.layout.accumulates
+        return weights.cast_values * self.shape.compute_bytes * copies
+
+    def _gathered(self, weights: Held) -> float:
+        return weights.gathered_values * self.shape.compute_bytes
+
+    def _single_pass(self, stage: Stage, weights: Held) -> tuple[float, float]:
+        """One graph runs forwards, then backwards: layer by layer, activations give way to gradients."""
+        level, runs = self.layout.optimizer_level, self._runs(stage)
+
+        def kept(kind: int, recomputed: bool) -> float:
+            own = self.layer_weights[kind]
+            gathered = 0 if level == 3 or (recomputed and self.layout.regathers) else self._gathered(own)
+            return gathered + (self.kept[kind].recomputed if recomputed else self.kept[kind].whole + self._cast(own))
+
+        def gradients(own: Held) -> float:
+            # What goes into a collective is not freed before the step's end.
+            return own.shared_bytes + own.bytes
+
+        alive = sum(count * kept(kind, again) for count, kind, again in runs) + self.activations.mask()
+        alive -= stage.lightened * self.kept[0].activation
+        loss = alive + self.activations.loss() + self._gathered(self.head) + self._cast(self.head)
+        alive += gradients(self.head)
+        backward = gradients(weights)
+        for count, kind, again in reversed(runs):
+            working = self.kept[kind].backward + again * (
+                kept(kind, False) - kept(kind, True) + self.kept[kind].backward
+            )
+            change = gradients(self.layer_weights[kind]) - kept(kind, again)
+            backward = max(backward, alive + working + max(0, (count - 1) * change))
+            alive += count * change
+        return loss, backward
+
+    def _accumulating_passes(self, stage: Stage, weights: Held) -> tuple[float, float]:
+        """Sharded weights are gathered once for the step; all else is kept for each micro batch in flight."""
+        layout, runs, is_last = self.layout, self._runs(stage), self._is_last(stage)
+        level, size = layout.optimizer_level, self.shape.compute_bytes
+
+        def kept(kind: int) -> float:
+            own = self.layer_weights[kind]
+            shards = own.bytes if level == 3 else 0
+            return self.kept[kind].whole + max(self._cast(own), own.expert_values * size) + shards
+
+        one_pass = sum(count * (self.kept[kind].recomputed if again else kept(kind)) for count, kind, again in runs)
+        one_pass -= stage.lightened * self.kept[0].activation
+        in_flight = layout.in_flight(stage.index)
+        masks = self.activations.mask() * (in_flight * layout.interleave + 1)
+        gathered = self._gathered(weights) if level < 3 else 0
+        # The embedding is looked up in its own type.
+        table = self.embedding.gathered_values * self.shape.embedding_bytes * (stage.index == 0 and level < 3)
+        gathered += table - self._gathered(self.embedding) * bool(table)
+        alive = in_flight * one_pass + masks + gathered
+        loss = alive + self.activations.loss() + self._cast(self.head) if is_last else 0
+
+        largest = max((self.layer_weights[kind].largest_local_values for _, kind, _ in runs), default=0)
+        last_layer = (
+            self.kept[kind].backward + again * (kept(kind) + self.kept[kind].backward) for _, kind, again in runs
+        )
+        working = (
+            max(max(last_layer, default=0), largest * (size + FLOAT32) * (level == 3)) + 2 * self.activations.residual
+        )
+        # The embedding's gradient is dense, and comes when this micro batch's activations have gone.
+        ends = [self.embedding.local_bytes - one_pass if stage.index == 0 else 0]
+        ends += [self.head.local_bytes * (1 + size / self.shape.parameter_bytes) * is_last]
+        ends += [weights.local_bytes + weights.bytes - one_pass - table] if level == 2 else []
+        return loss, alive + max(working, *ends)
+
+    def _update(self, weights: Held) -> float:
+        """MindFormers' AdamW is made of separate operators, and they run stage by stage across all weights.
+
+        Clipped gradients and one product are alive for all weights at once. After accumulation so are a second
+        product and copies of both moments, unless weights must be cast first, which serialises them.
+        """
+        every, largest = weights.values * FLOAT32, weights.largest_values * FLOAT32
+        if not self.layout.accumulates:
+            return 2 * every + 2 * largest
+        return 5 * every + largest if self.shape.parameter_bytes == FLOAT32 else every + 2 * largest

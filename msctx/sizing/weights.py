@@ -1,0 +1,82 @@
+"""What a rank holds of a set of weights, once the mesh and the parallel optimizer have split them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from msctx.sizing.layout import Layout
+from msctx.sizing.shape import Shape, Weight
+
+
+@dataclass(frozen=True)
+class Held:
+    """Bytes, or numbers of values where the name says so. "Local" is before the optimizer's sharding."""
+
+    values: float = 0
+    bytes: float = 0
+    local_bytes: float = 0
+    gathered_values: float = 0  # local values of the matrices that are sharded
+    cast_values: float = 0  # and of those that are not
+    expert_values: float = 0  # local values of routed experts, which are among the two above
+    shared_bytes: float = 0  # local bytes whose gradients are reduced with other ranks'
+    largest_values: float = 0
+    largest_local_values: float = 0
+
+
+def total(parts: Iterable[tuple[Held, float]]) -> Held:
+    """The sum of each part, taken so many times."""
+    values = size = local = gathered = cast = expert = shared = largest = largest_local = 0.0
+    for part, times in parts:
+        if times:
+            values += times * part.values
+            size += times * part.bytes
+            local += times * part.local_bytes
+            gathered += times * part.gathered_values
+            cast += times * part.cast_values
+            expert += times * part.expert_values
+            shared += times * part.shared_bytes
+            largest = max(largest, part.largest_values)
+            largest_local = max(largest_local, part.largest_local_values)
+    return Held(values, size, local, gathered, cast, expert, shared, largest, largest_local)
+
+
+def held(weights: Iterable[Weight], shape: Shape, layout: Layout) -> Held:
+    mesh = layout.mesh
+    parts = {"rows": mesh.mp, "columns": mesh.mp, "experts": mesh.ep, "none": 1}
+    return total((_one(weight, parts[weight.split], shape.parameter_bytes, layout), 1) for weight in weights)
+
+
+def held_embedding(shape: Shape, layout: Layout) -> Held:
+    parts = _vocabulary_parts(shape, layout, layout.mesh.mp * (1 if shape.mcore else layout.mesh.cp))
+    table = Weight(shape.vocab, shape.hidden, "rows")
+    return _one(table, parts, shape.embedding_bytes, layout, may_shard=shape.embedding_is_sharded)
+
+
+def held_head(shape: Shape, layout: Layout) -> Held:
+    parts = _vocabulary_parts(shape, layout, layout.mesh.mp)
+    return _one(Weight(shape.vocab, shape.hidden, "rows"), parts, shape.parameter_bytes, layout)
+
+
+def _vocabulary_parts(shape: Shape, layout: Layout, parts: int) -> int:
+    return 1 if layout.whole_vocabulary or shape.vocab % parts else parts
+
+
+def _one(weight: Weight, parts: int, size: int, layout: Layout, *, may_shard: bool = True) -> Held:
+    local = weight.count / parts
+    holders = max(layout.mesh.size // layout.mesh.pp // parts, 1)
+    group = layout.shard_size if layout.shard_size > 0 and holders % layout.shard_size == 0 else holders
+    rows = weight.rows if weight.split == "columns" else weight.rows // parts
+    is_large = local * size >= layout.shard_threshold_kb * 1024
+    if not (may_shard and layout.optimizer_level and is_large and rows % group == 0):
+        group = 1
+    matrix = local if weight.columns > 1 else 0
+    return Held(
+        values=local / group,
+        bytes=local * size / group,
+        local_bytes=local * size,
+        gathered_values=matrix if group > 1 else 0,
+        cast_values=matrix if group == 1 else 0,
+        expert_values=matrix if weight.split == "experts" else 0,
+        shared_bytes=local * size if holders > 1 else 0,
+        largest_values=local / group,
+        largest_local_values=local,
+    )
