@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from msctx.runtime.build import build_context as build_context
     from msctx.runtime.build import init_context as init_context
     from msctx.runtime.context import Context as Context
+    from msctx.sharding import Policy as Policy
+    from msctx.sharding import PolicyError as PolicyError
 
 _HOMES = {
     "config": ("Config", "Mode", "ParallelMode", "load_config"),
@@ -28,6 +30,7 @@ _HOMES = {
     "runtime.affinity": ("cpu_affinity",),
     "runtime.build": ("build_context", "init_context"),
     "runtime.context": ("Context",),
+    "sharding": ("Policy", "PolicyError"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 

@@ -1,7 +1,9 @@
 """Options and output that the commands share."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from shutil import get_terminal_size
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,10 +12,9 @@ from msctx.config.document import parse_value
 from msctx.config.kinds import MAX_RANKS
 from msctx.config.options import DEVICE_NAMES
 from msctx.diagnostics import ConfigError, Diagnostic, raise_errors
+from msctx.tables import format_table
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
     from msctx.layout.job import Job
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -118,29 +119,12 @@ def echo_diagnostics(diagnostics: Iterable[Diagnostic], *, err: bool = False) ->
         click.echo(f"{click.style(heading, fg=_COLOURS[diagnostic.severity], bold=True)}: {rest}\n", err=err)
 
 
-def console(*, stderr: bool = False) -> "Console":
-    """Users' text stays text, and nothing is folded to fit a pipe."""
-    from rich.console import Console
-
-    output = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not output.is_terminal:
-        output.width = max(output.width, 200)
-    return output
-
-
-def print_table(headers: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
-    """A header that starts with `>` is aligned to the right. Rows carry no trailing spaces into a pipe."""
-    from rich.table import Table
-
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        table.add_column(header.lstrip(">"), justify="right" if header[:1] == ">" else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(str, row))
-    output = console()
-    with output.capture() as captured:
-        output.print(table)
-    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+def print_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    """Folded to fit a terminal, but not a pipe."""
+    heading, _, body = format_table(
+        headers, rows, get_terminal_size().columns if sys.stdout.isatty() else 1000
+    ).partition("\n")
+    click.echo(f"{click.style(heading, bold=True)}\n{body}")
 
 
 def plural(count: int, noun: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from rich.console import Console
 
 from msctx.cli import common
 from msctx.diagnostics import ConfigError, printable
@@ -102,7 +103,7 @@ def run_rehearsal(job: Job, ranks: tuple[int, ...] = (), output: Path | None = N
 @contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
     """A spinner in a terminal; in a pipe, a line for each new state."""
-    console, started = common.console(stderr=True), time.monotonic()
+    console, started = Console(stderr=True), time.monotonic()
     seen: set[str] = set()
 
     def show(text: str) -> None:

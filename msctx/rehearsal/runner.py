@@ -25,6 +25,8 @@ from msctx.rehearsal.standin import cann_variables
 from msctx.sizing.cluster import cluster_of, memory_cap_mib
 
 _BYTES_A_CHILD = 8 * 2**30
+# The compiler makes and frees millions of small nodes, and spends up to half of its time in malloc.
+_FASTER_MALLOC = "glibc.malloc.tcache_count=60000:glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,7 @@ class _Child:
             "MS_DEV_RUNTIME_CONF": ",".join(filter(None, (environ.get("MS_DEV_RUNTIME_CONF"), "switch_inline:False"))),
             CONFIG_VARIABLE: str(rehearsal.folder / "config.yaml"),
         }
+        variables["GLIBC_TUNABLES"] = ":".join(filter(None, (_FASTER_MALLOC, environ.get("GLIBC_TUNABLES"))))
         writes_to = (REHEARSAL_VARIABLE, "LOCAL_DEFAULT_PATH", "MS_OM_PATH", "MS_COMPILER_CACHE_PATH")
         variables |= dict.fromkeys(writes_to, str(self.folder))
         arguments = [str(self.report_path), cluster_of(rehearsal.job.config).device, str(rehearsal.steps), *script]

@@ -93,7 +93,7 @@ def pynative_layers(job: Job) -> Findings:
 
 
 @rule(
-    "error", bad={_TP: 4, _SEQUENCE: True, "model.num_attention_heads": 6}, good={_TP: 2}, example="pynative", ranks=8
+    "warning", bad={_TP: 4, _SEQUENCE: True, "model.num_attention_heads": 6}, good={_TP: 2}, example="pynative", ranks=8
 )
 def pynative_heads(job: Job) -> Findings:
     """Each tensor-parallel rank takes whole heads, which Ulysses then splits again."""

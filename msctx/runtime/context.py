@@ -1,17 +1,26 @@
 """The Context: this process's place in the job."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
+from typing import TypeVar
 
 from mindspore.communication import GlobalComm, create_group
 
-from msctx.config import Config
+from msctx.config import Config, Mode, ParallelMode
+from msctx.diagnostics import SetupError
 from msctx.host.process import Launcher
 from msctx.layout.mesh import Mesh
 from msctx.plan import Plan
 from msctx.runtime.affinity import Binding
 from msctx.runtime.collectives import sum_over_ranks
+from msctx.runtime.log import logger
+from msctx.sharding import Axis, Policy, PolicyError, checkpoint, engines
+from msctx.sharding.assignment import assign
+from msctx.sharding.summary import split_shapes, summary
+
+Net = TypeVar("Net")
 
 
 class Context:
@@ -26,6 +35,8 @@ class Context:
         self.local_rank: int = plan.process.local_rank
         self.coordinates: Mapping[str, int] = MappingProxyType(self.mesh.coordinates(self.rank_id))
         self.binding = binding  # None where binding was not asked for
+        self.output_dir: str = plan.output_dir
+        self.shard_summary = ""  # of the last call of `shard`
         self._groups: set[str] = set()
 
     def __repr__(self) -> str:
@@ -34,6 +45,12 @@ class Context:
     @property
     def is_main_process(self) -> bool:
         return self.rank_id == 0 and not self.plan.process.is_scheduler
+
+    @property
+    def is_saving_rank(self) -> bool:
+        """True on one of the ranks that work on the same data: in the last stage, where the output is."""
+        at = self.coordinates
+        return (at["mp"], at["cp"], at["pp"]) == (0, 0, self.mesh.pp - 1) and not self.plan.process.is_scheduler
 
     def group(self, axis: str) -> str:
         """The name of this rank's communication group along `axis`. Its members must all ask for it."""
@@ -48,7 +65,7 @@ class Context:
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
-        if self.device_num > 1 and self.plan.process.launcher is not Launcher.DRY_RUN:
+        if self._has_peers:
             sum_over_ranks([0])
 
     @contextmanager
@@ -59,3 +76,79 @@ class Context:
         yield
         if self.is_main_process:
             self.barrier()
+
+    def shard(self, net: Net, policy: Policy | str | None = None) -> Net:
+        """Split `net` in place, at the config's degrees, and return it. Make the optimizer afterwards.
+
+        Without a policy it is `msctx.sharding`; a name picks one of `msctx.sharding.networks`.
+        A PolicyError lists everything that is wrong, and comes before any change.
+        """
+        policy = policy if isinstance(policy, Policy) else self._configured_policy(policy)
+        mesh, job = self.mesh, self.plan.job
+        splits = mesh.size > mesh.dp or (policy.state in engines.OPTIMIZER_LEVELS and mesh.size > 1)
+        if not self._is_eager and splits and not job.compiler_shards:
+            raise PolicyError(
+                f"no engine shards in graph mode with {job.parallel_mode.name}; "
+                "set `parallel_mode: SEMI_AUTO_PARALLEL`, or `mode: PYNATIVE_MODE`"
+            )
+        treatments = assign(net, policy, mesh, "eager" if self._is_eager else "graph")
+        shapes = split_shapes(treatments, mesh)
+        if self._is_eager:
+            if self._has_peers:
+                engines.start_alike(net)
+            engines.shard_eagerly(treatments, mesh, self._axis)
+            self._arrange_gradients(net, splits)
+        else:
+            engines.shard_for_compiler(net, treatments, policy, mesh)
+        self.shard_summary = summary(treatments, shapes)
+        if self.is_main_process:
+            logger.info("sharded %s over %s\n%s", type(net).__name__, mesh, self.shard_summary)
+        return net
+
+    def save_full_checkpoint(self, net: object, path: str | os.PathLike[str]) -> None:
+        """Write the unsharded parameters as one .safetensors or .ckpt file. Every rank must call this.
+
+        The file is whole, or the old one is untouched, and every rank learns which.
+        """
+        checkpoint.format_of(path)
+        if self._is_eager or not self.plan.job.compiler_shards:
+            tensors = list(checkpoint.joined_slices(net, self._axis))
+        else:
+            tensors = list(checkpoint.merged_by_mindspore(net, self._axis("pp") if self.mesh.pp > 1 else None))
+        written = not self.is_main_process
+        try:
+            if self.is_main_process:
+                checkpoint.write_checkpoint(tensors, path)
+                written = True
+        finally:
+            failures = sum_over_ranks([not written])[0] if self._has_peers else 0
+        if failures:
+            raise SetupError(f"rank 0 could not write {path}; its log has the cause")
+
+    @property
+    def _has_peers(self) -> bool:
+        return self.device_num > 1 and self.plan.process.launcher is not Launcher.DRY_RUN
+
+    @property
+    def _is_eager(self) -> bool:
+        return self.config["context.mode"] is Mode.PYNATIVE_MODE
+
+    def _axis(self, name: str) -> Axis:
+        return Axis(self.mesh.degree(name), self.coordinates[name], self.group(name))
+
+    def _arrange_gradients(self, net: object, splits: bool) -> None:
+        """MindSpore's own reduction, in data-parallel mode, goes over all ranks: right only if nothing is split."""
+        mindspore_reduces = self.plan.job.parallel_mode is ParallelMode.DATA_PARALLEL
+        if self.mesh.dp > 1 and (splits or not mindspore_reduces):
+            engines.average_gradients(net, self._axis("dp"))
+        if splits and mindspore_reduces and not self.plan.job.infers:
+            logger.warning("nn.TrainOneStepCell would add up different slices in DATA_PARALLEL mode; use STAND_ALONE")
+
+    def _configured_policy(self, name: str | None) -> Policy:
+        section = self.config["msctx.sharding"] or {}
+        if name is not None:
+            section = section.get("networks", {}).get(name)
+        if not section or set(section) == {"networks"}:
+            key = "msctx.sharding" if name is None else f"msctx.sharding.networks.{name}"
+            raise PolicyError(f"the config has no policy under `{key}`; add one, or pass a Policy")
+        return Policy.from_mapping(section)

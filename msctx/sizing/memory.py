@@ -128,9 +128,9 @@ class MemoryModel:
         in_flight = layout.in_flight(stage.index)
         masks = self.activations.mask() * (in_flight * layout.interleave + 1)
         gathered = self._gathered(weights) if level < 3 else 0
-        # The embedding is looked up in its own type.
-        table = self.embedding.gathered_values * self.shape.embedding_bytes * (stage.index == 0 and level < 3)
-        gathered += table - self._gathered(self.embedding) * bool(table)
+        if stage.index == 0 and level < 3:  # the embedding is gathered in its own type, until the last forward pass
+            table_size = self.shape.embedding_bytes * (layout.micro_batches > in_flight or is_last)
+            gathered += self.embedding.gathered_values * (table_size - size)
         alive = in_flight * one_pass + masks + gathered
         loss = alive + self.activations.loss() + self._cast(self.head) if is_last else 0
 
@@ -144,16 +144,17 @@ class MemoryModel:
         # The embedding's gradient is dense, and comes when this micro batch's activations have gone.
         ends = [self.embedding.local_bytes - one_pass if stage.index == 0 else 0]
         ends += [self.head.local_bytes * (1 + size / self.shape.parameter_bytes) * is_last]
-        ends += [weights.local_bytes + weights.bytes - one_pass - table] if level == 2 else []
+        ends += [weights.local_bytes + weights.bytes - one_pass] if level == 2 else []
         return loss, alive + max(working, *ends)
 
     def _update(self, weights: Held) -> float:
-        """MindFormers' AdamW is made of separate operators, and they run stage by stage across all weights.
+        """MindFormers' AdamW is made of separate operators, and each runs across all weights before the next.
 
-        Clipped gradients and one product are alive for all weights at once. After accumulation so are a second
-        product and copies of both moments, unless weights must be cast first, which serialises them.
+        So the clipped gradients and one product are alive for all weights at once. In a pipeline so are a second
+        product, copies of both moments, and the weights cast to float32.
         """
         every, largest = weights.values * FLOAT32, weights.largest_values * FLOAT32
-        if not self.layout.accumulates:
-            return 2 * every + 2 * largest
-        return 5 * every + largest if self.shape.parameter_bytes == FLOAT32 else every + 2 * largest
+        casts = self.shape.parameter_bytes != FLOAT32
+        if self.layout.mesh.pp > 1:
+            return (5 + casts) * every + (1 + casts) * largest
+        return (1 if casts and self.layout.accumulates else 2) * every + 2 * largest

@@ -2,11 +2,13 @@
 
     real_stack.py CONFIG WORLD_SIZE
 
-It stops once MindFormers has checked the config and built and split the model.
+It runs MindFormers' checks of the config, and builds no model.
 """
 
 import os
 import sys
+from importlib.machinery import ModuleSpec
+from unittest.mock import MagicMock
 
 import yaml
 
@@ -22,20 +24,36 @@ def infer():
     config = MindFormerConfig(path)
     build_context(config)
     build_parallel_config(config)
+    config.metric = None
     check_rules(config, mode=config.run_mode)
 
 
 def train_eagerly():
+    """The PyNative trainer's package `hyper_parallel` is not published, so only its guards can run."""
+    sys.meta_path.append(AbsentPackage())
+    from mindformers.pynative.config import TrainConfig
+    from mindformers.pynative.distributed.parallel_dims import ParallelDims
+    from mindformers.pynative.distributed.pipeline_parallel import PpLayerSetting
     from mindformers.pynative.trainer import Trainer
 
-    class UpToTheModel(Trainer):
-        def _apply_parallelism(self, *arguments):
-            super()._apply_parallelism(*arguments)
-            print("DRY RUN: passed", flush=True)
-            sys.exit()
+    trainer = object.__new__(Trainer)
+    config = trainer.config = TrainConfig.load_from_yaml(path)
+    trainer.world_size, trainer.global_batch_size = int(world_size), config.training.global_batch_size
+    trainer.is_inference = trainer.dynamic_batch_enabled = False
+    trainer._compute_data_parallel_size()
+    ParallelDims.from_config(config.parallelism, int(world_size))
+    PpLayerSetting(config.model.num_hidden_layers, config.parallelism)
 
-    os.environ.update(MS_WORKER_NUM=world_size, MS_SIMULATION_LEVEL="1")
-    UpToTheModel(config=path)
+
+class AbsentPackage:
+    def find_spec(self, name, *_):
+        return ModuleSpec(name, self, is_package=True) if name.startswith("hyper_parallel") else None
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        module.__getattr__ = lambda name: type(name, (MagicMock,), {})
 
 
 with open(path) as file:

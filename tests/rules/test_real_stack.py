@@ -12,8 +12,11 @@ from tests.support import SHARED, needs_mindformers, needs_shared, output_of, py
 
 pytestmark = [pytest.mark.slow, needs_shared, needs_mindformers]
 
-# MindFormers drops these options before MindSpore can refuse them; tests/runtime/test_options.py runs them.
-ERRORS = [code for code, rule in RULES.items() if rule.severity == "error" and code != "not-in-release"]
+BEYOND_THE_DRIVER = {
+    "not-in-release": "MindFormers drops the option before MindSpore sees it; see tests/runtime/test_options.py",
+    "memory-limit": "a simulated card grows to any limit, which a real one cannot",
+}
+ERRORS = [code for code, rule in RULES.items() if rule.severity == "error" and code not in BEYOND_THE_DRIVER]
 
 
 @pytest.mark.parametrize("mended", [False, True], ids=["bad", "good"])

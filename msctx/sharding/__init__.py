@@ -1,0 +1,22 @@
+"""Applies a policy to a user's own network."""
+
+from msctx.sharding.axis import Axis
+from msctx.sharding.policy import Policy, PolicyError
+from msctx.sharding.sequence_parallel import SplitSequence
+from msctx.sharding.style import Divide, Replace, Style, register_style
+from msctx.sharding.tensor_parallel import Column, Row, SplitGroups, SplitVocabulary
+
+__all__ = [
+    "Axis",
+    "Column",
+    "Divide",
+    "Policy",
+    "PolicyError",
+    "Replace",
+    "Row",
+    "SplitGroups",
+    "SplitSequence",
+    "SplitVocabulary",
+    "Style",
+    "register_style",
+]

@@ -1,0 +1,142 @@
+"""A policy held against a network and a mesh: what each cell gets, or every reason why not."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+
+from mindspore import nn
+
+from msctx.layout.mesh import Mesh
+from msctx.layout.stages import balanced_chunks, layers_per_chunk, stage_of_each_layer
+from msctx.sharding.policy import Policy, PolicyError, Selector
+from msctx.sharding.style import Cell, Style
+
+DONE = "msctx_sharded"  # set on a cell that has its styles
+
+
+@dataclass
+class Treatment:
+    cell: Cell
+    styles: list[Style] = field(default_factory=list)
+    recomputed: bool = False
+    stage: int | None = None
+    is_unit: bool = False
+
+
+def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, Treatment]:
+    """By path, in the network's order. Raises PolicyError, and never changes the network."""
+    cells = dict(_walk(net, ""))
+    by_cell = {id(cell): Treatment(cell) for cell in cells.values()}
+    treatments = {path: by_cell[id(cell)] for path, cell in cells.items()}
+    problems: list[str] = []
+
+    def selected(selector: Selector) -> list[str]:
+        paths = selector.select(cells)
+        problems.extend([] if paths else [_no_match(selector, cells)])
+        return paths
+
+    for selector, style in policy.styles:
+        for path in selected(selector):
+            styles = treatments[path].styles
+            styles += [] if style in styles else [style]
+    for selector in policy.recompute:
+        for path in selected(selector):
+            treatments[path].recomputed = True
+    units = [path for selector in policy.units for path in selected(selector)]
+    for path in units:
+        treatments[path].is_unit = True
+    problems += _state_problems(policy, units, engine)
+    if policy.stages and (lists := selected(policy.stages)):
+        problems += _assign_stages(lists, treatments, policy, mesh, engine)
+
+    first_paths = {id(treatment): path for path, treatment in reversed(treatments.items())}
+    treatments = {path: each for path, each in treatments.items() if first_paths[id(each)] == path}
+    for path, treatment in treatments.items():
+        problems += (f"{path or 'the network'}: {problem}" for problem in _style_problems(treatment, mesh, engine))
+    if not problems and engine == "eager" and mesh.mp > 1:
+        problems += _sharing_problems(treatments)
+    if problems:
+        raise PolicyError("\n  ".join(["the policy cannot be applied:", *dict.fromkeys(problems)]))
+    return treatments
+
+
+def _walk(cell: Cell, path: str, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Cell]]:
+    yield path, cell
+    for name, child in cell._cells.items():
+        if child is not None and id(child) not in (*ancestors, id(cell)):
+            yield from _walk(child, f"{path}.{name}".lstrip("."), (*ancestors, id(cell)))
+
+
+def _no_match(selector: Selector, cells: Mapping[str, Cell]) -> str:
+    known = {re.sub(r"\b\d+\b", "*", path) if "*" in str(selector) else path for path in cells}
+    near = get_close_matches(str(selector), known | {type(cell).__name__ for cell in cells.values()}, 3, 0.4)
+    return f"{selector} matches no cell" + (f"; did you mean {', '.join(near)}?" if near else "")
+
+
+def _style_problems(treatment: Treatment, mesh: Mesh, engine: str) -> Iterator[str]:
+    if len(exclusive := [style for style in treatment.styles if style.exclusive]) > 1:
+        yield f"it has two styles, {exclusive[0].name} and {exclusive[1].name}; narrow one pattern"
+        return
+    if treatment.styles and hasattr(treatment.cell, DONE):
+        yield "it is sharded already; shard each network once"
+        return
+    for style in treatment.styles:
+        degree = mesh.degree(style.axis)
+        yield from (f"{style.name}: {problem}" for problem in style.problems(treatment.cell, degree))
+        if degree > 1 and not hasattr(style, engine):
+            mode = "PyNative" if engine == "graph" else "semi-auto graph"
+            yield f"the {engine} engine has no style {style.name}; it needs {mode} mode"
+
+
+def _sharing_problems(treatments: Mapping[str, Treatment]) -> Iterator[str]:
+    users: dict[int, tuple[str, int | None]] = {}
+    for path, treatment in treatments.items():
+        dims = {name: dim for style in treatment.styles for name, dim in style.split_dims(treatment.cell).items()}
+        for name, parameter in treatment.cell._params.items():
+            other, dim = users.setdefault(id(parameter), (path, dims.get(name)))
+            if parameter is not None and dim != dims.get(name):
+                yield f"{path} and {other} share {name}, but split it differently; give them matching styles"
+
+
+def _state_problems(policy: Policy, units: list[str], engine: str) -> Iterator[str]:
+    if policy.state not in (None, "no_shard") and engine == "eager":
+        yield f"the eager engine has no state mode {policy.state}: MindSpore shards state only in semi-auto graph mode"
+    if policy.units and policy.state not in ("zero3", "model"):
+        yield "`units` needs `state: zero3` or `state: model`"
+    if policy.state == "model":
+        yield from (f"{path} is not a top-level cell; use zero3 for it" for path in units if "." in path)
+
+
+def _assign_stages(
+    lists: list[str], treatments: Mapping[str, Treatment], policy: Policy, mesh: Mesh, engine: str
+) -> Iterator[str]:
+    """Cells that are declared before the list go to the first stage, and those after it to the last."""
+    path, layers = lists[0], treatments[lists[0]].cell
+    if len(lists) > 1 or not isinstance(layers, nn.CellList | nn.SequentialCell):
+        yield f"`stages` must name one CellList or SequentialCell, and {policy.stages} does not"
+        return
+    if mesh.pp == 1:
+        return
+    if engine == "eager":
+        yield "the eager engine has no pipeline stages; they need semi-auto graph mode"
+    if len(layers) < mesh.pp:
+        yield f"{path}: {len(layers)} layers cannot fill {mesh.pp} stages"
+        return
+    try:
+        counts = balanced_chunks(len(layers), mesh.pp)
+        counts = counts if policy.offset is None else layers_per_chunk(len(layers), mesh.pp, 1, policy.offset)
+    except ValueError as error:
+        yield f"{path}: offset {policy.offset}: {error}"
+        return
+    stages, outside = iter(stage_of_each_layer(counts)), 0
+    for other, treatment in treatments.items():
+        parent = other.rpartition(".")[0]
+        if other and parent == path:
+            treatment.stage, outside = next(stages), mesh.pp - 1
+        elif not _leads_to(other, path) and _leads_to(parent, path) and treatment.stage is None:
+            treatment.stage = outside
+
+
+def _leads_to(ancestor: str, path: str) -> bool:
+    return not ancestor or f"{path}.".startswith(f"{ancestor}.")

@@ -1,0 +1,150 @@
+"""A policy: which cells get which styles."""
+
+import re
+from collections.abc import Iterable, Mapping
+from copy import copy
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msctx.diagnostics import MsctxError, nearest
+from msctx.sharding.style import STYLES, Style
+
+STATE_MODES = ("no_shard", "zero2", "zero3", "model")
+
+Target = str | type
+
+
+class PolicyError(MsctxError, ValueError):
+    """The policy does not suit the network or the job. Nothing has been changed."""
+
+
+@dataclass(frozen=True)
+class Selector:
+    """A path pattern, a class, or a class's name; below `prefix` where one is given."""
+
+    target: Target
+    prefix: str = ""
+
+    def __str__(self) -> str:
+        name = self.target if isinstance(self.target, str) else self.target.__name__
+        return f"{self.prefix}.{name}".strip(".")
+
+    def select(self, cells: Mapping[str, Any]) -> list[str]:
+        """The paths of the matching cells. `*` stands for one level, and `**` for any number."""
+        if isinstance(self.target, str):
+            pattern = _levels(self.prefix) + _levels(self.target)
+            if paths := [path for path in cells if _matches(pattern, _levels(path))]:
+                return paths
+        inside = [*_levels(self.prefix), "**"]
+        return [
+            path
+            for path, cell in cells.items()
+            if any(self.target in (kind, kind.__name__) for kind in type(cell).__mro__)
+            and _matches(inside, _levels(path))
+        ]
+
+
+class Policy:
+    """Maps cell paths or classes to styles, and says what is recomputed, staged and sharded.
+
+    A style is a name, a Style, a mapping such as `{"style": "column", "split_output": False}`, or a list of them.
+    `stages` names the list of layers that is dealt out to the pipeline's stages, evenly or by `offset`.
+    `state` is one of STATE_MODES, and `units` names the cells whose weights are gathered together.
+    """
+
+    def __init__(
+        self,
+        styles: Mapping[Target, Any] | None = None,
+        *,
+        recompute: Target | Iterable[Target] = (),
+        stages: str | None = None,
+        offset: int | Iterable[int] | None = None,
+        state: str | None = None,
+        units: Target | Iterable[Target] = (),
+    ) -> None:
+        if state not in (None, *STATE_MODES):
+            raise PolicyError(f"state is {state!r}; expected one of {', '.join(STATE_MODES)}")
+        self.styles = [
+            (_selector(target), _style(each, target))
+            for target, style in (styles or {}).items()
+            for each in (style if isinstance(style, list | tuple) else [style])
+        ]
+        self.recompute, self.units = _selectors(recompute), _selectors(units)
+        self.stages = None if stages is None else _selector(stages)
+        self.offset = offset if offset is None or isinstance(offset, int) else list(offset)
+        self.state = state
+
+    @classmethod
+    def from_mapping(cls, section: Mapping[str, Any]) -> "Policy":
+        """From `msctx.sharding`. A key that is none of the arguments above is a path or a class's name."""
+        arguments = ("styles", "recompute", "stages", "offset", "state", "units")
+        styles: dict[Target, Any] = {
+            key: value for key, value in section.items() if key not in (*arguments, "networks")
+        }
+        options = {name: section[name] for name in arguments[1:] if name in section}
+        return cls({**styles, **section.get("styles", {})}, **options)
+
+    def under(self, *prefixes: str) -> "Policy":
+        """The same rules, for the cells below each of these paths."""
+
+        def moved(selector: Selector) -> list[Selector]:
+            return [replace(selector, prefix=f"{prefix}.{selector.prefix}".strip(".")) for prefix in prefixes]
+
+        if self.stages and len(prefixes) != 1:
+            raise PolicyError("a policy with `stages` names one list of layers, so it takes one prefix")
+        policy = copy(self)
+        policy.styles = [(new, style) for selector, style in self.styles for new in moved(selector)]
+        policy.recompute = [new for selector in self.recompute for new in moved(selector)]
+        policy.units = [new for selector in self.units for new in moved(selector)]
+        policy.stages = self.stages and moved(self.stages)[0]
+        return policy
+
+    def __or__(self, other: "Policy") -> "Policy":
+        """The rules of both."""
+        policy = copy(self)
+        for name in ("styles", "recompute", "units"):
+            setattr(policy, name, getattr(self, name) + getattr(other, name))
+        for name in ("stages", "offset", "state"):
+            mine, theirs = getattr(self, name), getattr(other, name)
+            if None not in (mine, theirs) and mine != theirs:
+                raise PolicyError(f"the policies disagree on `{name}`: {mine} and {theirs}; keep one")
+            setattr(policy, name, theirs if mine is None else mine)
+        return policy
+
+
+def _style(style: Any, target: Target) -> Style:
+    if isinstance(style, Style):
+        return style
+    options = dict(style) if isinstance(style, Mapping) else {"style": style}
+    name = str(options.pop("style", ""))
+    if name not in STYLES:
+        near = nearest(name, STYLES)
+        hint = f"did you mean {near}?" if near else f"the styles are {', '.join(STYLES)}"
+        raise PolicyError(f"{Selector(target)}: there is no style {name!r}; {hint}")
+    try:
+        return STYLES[name](**options)
+    except TypeError as error:
+        raise PolicyError(f"{Selector(target)}: {name}: {str(error).partition('() ')[2]}") from error
+
+
+def _selector(target: Target) -> Selector:
+    if not isinstance(target, str | type):
+        raise PolicyError(f"{target!r} names no cells; give a path or a class")
+    return Selector(target)
+
+
+def _selectors(targets: Target | Iterable[Target]) -> list[Selector]:
+    return [*map(_selector, targets)] if isinstance(targets, list | tuple | set) else [_selector(targets)]  # type: ignore[arg-type]
+
+
+def _levels(path: str) -> list[str]:
+    return [level for level in re.split(r"[.\[\]]", path) if level]
+
+
+def _matches(pattern: list[str], path: list[str]) -> bool:
+    if pattern[:1] == ["**"]:
+        return any(_matches(pattern[1:], path[skipped:]) for skipped in range(len(path) + 1))
+    if not pattern or not path:
+        return not pattern and not path
+    return fnmatchcase(path[0], pattern[0]) and _matches(pattern[1:], path[1:])
