@@ -67,13 +67,13 @@ POLICY = BLOCK.under("blocks.*") | msctx.Policy({"embedding": "vocabulary", "hea
 
 
 def loss_of(net, tokens):
-    logits = net(tokens[:, :-1])
-    return ops.cross_entropy(logits.reshape(-1, VOCABULARY), tokens[:, 1:].reshape(-1))
+    logits = net(tokens)
+    return ops.cross_entropy(logits.reshape(-1, VOCABULARY), ((tokens + 1) % VOCABULARY).reshape(-1))
 
 
 def batch(seed, size=8):
     starts = np.random.default_rng(seed).integers(0, VOCABULARY, (size, 1))
-    return ((starts + np.arange(9)) % VOCABULARY).astype(np.int32)
+    return ((starts + np.arange(8)) % VOCABULARY).astype(np.int32)
 
 
 if __name__ == "__main__":

@@ -80,3 +80,12 @@ def reference_environment(folder):
     places = {"LD_LIBRARY_PATH": "latest/lib64", "PYTHONPATH": "python"}
     places |= {"ASCEND_HOME_PATH": "latest", "ASCEND_OPP_PATH": "latest/opp"}
     return {name: str(folder / place) for name, place in places.items()}
+
+
+def rehearse(folder, *words, timeout=900):
+    """The ranks' results from `msctx rehearse`, run in `folder`."""
+    result = msctx("rehearse", "--format", "json", "--output", "rehearsals", *words, cwd=folder, timeout=timeout)
+    ranks = json.loads(result.stdout).get("ranks")
+    assert ranks, output_of(result)
+    assert result.returncode == (not all(rank["passed"] for rank in ranks))
+    return ranks

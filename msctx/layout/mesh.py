@@ -45,11 +45,16 @@ class Mesh:
         """The ranks that differ from `rank` along `axis` alone."""
         degree = self.degree(axis)
         if axis == "ep":
-            stage = [other for other in range(self.size) if self.index("pp", other) == self.index("pp", rank)]
+            stage = self.stage(rank)
             start = stage.index(rank) // degree * degree
             return stage[start : start + degree]
         first = rank - self.index(axis, rank) * self.stride(axis)
         return [first + step * self.stride(axis) for step in range(degree)]
+
+    def stage(self, rank: int) -> list[int]:
+        """The ranks that hold the same layers as `rank`."""
+        stride, index = self.stride("pp"), self.index("pp", rank)
+        return [other for other in range(self.size) if other // stride % self.pp == index]
 
     def stride(self, axis: str) -> int:
         return prod(self.degree(inner) for inner in self.order[: self.order.index(axis)])

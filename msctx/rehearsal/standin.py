@@ -21,7 +21,7 @@ from msctx.files import replacing
 
 # Named in no ELF header, because MindSpore opens them by hand.
 _OPENED_LIBRARIES = ("libopapi.so", "libacl_op_compiler.so", "libacl_tdt_channel.so")
-_OPENED_SYMBOLS = ("aclnnInit", "aclnnFinalize")
+_OPENED_SYMBOLS = ("aclnnInit", "aclnnFinalize", "HcomSetGradFusionByIndex", "HcomSetGradFusionBySize")
 _ACL_FUNCTION = re.compile(rb"\0(acl(?!nn)[a-z]*[A-Z]\w+)(?=\0)")
 
 _PRELUDE = r"""

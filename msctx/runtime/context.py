@@ -54,14 +54,7 @@ class Context:
 
     def group(self, axis: str) -> str:
         """The name of this rank's communication group along `axis`. Its members must all ask for it."""
-        ranks = self.mesh.group(axis, self.rank_id)
-        if len(ranks) == self.device_num:
-            return str(GlobalComm.WORLD_COMM_GROUP)
-        name = f"msctx_{axis}_{ranks[0]}"
-        if name not in self._groups:
-            create_group(name, ranks)
-            self._groups.add(name)
-        return name
+        return self._group(axis, self.mesh.group(axis, self.rank_id))
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
@@ -114,7 +107,8 @@ class Context:
         if self._is_eager or not self.plan.job.compiler_shards:
             tensors = list(checkpoint.joined_slices(net, self._axis))
         else:
-            tensors = list(checkpoint.merged_by_mindspore(net, self._axis("pp") if self.mesh.pp > 1 else None))
+            stage = self._group("stage", self.mesh.stage(self.rank_id))
+            tensors = list(checkpoint.merged_slices(net, stage, self._axis("pp") if self.mesh.pp > 1 else None))
         written = not self.is_main_process
         try:
             if self.is_main_process:
@@ -132,6 +126,15 @@ class Context:
     @property
     def _is_eager(self) -> bool:
         return self.config["context.mode"] is Mode.PYNATIVE_MODE
+
+    def _group(self, purpose: str, ranks: list[int]) -> str:
+        if len(ranks) == self.device_num:
+            return str(GlobalComm.WORLD_COMM_GROUP)
+        name = f"msctx_{purpose}_{ranks[0]}"
+        if name not in self._groups:
+            create_group(name, ranks)
+            self._groups.add(name)
+        return name
 
     def _axis(self, name: str) -> Axis:
         return Axis(self.mesh.degree(name), self.coordinates[name], self.group(name))

@@ -1,17 +1,22 @@
 """The whole state of a sharded network, in one file."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import mindspore as ms
-from mindspore.train import serialization
+from mindspore import ops
+from mindspore.nn.cell import _cell_graph_executor
+from mindspore.parallel._tensor import _reshape_param_data
 
 from msctx.diagnostics import SetupError
 from msctx.files import replacing
 from msctx.sharding.axis import SPLIT_DIM, Axis, Tensor
 from msctx.sharding.style import Cell
 
+WHOLE_SHAPE = "msctx_whole_shape"  # set on each parameter that the compiler may slice
 FORMATS = ("safetensors", "ckpt")
 
 
@@ -27,24 +32,42 @@ def joined_slices(net: Cell, axis_of: Callable[[str], Axis]) -> Iterator[tuple[s
         yield parameter.name, parameter if dim is None else axis_of("mp").join(parameter, dim)
 
 
-def merged_by_mindspore(net: Cell, pipeline: Axis | None) -> Iterator[tuple[str, Tensor]]:
-    """MindSpore merges what its compiler sliced within a stage. Each stage then sends its own to the others."""
-    merged = {
-        entry["name"]: entry["data"] for entry in serialization._convert_save_obj_to_param_list(net, True, None, None)
-    }
-    owners = {
-        parameter.name: cell.pipeline_stage
-        for _, cell in net.cells_and_names()
-        if pipeline and getattr(cell, "pipeline_stage", None) is not None
-        for parameter in cell.get_parameters()
-    }
+def merged_slices(net: Cell, stage_group: str, pipeline: Axis | None) -> Iterator[tuple[str, Tensor]]:
+    """Undo what the compiler sliced within a stage. Each stage then sends its parameters to the others."""
+    layouts = _compiled_layouts()
+    staged = (cell for _, cell in net.cells_and_names() if getattr(cell, "pipeline_stage", None) is not None)
+    owners = {parameter.name: cell.pipeline_stage for cell in staged for parameter in cell.get_parameters()}
     for parameter in net.get_parameters():
-        if pipeline is None:
-            yield parameter.name, merged[parameter.name]
-        elif owners.get(parameter.name, 0) == pipeline.index:
-            yield parameter.name, pipeline.sum(ms.Tensor(merged[parameter.name]))
+        shape = getattr(parameter, WHOLE_SHAPE, None)
+        if pipeline and owners.get(parameter.name, 0) != pipeline.index:
+            whole = ops.zeros(shape or parameter.shape, parameter.dtype)
         else:
-            yield parameter.name, pipeline.sum(ms.ops.zeros(parameter.shape, parameter.dtype))
+            whole = ms.Tensor(parameter.init_data())
+            if layout := layouts.get(parameter.name):
+                whole = _merged(whole, layout, stage_group)
+        if shape not in (None, whole.shape):
+            raise SetupError(
+                f"{parameter.name} merges to {whole.shape}, not {shape}; use mindspore.unified_safetensors"
+            )
+        yield parameter.name, pipeline.sum(whole) if pipeline else whole
+
+
+def _compiled_layouts() -> dict[str, Any]:
+    """The compiled cell is usually a wrapper of the network, so ask the compiler itself."""
+    api = sys.modules[type(_cell_graph_executor).__module__]
+    phases = api.ms_compile_cache.union(*api.cells_compile_cache.values())
+    executor = _cell_graph_executor._graph_executor
+    compiled = (phase for phase in phases if executor.has_compiled(phase))
+    return {name: layout for phase in compiled for name, layout in executor.get_parameter_layout(phase).items()}
+
+
+def _merged(part: Tensor, layout: Any, stage_group: str) -> Tensor:
+    device_matrix, tensor_map, optimizer_group = layout[0], layout[1], layout[5]
+    if optimizer_group:
+        part = ops.AllGather(group=optimizer_group)(part)
+    if all(axis == -1 for axis in tensor_map):
+        return part
+    return _reshape_param_data(ops.AllGather(group=stage_group)(part), device_matrix, tensor_map)
 
 
 def write_checkpoint(tensors: list[tuple[str, Tensor]], path: str | os.PathLike[str]) -> None:

@@ -10,6 +10,7 @@ from mindspore import ops
 from msctx.layout.mesh import Mesh
 from msctx.sharding.assignment import DONE, Treatment
 from msctx.sharding.axis import Axis
+from msctx.sharding.checkpoint import WHOLE_SHAPE
 from msctx.sharding.policy import Policy, PolicyError
 from msctx.sharding.style import Cell, Replace, override
 
@@ -58,8 +59,9 @@ def shard_for_compiler(net: Cell, treatments: Mapping[str, Treatment], policy: P
         ms.set_auto_parallel_context(
             enable_parallel_optimizer=True, parallel_optimizer_config={"optimizer_level": level}
         )
-    if policy.state:
-        for parameter in net.get_parameters():
+    for parameter in net.get_parameters():
+        setattr(parameter, WHOLE_SHAPE, parameter.shape)
+        if policy.state:
             parameter.parallel_optimizer = level is not None
     for path, treatment in treatments.items():
         cell: Any = treatment.cell

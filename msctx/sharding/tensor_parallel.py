@@ -125,6 +125,7 @@ class SplitGroups(Style):
         cell.split_mul = ops.Mul().shard((split, split))
         cell.split_add_eps = ops.Add().shard((split, ()))
         cell.split_rsqrt = ops.Rsqrt().shard((split,))
+        cell.split_expand = ops.ExpandDims().shard(((mesh.mp,),))
         cell.split_scale = ops.Mul().shard((split, per_channel))
         cell.split_shift = ops.Add().shard((split, per_channel))
         override(cell, "_cal_output", MethodType(_normalise_groups, cell))
@@ -135,8 +136,8 @@ def _normalise_groups(self: Cell, x: Tensor) -> Tensor:
     centred = self.split_sub(groups, self.split_mean(groups, 2))
     variance = self.split_mean(self.split_mul(centred, centred), 2)
     normal = self.split_mul(centred, self.split_rsqrt(self.split_add_eps(variance, self.eps)))
-    scaled = self.split_scale(normal.reshape(x.shape[0], self.num_channels, -1), self.gamma.reshape(-1, 1))
-    return self.split_shift(scaled, self.beta.reshape(-1, 1)).reshape(x.shape)
+    scaled = self.split_scale(normal.reshape(x.shape[0], self.num_channels, -1), self.split_expand(self.gamma, 1))
+    return self.split_shift(scaled, self.split_expand(self.beta, 1)).reshape(x.shape)
 
 
 @register_style("vocabulary")

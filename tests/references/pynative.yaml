@@ -14,3 +14,11 @@ model:
   intermediate_size: 1024
   vocab_size: 1024
   seq_length: 256
+optimizer:
+  type: AdamW
+lr_scheduler:
+  type: ConstantWarmUpLR
+  learning_rate: 0.0001
+train_dataset:
+  dataloader:
+    type: BlendedMegatronDatasetDataLoader

@@ -39,16 +39,18 @@ net = ctx.shard(net, policy | msctx.Policy(**options))
 model = WithLoss(net)
 if ctx.mesh.pp > 1:
     model = nn.PipelineCell(model, 2)
-nn.TrainOneStepCell(model, nn.Momentum(net.trainable_params(), 0.1, 0.9))(data)
+ms.amp.build_train_network(model, nn.Momentum(net.trainable_params(), 0.1, 0.9)).set_train()(data)
 
+handle = ms.parallel._auto_parallel_context.auto_parallel_context()._context_handle
 report = {
     "whole": whole,
-    "optimizer": ms.get_auto_parallel_context("enable_parallel_optimizer"),
-    "level": ms.parallel._auto_parallel_context.auto_parallel_context()._context_handle.get_zero3(),
+    "level": [handle.get_grad_accumulation_shard(), handle.get_zero3()],
     "units": {parameter.name: parameter.comm_fusion for parameter in net.get_parameters()},
-    "stages": [block.pipeline_stage for block in getattr(net, "blocks", ())],
+    "stages": [getattr(block, "pipeline_stage", None) for block in getattr(net, "blocks", ())],
 }
 if len(sys.argv) > 3:
     ctx.save_full_checkpoint(net, sys.argv[3])
-    report["saved"] = {key: list(value.shape) for key, value in ms.load_checkpoint(sys.argv[3]).items()}
-Path("report_0.json").write_text(json.dumps(report))
+    if ctx.is_main_process:
+        saved = {key: value.shape for key, value in ms.load_checkpoint(sys.argv[3]).items()}
+        Path("saved.json").write_text(json.dumps(saved))
+Path(f"report_{ctx.rank_id}.json").write_text(json.dumps(report))

@@ -1,0 +1,276 @@
+"""Real jobs on the CPU: how they end, and what is refused before they start."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.host.hosts import fake_npu_smi, npu_smi_table
+from tests.host.test_discovery import table
+from tests.support import ROOT, msctx, output_of, run, write_yaml
+
+CPU = ROOT / "configs/cpu.yaml"
+SCRIPT = """
+import os, signal, sys, time
+import msctx
+
+def fail(how):
+    if os.environ["RANK_ID"] == "1":
+        open("failed_at", "w").write(str(time.time()))
+        {"raises": lambda: 1 / 0, "exits": lambda: sys.exit(3), "signal": lambda: os.kill(os.getpid(), signal.SIGSEGV)}[how]()
+
+when, how = sys.argv[1:3]
+if when == "before":
+    fail(how)
+ctx = msctx.build_context(overrides={"optimizer.lr": ctx_lr} if (ctx_lr := os.environ.get("LR")) else {})
+print("READY", ctx.rank_id, ctx.config["seed"], sys.argv[3:])
+open(f"ready_{ctx.rank_id}", "w").close()
+if when == "after":
+    fail(how)
+if when == "forever":
+    os.system("setsid sleep 300 &")
+    time.sleep(300)
+ctx.barrier()
+"""
+
+
+@pytest.fixture
+def job(tmp_path):
+    """A folder with the script. No process may still work in it when the test ends."""
+    (tmp_path / "train.py").write_text(SCRIPT)
+    yield tmp_path
+    survivors = processes_in(tmp_path)
+    for process in survivors:
+        process.kill()
+    assert survivors == []
+
+
+def processes_in(folder):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            found += [process] if process.cwd() == str(folder) else []
+    return found
+
+
+def start(job, *words, prefix=(), env=()):
+    command = [*prefix, sys.executable, "-m", "msctx", "launch", *map(str, words)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, cwd=job, env=os.environ | dict(env), **options)
+
+
+def wait_for(*paths):
+    deadline = time.monotonic() + 200
+    while not all(path.exists() for path in paths):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_a_job_gets_its_config_and_arguments_and_keeps_earlier_logs(job):
+    (job / "logs").mkdir()
+    (job / "logs/worker_0.log").write_text("an earlier run")
+    result = msctx(
+        "launch", CPU, "--set", "seed=7", "--log-dir", "logs", "--", "train.py", "never", "-", "$(id); 'x'", cwd=job
+    )
+    assert (result.returncode, result.stdout) == (0, "READY 0 7 [\"$(id); 'x'\"]\n"), output_of(result)
+    assert "2 of 2 ranks have joined" in result.stderr
+    assert (job / "logs/worker_0.log").read_text() == "an earlier run"
+    (folder,) = job.glob("logs/2*")
+    assert "READY 1" in (folder / "worker_1.log").read_text()
+    assert "seed: 7" in (folder / "config_0.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("when", "how", "status", "cause"),
+    [
+        ("before", "raises", 1, "ZeroDivisionError"),
+        ("before", "signal", 139, "SIGSEGV"),
+        ("after", "raises", 1, "ZeroDivisionError"),
+        ("after", "exits", 3, "status 3"),
+        ("after", "signal", 139, "SIGSEGV"),
+    ],
+)
+def test_a_failing_rank_ends_the_job_at_once_and_is_named(job, when, how, status, cause):
+    result = msctx("launch", CPU, "--", "train.py", when, how, cwd=job)
+    assert time.time() - float((job / "failed_at").read_text()) < 5
+    assert result.returncode == status, output_of(result)
+    ending = result.stderr.rpartition("error: ")[2]
+    assert ending.startswith("rank 1 failed first")
+    assert cause in ending
+    assert ending.endswith("worker_1.log\n")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_stops_everything(job, number):
+    launch = start(job, CPU, "--", "train.py", "forever", "-")
+    wait_for(job / "ready_0", job / "ready_1")
+    ranks = [process for process in processes_in(job) if process.name() != "sleep"]
+    launch.send_signal(number)
+    launch.communicate(timeout=20)
+    assert launch.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    if number == signal.SIGKILL:  # launch had no say; the wardens notice, but cannot reach a process that hid
+        assert psutil.wait_procs(ranks, timeout=10)[1] == []
+        for stray in processes_in(job):
+            stray.kill()
+            stray.wait()
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces joined by a cable, as command prefixes."""
+    names = [f"msctx{os.getpid()}{side}" for side in "ab"]
+    if not shutil.which("ip") or run("ip", "netns", "add", names[0]).returncode:
+        pytest.skip("network namespaces cannot be made here")
+    try:
+        cable = ("link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", names[1])
+        if run("ip", "netns", "add", names[1]).returncode or run("ip", "-n", names[0], *cable).returncode:
+            pytest.skip("network namespaces cannot be joined here")
+        for number, name in enumerate(names, 1):
+            for words in (f"addr add 192.0.2.{number}/24 dev eth0", "link set eth0 up", "link set lo up"):
+                run("ip", "-n", name, *words.split(), check=True)
+        yield [("ip", "netns", "exec", name) for name in names]
+    finally:
+        for name in names:
+            run("ip", "netns", "delete", name)
+
+
+def on_two_hosts(job, hosts, *script, nodes=(0, 1), flags=(), env=({}, {})):
+    words = (CPU, "--nodes", 2, "--master-addr", "192.0.2.1", *flags)
+    launches = [
+        start(job, *words, "--node-rank", n, "--", "train.py", *script, prefix=hosts[n], env=env[n]) for n in nodes
+    ]
+    return [(launch.communicate(timeout=200)[0], launch.returncode) for launch in launches]
+
+
+def test_two_hosts(job, hosts):
+    (first, first_status), (second, second_status) = on_two_hosts(job, hosts, "never", "-")
+    assert (first_status, second_status) == (0, 0), first + second
+    assert "READY 0" in first
+    assert "READY 1" in second
+
+
+def test_a_failure_on_one_host_stops_the_other(job, hosts):
+    for output, status in on_two_hosts(job, hosts, "before", "raises"):
+        assert status == 1
+        assert "rank 1 on node 1 failed first" in output
+        assert "ZeroDivisionError" in output
+
+
+def test_a_stale_config_stops_every_rank(job, hosts):
+    for output, status in on_two_hosts(job, hosts, "never", "-", env=({"LR": "new"}, {"LR": "old"})):
+        assert status == 1
+        assert "optimizer.lr: new on rank 0; old on rank 1" in output
+    assert not list(job.glob("ready_*"))
+
+
+@pytest.mark.parametrize(("present", "named"), [(0, "node 1 with rank 1 never joined"), (1, "node 0 (192.0.2.1)")])
+def test_a_host_that_never_joins_is_named(job, hosts, present, named):
+    ((output, status),) = on_two_hosts(job, hosts, "never", "-", nodes=[present], flags=("--timeout", 8))
+    assert status == 1
+    assert named in output.rpartition("error: ")[2]
+
+
+def dry_run(job, *words, config=CPU, env=()):
+    return msctx("launch", config, "--dry-run", *words, "--", "train.py", "two words", "$HOME", cwd=job, env=env)
+
+
+def test_a_dry_run_prints_the_command_and_touches_nothing(job):
+    words = shlex.split(dry_run(job, "--bind_core", "True").stdout)
+    assert words[1].endswith("msrun")
+    assert {"--worker_num=2", "--local_worker_num=2", "--bind_core=True"} < set(words)
+    assert words[-3:] == ["train.py", "two words", "$HOME"]
+    assert os.listdir(job) == ["train.py"]
+
+
+def test_a_port_in_use(job):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        alone = dry_run(job, "--master-port", port)
+        flags = ("--nodes", 2, "--node-rank", 0, "--master-addr", "127.0.0.1", "--master-port", port)
+        together = msctx("launch", CPU, *flags, "--", "train.py", cwd=job)
+    assert alone.returncode == 0
+    assert f"--master_port={port}" not in alone.stdout
+    assert (together.returncode, f"port {port} is in use" in together.stderr) == (1, True)
+
+
+def test_a_rank_table_gives_the_nodes(job):
+    path = table(job, {0: 0}, {1: 0})
+    words = shlex.split(dry_run(job, "--rank-table", path, "--node-rank", 1).stdout)
+    assert {"--local_worker_num=1", "--master_addr=192.0.2.0", f"--rank_table_file={path}"} < set(words)
+    assert "table has 1 ranks" in dry_run(job, "--rank-table", table(job, {0: 0})).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "status", "cause"),
+    [
+        (["--", "absent.py"], {}, 1, "no script absent.py"),
+        (["--log-dir", "train.py/logs", "--", "train.py"], {}, 1, "cannot write logs"),
+        (["--", "train.py"], {"MS_ROLE": "MS_WORKER"}, 1, "another launcher has set MS_ROLE"),
+        (["--workers", "3", "--", "train.py"], {}, 1, "needs 2 ranks, but the job has 3"),
+        (["--nodes", "2", "--", "train.py"], {}, 1, "needs --node-rank"),
+        (["--worker_num=4", "--", "train.py"], {}, 2, "use --workers"),
+        (["train.py"], {}, 2, "put `--` before the script"),
+    ],
+)
+def test_refusals(job, words, env, status, cause):
+    result = msctx("launch", CPU, *words, cwd=job, env=env)
+    assert (result.returncode, cause in result.stderr, "Traceback" in result.stderr) == (status, True, False), (
+        result.stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("cards", "cause"),
+    [
+        (npu_smi_table(1), "2 workers need a device each, but 1 are visible"),
+        (npu_smi_table(2, process=4242), "device 0 (910B3) is busy: 3000 MiB in use by process 4242"),
+        (npu_smi_table(2, used=60000), "device 1 (910B3) is busy"),
+        (npu_smi_table(2, total=32768), "less than `max_device_memory`; lower that to 29GB"),
+        (npu_smi_table(2), ""),
+    ],
+    ids=["few", "in use", "full", "small", "fine"],
+)
+def test_the_cards_are_held_against_the_job(job, cards, cause):
+    config = write_yaml(job / "job.yaml", {"use_parallel": True, "parallel_config": {"data_parallel": 2}})
+    env = fake_npu_smi(job, cards)
+    launch, doctor = dry_run(job, config=config, env=env), msctx("doctor", config, "--format", "json", env=env)
+    assert (launch.returncode, cause in launch.stderr) == (bool(cause), True)
+    assert json.loads(doctor.stdout)["versions"]["MindSpore"]
+    assert bool(doctor.returncode) == bool(cause) or "visible" in cause
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flags"),
+    [
+        ("", "--workers 8 --log-dir output/msrun_log --timeout 7200"),
+        ("2", "--workers 2 --log-dir output/msrun_log --timeout 7200"),
+        ("2 9000 logs True 60", "--workers 2 --log-dir logs --timeout 60 --master-port 9000"),
+        (
+            "16 8 host 9000 1 logs True 60",
+            "--workers 16 --log-dir logs --timeout 60 --nodes 2 --master-addr host --master-port 9000 --node-rank 1",
+        ),
+    ],
+)
+def test_the_shell_launchers_arguments(job, arguments, flags):
+    (job / "msctx.py").write_text("import sys; print(sys.argv[1:])")
+    command = "train.py --name 'a b' $(touch x)"
+    result = run(
+        "bash", ROOT / "scripts/msrun_launcher.sh", command, *arguments.split(), cwd=job, env={"PYTHON": sys.executable}
+    )
+    assert result.stdout == f"{['launch', *flags.split(), '--', 'train.py', '--name', 'a b', '$(touch', 'x)']}\n"
+
+
+def test_the_shell_launcher_runs_a_job(job):
+    env = {"PYTHON": sys.executable, "MSCTX_CONFIG": str(CPU)}
+    result = run("bash", ROOT / "scripts/msrun_launcher.sh", "train.py never -", 2, cwd=job, env=env)
+    assert result.returncode == 0, output_of(result)
+    assert "READY 1" in (job / "output/msrun_log/worker_1.log").read_text()

@@ -1,0 +1,83 @@
+"""Sharded networks against whole ones on real CPU clusters, and their slices in the Ascend dry run."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, msctx, output_of, rehearse, reports, write_yaml
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize(
+    ("dp", "mp", "cp"), [(1, 2, 1), (1, 2, 2), (2, 2, 1), pytest.param(1, 4, 1, marks=pytest.mark.slow)]
+)
+def test_eager_sharding_computes_what_the_whole_network_does(tmp_path, dp, mp, cp):
+    degrees = f"parallel_config={{data_parallel: {dp}, model_parallel: {mp}, context_parallel: {cp}}}"
+    result = msctx(
+        "launch", ROOT / "configs/cpu_sharded.yaml", "--set", degrees, "--", HERE / "eager_rank.py", cwd=tmp_path
+    )
+    assert result.returncode == 0, output_of(result)
+    assert "blocks.0.up      Dense      column" in result.stdout
+    ranks = reports(tmp_path)
+    assert [rank["saves"] for rank in ranks] == ([True] + [False] * (mp * cp - 1)) * dp
+    for network in (network for rank in ranks for network in rank["networks"].values()):
+        assert max(network["output"], network["weight"]) < 1e-5
+        assert network["gradient"] < 1e-4 * network["largest_gradient"]
+        assert network["share"] == pytest.approx(1 / mp, abs=0.03)
+        assert network["not_loaded"] == []
+
+
+def compiled(tmp_path, network, options, *flags, save=(), stages=1):
+    degrees = {"data_parallel": 4, "model_parallel": 2, "pipeline_stage": stages}
+    write_yaml(tmp_path / "job.yaml", {"use_parallel": True, "parallel_config": degrees})
+    ranks = rehearse(tmp_path, "job.yaml", *flags, "--", HERE / "graph_rank.py", network, json.dumps(options), *save)
+    for rank in ranks:
+        assert rank["passed"], rank
+        assert Path(rank["strategy_file"]).read_bytes().count(b"weight") > 3
+    local = [{name: shapes[1] for name, shapes in rank["slices"].items()} for rank in ranks]
+    return local, reports(tmp_path)[0], ranks[0]["peak_mib"]
+
+
+def test_convolutions_and_group_norm_are_sliced(tmp_path):
+    (local,), _, _ = compiled(tmp_path, "autoencoder", {})
+    names = ("conv1.weight", "norm.gamma", "conv2.weight", "conv2.bias")
+    assert [local[f"encoder.1.{name}"] for name in names] == [[8, 16, 3, 3, 3], [8], [16, 8, 3, 3, 3], [16]]
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "level", "units"),
+    [
+        ({"state": "no_shard"}, 512, [False, False], 1),
+        ({"state": "zero2"}, 128, [True, False], 1),
+        ({"state": "zero3", "units": "Block"}, 128, [False, True], 3),
+        ({"state": "model"}, 128, [False, True], 3),
+    ],
+    ids=lambda value: value["state"] if isinstance(value, dict) else "",
+)
+def test_state_sharding(tmp_path, options, rows, level, units):
+    (local,), report, _ = compiled(tmp_path, "transformer", options)
+    assert local["blocks.0.up.weight"] == local["moments.blocks.0.up.weight"] == [rows, 256]
+    assert local["blocks.0.down.weight"] == [rows // 2, 512]
+    assert (report["level"][1], len(set(report["units"].values()))) == (level[1], units)
+    assert report["level"][0] >= level[0]
+    one_block, other = (report["units"][f"blocks.{n}.up.weight"] for n in (0, 1))
+    assert (one_block != other) == (options["state"] == "zero3")
+
+
+def test_a_pipeline_slices_only_a_stages_own_layers_and_saves_whole_shapes(tmp_path):
+    options = {"stages": "blocks", "layers": 3, "state": "zero2"}
+    (first, last), report, _ = compiled(tmp_path, "transformer", options, "--memory", save=["full.ckpt"], stages=2)
+    assert report["stages"] == [0, 0, 1]
+    sliced = [[stage.get(f"blocks.{n}.up.weight") == [128, 256] for n in range(3)] for stage in (first, last)]
+    assert sliced == [[True, True, False], [False, False, True]]
+    assert json.loads((tmp_path / "saved.json").read_text()) == report["whole"]
+
+
+def test_recomputation_lowers_the_peak(tmp_path):
+    size = {"layers": 4, "repeat": 32}
+    kept, recomputed = (
+        compiled(tmp_path, "transformer", size | more, "--memory")[2] for more in ({}, {"recompute": "Block"})
+    )
+    assert recomputed < 0.8 * kept
