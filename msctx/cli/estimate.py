@@ -24,11 +24,12 @@ def estimate(
 ) -> None:
     """Estimate each stage's memory, and the time of a step.
 
-    The exit status is 1 if the job does not fit.
+    The exit status is 1 if the job is too large.
     """
     # A limit above the card's is reported by `check`; here the smaller of the two is the cap.
     job = common.checked_job(file, overrides, world_size, (*ignore, "will-not-fit", "memory-limit", "missing-file"))
     result = sizing.estimate(job)
+    fits = result.verdict != "too large"
     stages = [
         {"stage": stage.index, "layers": stage.layers, "recomputed": stage.recomputed, **_figures(memory)}
         for stage, memory in zip(result.stages, result.memories, strict=True)
@@ -36,21 +37,21 @@ def estimate(
     if format == "json":
         time = {"step_seconds": result.time.total, **{f"{k}_seconds": v for k, v in asdict(result.time).items()}}
         facts = {"device": result.cluster.device, "cap_mib": result.cap_mib, "parameters": result.shape.parameters}
-        common.echo_json({"fits": result.fits, **time, **facts, "stages": stages})
+        common.echo_json({"fits": fits, "verdict": result.verdict, **time, **facts, "stages": stages})
     else:
         _echo(job, result, stages)
-    raise SystemExit(0 if result.fits else 1)
+    raise SystemExit(0 if fits else 1)
 
 
 def _figures(memory: Memory) -> dict[str, int]:
     sizes = {
-        "static": memory.weights + memory.accumulator + memory.moments,
+        "static": memory.static,
         "peak": memory.peak,
         "needed": memory.needed,
         "weights": memory.weights,
         "gradients": memory.accumulator,
         "optimizer": memory.moments,
-        "activations": max(memory.phases["loss"], memory.phases["backward"]),
+        "activations": memory.passes,
     }
     return {f"{name}_mib": round(size / MIB) for name, size in sizes.items()}
 
@@ -78,10 +79,11 @@ def _echo(job: Job, result: sizing.Estimate, stages: list[dict[str, int]]) -> No
     click.secho(f"{'':7}GiB; | is the cap; + is the update's buffers, or {FRAGMENTS:.0%} of A for fragments", dim=True)
     click.secho(f"{'':7}peak is what MindSpore's dry run would report, which leaves out O\n", dim=True)
 
-    verdict = "fits" if result.fits else "does not fit"
-    click.secho(verdict, fg="green" if result.fits else "red", bold=True, nl=False)
-    click.echo(f": {gib(result.needed_mib)} of {gib(result.cap_mib)} GiB", nl=False)
-    click.echo(f" (communication buffers lie outside the cap: leave the card up to {SYSTEM_MIB // 1024} GiB)")
+    colour = {"fits": "green", "tight": "yellow", "too large": "red"}[result.verdict]
+    doubt = f", or {gib(result.least_mib)} at the least" if result.verdict != "fits" else ""
+    click.secho(result.verdict, fg=colour, bold=True, nl=False)
+    click.echo(f": it needs {gib(result.needed_mib)} GiB{doubt}, and the cap is {gib(result.cap_mib)}")
+    click.echo(f"communication buffers lie outside the cap: up to {SYSTEM_MIB // 1024} GiB of a card is left to them")
     time, tokens = result.time, job.global_batch * result.shape.sequence / job.world_size
     parts = ", ".join(f"{name} {seconds:.2f}" for name, seconds in asdict(time).items())
     click.echo(f"step: about {time.total:.2f} s ({parts}), or {tokens / time.total:,.0f} tokens/s a device")

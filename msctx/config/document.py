@@ -100,8 +100,9 @@ class _Reader:
             self._refuse_slips(max(marks[-1].line - 1, 0), marks[-1].line)
             self._refuse_slips(marks[0].line, marks[0].line)
             message = ", ".join(filter(None, (error.context, error.problem)))
+            code = "too-large" if "nesting depth" in message else "syntax"  # libyaml looks ahead of our own count
             help = "check the indentation, quotes and brackets here and just above"
-            raise self.refusal("syntax", message, help, marks[-1].line, marks[-1].column) from error
+            raise self.refusal(code, message, help, marks[-1].line, marks[-1].column) from error
         except (yaml.YAMLError, UnicodeError) as error:
             line = next((n for n, text in enumerate(self.lines) if not text.expandtabs().isprintable()), 0)
             raise self.refusal("syntax", "this line has a control character", "delete it", line, 0) from error

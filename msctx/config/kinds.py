@@ -70,7 +70,8 @@ def choice(*names: Any, meanings: Mapping[Any, Any] | None = None) -> Kind:
     """One of `names`, or of the keys of `meanings`, in any case."""
     table = {name: name for name in names} | dict(meanings or {})
     by_text = {str(name).lower(): meaning for name, meaning in table.items()}
-    if "on" in by_text:  # YAML reads a bare `on` as true
+    switch = [True, False] if "on" in by_text else []  # YAML reads a bare `on` as true
+    if switch:
         by_text |= {"true": by_text["on"], "false": by_text["off"]}
 
     def parse(value: object) -> Any:
@@ -79,7 +80,7 @@ def choice(*names: Any, meanings: Mapping[Any, Any] | None = None) -> Kind:
             raise ValueError
         return by_text[text]
 
-    annotation = Annotated[Any, PlainValidator(parse), WithJsonSchema({"enum": list(table)})]
+    annotation = Annotated[Any, PlainValidator(parse), WithJsonSchema({"enum": [*table, *switch]})]
     return Kind(annotation, f"one of {', '.join(map(str, table))}", tuple(table))
 
 

@@ -105,7 +105,7 @@ _CONTEXT_ROWS = _section(
     Option("debug_level", choice(0, 1), "Debug information in compile errors", _CONTEXT),
     Option("save_graphs", kinds.GRAPH_DETAIL, "Write the compiler's graphs", "$MS_DEV_SAVE_GRAPHS"),
     Option("save_graphs_path", TEXT, "Folder for those graphs", "$MS_DEV_SAVE_GRAPHS_PATH"),
-    Option("enable_dump", FLAG, "Dump statistics of each kernel's tensors in the first step"),
+    Option("enable_dump", FLAG, "Dump the first step's tensors; on a device, their statistics"),
     Option("save_dump_path", TEXT, "Folder for that dump"),
     Option("precompile_only", FLAG, "Compile without running", "$MS_DEV_PRECOMPILE_ONLY"),
     Option("enable_compile_cache", FLAG, "Reuse compiled graphs", "$MS_COMPILER_CACHE_ENABLE"),

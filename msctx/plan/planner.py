@@ -92,20 +92,10 @@ def _dump_steps(context: values.Values, process: Process, environ: Mapping[str, 
         return []
     folder = os.path.abspath(context["context.save_dump_path"])
     path = os.path.join(folder, f"settings_{process.rank}_{process.local_rank}.json")
-    settings = {
-        "common_dump_settings": {
-            "path": folder,
-            "net_name": "net",
-            "iteration": "0",
-            "saved_data": "statistic",
-            "dump_mode": 0,
-            "op_debug_mode": 0,
-            "input_output": 0,
-            "kernels": [],
-            "support_device": list(range(16)),
-        },
-        "e2e_dump_settings": {"enable": True, "trans_flag": True},
-    }
+    common = {"path": folder, "net_name": "net", "iteration": "0", "dump_mode": 0, "op_debug_mode": 0, "kernels": []}
+    common |= {"saved_data": "tensor" if context["context.device_target"] == "CPU" else "statistic"}
+    common |= {"input_output": 0, "support_device": list(range(16))}
+    settings = {"common_dump_settings": common, "e2e_dump_settings": {"enable": True, "trans_flag": True}}
     return [
         step("msctx.files.write_json", path, settings),
         step("os.environ.update", MINDSPORE_DUMP_CONFIG=path),

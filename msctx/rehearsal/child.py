@@ -17,7 +17,7 @@ from msctx.launch.warden import run_as_main
 from msctx.rehearsal.chip import name_chip
 
 # What Python says when a script reads the result of a step that was only compiled.
-_NEEDS_NUMBERS = re.compile("'NoneType'|'tuple'|to unpack|tuple index|to tuple|__format__")
+_NEEDS_NUMBERS = re.compile("'int'|'NoneType'|'tuple'|to unpack|tuple index|to tuple|__format__")
 
 
 class _Enough(BaseException):

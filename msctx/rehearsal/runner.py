@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -167,6 +168,10 @@ class _Child:
             return replace(result, error="MindSpore reported no peak: nothing ran on the simulated device")
         peak, reserved = int(figures["without"]), int(figures["with"])
         result = replace(result, peak_mib=peak, reserved_mib=reserved)
+        states = (local for name, (_, local) in result.slices.items() if name.startswith(("adam_m.", "adam_v.")))
+        if moments := sum(map(prod, states)) * 4 // 2**20:
+            note = f"a dry run holds Adam's moments only while it updates them: expect up to {moments:,} MiB more"
+            result = replace(result, note=note)
         if reserved <= (cap := memory_cap_mib(self.rehearsal.job.config)):
             return replace(result, passed=True)
         error = f"out of memory: the peak with fragments is {reserved:,} MiB, and the limit {cap:,.0f} MiB"

@@ -9,7 +9,6 @@ from msctx.sizing.estimate import estimate
 from msctx.sizing.shape import NotUnderstood
 
 _LIMIT = "context.max_device_memory"
-_CLEARLY = 1.2  # twice the estimate's worst error
 
 
 @rule("error", bad={"msctx.cluster.device": "910B3", _LIMIT: "70GB"}, good={_LIMIT: "58GB"})
@@ -31,9 +30,9 @@ def memory_limit(job: Job) -> Findings:
 
 @rule("warning", bad={"runner_config.batch_size": 4096}, good={"runner_config.batch_size": 1})
 def will_not_fit(job: Job) -> Findings:
-    """By `msctx estimate`, a stage needs at least a fifth more memory than it may have."""
+    """By `msctx estimate`, a stage needs more memory than it may have, even with every doubt settled in its favour."""
     with suppress(NotUnderstood):
         result = estimate(job)
-        if result.needed_mib > _CLEARLY * result.cap_mib:
+        if result.verdict == "too large":
             message = f"a rank needs about {result.needed_mib / 1024:.0f} GiB, and may use {result.cap_mib / 1024:g}"
             yield Finding(_LIMIT, message, advice="`msctx estimate` shows why, and `msctx search` finds what fits")

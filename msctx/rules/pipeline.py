@@ -54,7 +54,7 @@ def interleave_chunks(job: Job) -> Findings:
         yield Finding(INTERLEAVE, "interleaving needs `pp_interleave_num`", {_CHUNKS: 1})
 
 
-@rule("warning", bad={DP: 2, PP: 4, MICRO_BATCHES: 2}, good={MICRO_BATCHES: 4})
+@rule("warning", bad={DP: 2, PP: 4, MICRO_BATCHES: 2, _LAYERS: 4}, good={MICRO_BATCHES: 4})
 def few_micro_batches(job: Job) -> Findings:
     """With fewer micro batches than stages, most stages are idle most of the time. It does compile."""
     if job.is_mindformers and job.trains and job.micro_batches < job.mesh.pp:

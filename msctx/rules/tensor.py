@@ -150,7 +150,7 @@ def needs_flash_attention(job: Job) -> Findings:
 )
 def ulysses_heads(job: Job) -> Findings:
     """Ulysses splits the heads again after tensor parallelism has: the key-value heads too, in legacy models."""
-    if not job.is_mindformers or (degree := _ulysses_degree(job)) == 1:
+    if not job.is_mindformers or (degree := _ulysses_degree(job)) == 1 or job.mesh.cp % degree:
         return
     parts = job.mesh.mp * degree
     heads = job.model.heads() if job.is_mcore else job.model.kv_heads()

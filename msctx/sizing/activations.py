@@ -19,8 +19,8 @@ class Kept:
 
     whole: float
     recomputed: float  # what stays of it when the layer is recomputed
-    activation: float  # the part that selective recomputation saves
     backward: float  # gradients that are alive together at the worst point of its backward pass
+    backward_again: float  # the same when it is recomputed
 
 
 class Activations:
@@ -41,12 +41,22 @@ class Activations:
         wide = width * (FLOAT32 if self.shape.float32_residual else self.size)
         activation = 0 if self.shape.fused_activation else wide
         feed_forward = self._norm(self.tokens) + 2 * wide + activation + width * self.size
-        return Kept(attention + feed_forward, self.residual, activation if self.shape.mcore else 0, wide)
+        return Kept(attention + feed_forward, self._never_recomputed(), wide, 2 * wide)
+
+    def saved_by_selection(self) -> tuple[float, float]:
+        """What a dense layer saves by recomputing its activation function, and by gathering its inputs again."""
+        shape = self.shape
+        wide = self.tokens * shape.ffn / self.mp * (FLOAT32 if shape.float32_residual else self.size)
+        gathers = 2 * (self.tokens - self.own_tokens) * shape.hidden * self.size
+        if shape.mcore:
+            return wide * (not shape.fused_activation), gathers
+        return (2 * wide, gathers) if shape.frugal else (0, 0)
 
     def loss(self) -> float:
         """The log-softmax, the one-hot labels and two products of them; an extra prediction keeps three more."""
-        copies: float = 4 + 3 * self.shape.extra_predictions
-        if self.shape.mcore and self.layout.mesh.cp > 1:
+        copies: float = (2 if self.shape.frugal else 4) + 3 * self.shape.extra_predictions
+        mesh = self.layout.mesh
+        if self.shape.mcore and mesh.cp > 1 and mesh.dp * self.layout.micro_batch_size > 1:
             copies += 3 if self.mp > 1 else 1.5  # buffers of the collectives that lay the logits out anew
         extra = self.shape.extra_predictions * 4 * self.own_tokens * self.shape.hidden * FLOAT32
         return self._norm(self.tokens) + copies * self.logits + extra
@@ -92,4 +102,12 @@ class Activations:
         kept = attention + norm_and_router + shared + 2 * dispatched + 2 * routed * experts.ffn
         if not self.layout.accumulates:  # in one graph, the zeros of two gradients are made early
             kept += routed * experts.ffn + 2 * dispatched
-        return Kept(kept, self.residual + 2 * dispatched, 0, (7 if self.layout.accumulates else 4) * dispatched)
+        backward = (7 if self.layout.accumulates else 2) * dispatched
+        return Kept(kept, self._never_recomputed() + 2 * dispatched, backward, backward)
+
+    def _never_recomputed(self) -> float:
+        """A layer's input; and in latent attention, the pieces into which the projections are cut."""
+        if (latent := self.shape.latent) is None:
+            return self.residual
+        by_head = self.tokens * self.shape.heads / self.mp * (2 * latent.plain + latent.rotary + latent.value)
+        return self.residual + (self.own_tokens * (latent.query_rank + latent.kv_rank) + by_head) * self.size

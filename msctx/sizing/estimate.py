@@ -1,6 +1,7 @@
 """Whether a job fits, and how long a step takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from msctx.layout.job import Job
 from msctx.sizing.cluster import Cluster, cluster_of, memory_cap_mib
@@ -8,6 +9,8 @@ from msctx.sizing.layout import Stage, layout_of, stages_of
 from msctx.sizing.memory import MIB, Memory, MemoryModel
 from msctx.sizing.shape import NotUnderstood, Shape, shape_of
 from msctx.sizing.speed import StepTime, TimeModel
+
+_MEAN_ERROR = 0.05
 
 
 @dataclass(frozen=True)
@@ -18,14 +21,18 @@ class Estimate:
     stages: list[Stage]
     memories: list[Memory]
     time: StepTime
+    least_mib: float  # with every doubt settled in the job's favour
 
     @property
     def needed_mib(self) -> float:
         return max(memory.needed for memory in self.memories) / MIB
 
     @property
-    def fits(self) -> bool:
-        return self.needed_mib <= self.cap_mib
+    def verdict(self) -> Literal["fits", "tight", "too large"]:
+        """Tight: it fits only if nothing is lost to fragments, or the estimate is too high."""
+        if self.needed_mib <= self.cap_mib:
+            return "fits"
+        return "tight" if self.least_mib <= self.cap_mib else "too large"
 
 
 def estimate(job: Job) -> Estimate:
@@ -35,7 +42,14 @@ def estimate(job: Job) -> Estimate:
         chunks = job.chunks()
     except ValueError as error:
         raise NotUnderstood(f"no estimate: the layers do not fill the stages: {error}") from error
-    stages = stages_of(shape, chunks, config["recompute_config.recompute"], config["recompute_config.select_recompute"])
+    names = ("recompute", "select_recompute", "select_comm_recompute")
+    stages = stages_of(shape, chunks, *(config[f"recompute_config.{name}"] for name in names))
     model, cluster = MemoryModel(shape, layout), cluster_of(config)
     memories = [model.memory(stage) for stage in stages]
-    return Estimate(shape, cluster, memory_cap_mib(config), stages, memories, TimeModel(model, cluster).step(stages))
+    if shape.mcore:
+        least = max(max(each.static + each.passes, each.peak) for each in memories) / (1 + _MEAN_ERROR)
+    else:
+        frugal = MemoryModel(replace(shape, frugal=True, compressed_mask=True), layout)
+        least = max(each.static + each.passes for each in map(frugal.memory, stages))
+    time = TimeModel(model, cluster).step(stages)
+    return Estimate(shape, cluster, memory_cap_mib(config), stages, memories, time, least / MIB)

@@ -50,6 +50,7 @@ class Stage:
     with_experts: int
     recomputed: int = 0
     lightened: int = 0  # further layers that recompute their activation function alone
+    regathered: int = 0  # further layers that gather their inputs again
 
     @property
     def layers(self) -> int:
@@ -76,8 +77,10 @@ def layout_of(job: Job) -> Layout:
     )
 
 
-def stages_of(shape: Shape, chunks: Chunks, recompute: Any = False, select: Any = False) -> list[Stage]:
-    """`recompute` and `select` are as in `recompute_config`."""
+def stages_of(
+    shape: Shape, chunks: Chunks, recompute: Any = False, select: Any = False, gathers: Any = False
+) -> list[Stage]:
+    """The last three are `recompute`, `select_recompute` and `select_comm_recompute`."""
     starts = list(accumulate((count for row in chunks for count in row), initial=0))
     count = len(chunks[0])
     stages = []
@@ -86,8 +89,8 @@ def stages_of(shape: Shape, chunks: Chunks, recompute: Any = False, select: Any 
         layers = [layer for span in spans for layer in span]
         with_experts = sum(map(shape.has_experts, layers))
         whole = min(_count_for(recompute, index), len(layers))
-        lightened = max(min(_count_for(select, index), len(layers)) - whole, 0)
-        stages.append(Stage(index, len(layers) - with_experts, with_experts, whole, lightened))
+        partly = (max(min(_count_for(setting, index), len(layers)) - whole, 0) for setting in (select, gathers))
+        stages.append(Stage(index, len(layers) - with_experts, with_experts, whole, *partly))
     return stages
 
 

@@ -26,10 +26,17 @@ class Memory:
         return self.weights + self.accumulator + max(self.phases.values())
 
     @property
+    def passes(self) -> float:
+        return max(self.phases["loss"], self.phases["backward"])
+
+    @property
+    def static(self) -> float:
+        return self.weights + self.accumulator + self.moments
+
+    @property
     def needed(self) -> float:
         """On a device, which holds the moments all the time, and with the allowance for fragments."""
-        passes = max(self.phases["loss"], self.phases["backward"]) * (1 + FRAGMENTS)
-        return self.weights + self.accumulator + max(self.moments + passes, self.phases["update"])
+        return max(self.static + self.passes * (1 + FRAGMENTS), self.peak)
 
 
 class MemoryModel:
@@ -78,10 +85,14 @@ class MemoryModel:
         runs = [(dense, 0, True), (stage.dense - dense, 0, False), (experts, 1, True), (rest, 1, False)]
         return [run for run in runs if run[0]]
 
+    def _saved(self, stage: Stage) -> float:
+        activation, gathers = self.activations.saved_by_selection()
+        return stage.lightened * activation + stage.regathered * gathers
+
     def _cast(self, weights: Held) -> float:
         """A layer computes on a copy of its weights, unless they are of the compute type and in one graph."""
         copies = self.shape.parameter_bytes != self.shape.compute_bytes or self.layout.accumulates
-        return weights.cast_values * self.shape.compute_bytes * copies
+        return weights.cast_values * self.shape.compute_bytes * (copies and not self.shape.frugal)
 
     def _gathered(self, weights: Held) -> float:
         return weights.gathered_values * self.shape.compute_bytes
@@ -100,14 +111,13 @@ class MemoryModel:
             return own.shared_bytes + own.bytes
 
         alive = sum(count * kept(kind, again) for count, kind, again in runs) + self.activations.mask()
-        alive -= stage.lightened * self.kept[0].activation
+        alive -= self._saved(stage)
         loss = alive + self.activations.loss() + self._gathered(self.head) + self._cast(self.head)
         alive += gradients(self.head)
         backward = gradients(weights)
         for count, kind, again in reversed(runs):
-            working = self.kept[kind].backward + again * (
-                kept(kind, False) - kept(kind, True) + self.kept[kind].backward
-            )
+            own = self.kept[kind]
+            working = own.backward_again + kept(kind, False) - kept(kind, True) if again else own.backward
             change = gradients(self.layer_weights[kind]) - kept(kind, again)
             backward = max(backward, alive + working + max(0, (count - 1) * change))
             alive += count * change
@@ -124,7 +134,7 @@ class MemoryModel:
             return self.kept[kind].whole + max(self._cast(own), own.expert_values * size) + shards
 
         one_pass = sum(count * (self.kept[kind].recomputed if again else kept(kind)) for count, kind, again in runs)
-        one_pass -= stage.lightened * self.kept[0].activation
+        one_pass -= self._saved(stage)
         in_flight = layout.in_flight(stage.index)
         masks = self.activations.mask() * (in_flight * layout.interleave + 1)
         gathered = self._gathered(weights) if level < 3 else 0
@@ -135,12 +145,12 @@ class MemoryModel:
         loss = alive + self.activations.loss() + self._cast(self.head) if is_last else 0
 
         largest = max((self.layer_weights[kind].largest_local_values for _, kind, _ in runs), default=0)
-        last_layer = (
-            self.kept[kind].backward + again * (kept(kind) + self.kept[kind].backward) for _, kind, again in runs
-        )
-        working = (
-            max(max(last_layer, default=0), largest * (size + FLOAT32) * (level == 3)) + 2 * self.activations.residual
-        )
+        working = freed = 0.0
+        for count, kind, again in reversed(runs):  # each run's last layer, when the runs after it have gone
+            own = self.kept[kind]
+            working = max(working, (own.backward_again + kept(kind) if again else own.backward) - freed)
+            freed += count * (own.recomputed if again else kept(kind))
+        working = max(working, largest * (size + FLOAT32) * (level == 3)) + 2 * self.activations.residual
         # The embedding's gradient is dense, and comes when this micro batch's activations have gone.
         ends = [self.embedding.local_bytes - one_pass if stage.index == 0 else 0]
         ends += [self.head.local_bytes * (1 + size / self.shape.parameter_bytes) * is_last]

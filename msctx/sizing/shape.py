@@ -9,7 +9,7 @@ from msctx.layout.model import Model
 
 # Decoders with a gated feed-forward layer and RMS norms, as MindFormers builds them.
 _MCORE_FAMILIES = ("qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "telechat3", "telechat3_moe", "glm4_moe", "llama")
-_LEGACY_FAMILIES = ("llama", "deepseekv3")
+_LEGACY_FAMILIES = ("llama",)
 _BYTES = {"float32": 4, "fp32": 4, "float16": 2, "fp16": 2, "bfloat16": 2, "bf16": 2}
 
 
@@ -73,6 +73,9 @@ class Shape:
     flash_attention: bool = True
     compressed_mask: bool = False
     embedding_is_sharded: bool = True
+    # Published runs of legacy models needed less than today's dry run plans: their releases copied no weights
+    # for each micro batch, kept fewer logits, and honoured selective recomputation. This sizes such a run.
+    frugal: bool = False
 
     def layer_weights(self, with_experts: bool) -> list[Weight]:
         norms = [Weight(self.hidden)] * 2
@@ -168,6 +171,7 @@ def _refuse_the_unknown(job: Job) -> None:
             model.family not in families
         ),
         "parameter-efficient tuning is not modelled": model.value("pet_config"),
+        "legacy mixtures of experts are not modelled": not job.is_mcore and model.count("experts", 0) > 1,
         "sparse attention is not modelled": model.value("experimental_attention_variant"),
         "swapping to the host is not modelled": config["swap_config.swap"] or config["optimizer.swap"],
         "a sequence pipeline is not modelled": config["parallel_config.seq_split_num"] > 1,

@@ -160,7 +160,7 @@ def test_real_rank_tables():
         for path in sorted((SHARED / "rank-tables").glob("v*.json"))
         if "NOT" not in path.name
     ]
-    assert sizes == [4, 8, 8, 8]
+    assert sizes == [4, 8, 8, 16]
     with pytest.raises(SetupError, match="prefill/decode"):
         read_rank_table(SHARED / "rank-tables/v1.2-prefill-decode-NOT-hccl.json")
 

@@ -24,9 +24,10 @@ import os, signal, sys, time
 import msctx
 
 def fail(how):
+    crash = lambda: os.kill(os.getpid(), signal.SIGSEGV)
     if os.environ["RANK_ID"] == "1":
         open("failed_at", "w").write(str(time.time()))
-        {"raises": lambda: 1 / 0, "exits": lambda: sys.exit(3), "signal": lambda: os.kill(os.getpid(), signal.SIGSEGV)}[how]()
+        {"raises": lambda: 1 / 0, "exits": lambda: sys.exit(3), "signal": crash}[how]()
 
 when, how = sys.argv[1:3]
 if when == "before":

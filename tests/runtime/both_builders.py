@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections import ChainMap
 
 import mindformers
 import mindspore as ms
@@ -30,7 +31,7 @@ def state_after(build, path):
         for name, key in ms_ctx_param.__members__.items()
         if name[0] != "_"
     }
-    state |= {f"parallel.{name}": value for name, value in _get_all_auto_parallel_context().items()}
+    state |= {f"parallel.{name}": value for name, value in ChainMap(*_get_all_auto_parallel_context()).items()}
     state |= {
         f"algorithm.{name}": ms.parallel.get_algo_parameters(name)
         for name in ("fully_use_devices", "elementwise_op_strategy_follow")

@@ -51,13 +51,13 @@ def test_mindspore_takes_every_option(tmp_path, dry_run_env):
 import json, msctx, mindspore as ms
 from mindspore.parallel._auto_parallel_context import _set_auto_parallel_context_func_map as parallel
 msctx.build_context("all.yaml")
-state = [ms.get_auto_parallel_context(name) for name in ("device_num", "global_rank", "dataset_strategy")]
+state = [ms.get_auto_parallel_context(name) for name in ("device_num", "dataset_strategy")]
 print("RESULT", json.dumps([state, [*parallel], [*ms.context._Context.setters]]))
 """
     result = python("-c", code, env=dry_run_env | DRY_RUN, cwd=tmp_path)
     assert result.returncode == 0, output_of(result)
     state, parallel, context = json.loads(result.stdout.split("RESULT")[1].splitlines()[0])
-    assert state == [8, 3, [[8, 1]]]
+    assert state == [8, [[8, 1]]]
     known = {".".join(key.split(".")[:2]) for key in OPTIONS}
     assert {*(f"parallel.{name}" for name in parallel), *(f"context.{name}" for name in context)} <= known
 

@@ -18,7 +18,6 @@ import transformer
 
 
 class WithLoss(nn.Cell):
-    @ms.lazy_inline
     def __init__(self, net):
         super().__init__(auto_prefix=False)
         self.net = net

@@ -66,7 +66,8 @@ def test_every_problem_comes_at_once():
     assert str(caught.value).splitlines()[1:] == [
         "  down_blocks.*.resnet.*.conv1 matches no cell; did you mean down_blocks.*.resnets.*.conv1, "
         "down_blocks.*.resnets.*.conv2, down_blocks.*.resnets.*?",
-        "  down_blocks.0.resnets.0.conv2: column: out_channels is 6, which does not divide by 4; change it, or the degree",
+        "  down_blocks.0.resnets.0.conv2: column: out_channels is 6, which does not divide by 4; "
+        "change it, or the degree",
         "  head: it has two styles, row and column; narrow one pattern",
     ]
 

@@ -1,0 +1,23 @@
+"""Remake the manual's figures: `python -m benchmarks [NAME]...`. They need MindFormers and ../shared."""
+
+import sys
+
+from benchmarks import binding, sizing, speed
+
+BENCHMARKS = {
+    "check": speed.check,
+    "launch": speed.launch,
+    "search": speed.search,
+    "binding": binding.score,
+    "memory": sizing.memory,
+    "published": sizing.published,
+    "rehearse": speed.rehearse,
+}
+ON_REQUEST = {"references": sizing.remake_references}
+
+every = BENCHMARKS | ON_REQUEST
+if unknown := set(sys.argv[1:]) - set(every):
+    sys.exit(f"no benchmark {unknown.pop()}; there are {', '.join(every)}")
+for name in sys.argv[1:] or BENCHMARKS:
+    print(f"\n## {name}", flush=True)
+    every[name]()

@@ -1,0 +1,84 @@
+"""Whole processes, each beside its peer in the same run."""
+
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+from tests.support import ROOT, SHARED, reference_environment
+
+QWEN_32B = SHARED / "mindformers-configs/r1.9.0/configs/qwen3/pretrain_qwen3_32b_4k.yaml"
+PYTHON, MSCTX = [sys.executable], [sys.executable, "-m", "msctx"]
+
+
+def measure(*command, runs=1, env=(), files=()):
+    """Median seconds and peak MiB of a command that must succeed, run in a scratch folder that holds `files`."""
+    seconds, memory = [], []
+    for _ in range(runs):
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+            for name, text in dict(files).items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_text(text)
+            started = time.monotonic()
+            words = ["/usr/bin/time", "-o", "peak", "-f", "%M", *map(str, command)]
+            status = subprocess.call(words, cwd=folder, env=os.environ | dict(env), stdout=log, stderr=log)
+            seconds.append(time.monotonic() - started)
+            log.seek(0)
+            assert status == 0, log.read()[-3000:]
+            memory.append(int(Path(folder, "peak").read_text()) / 1024)
+    return median(seconds), median(memory)
+
+
+def compare(ours, theirs, peer):
+    print(f"msctx: {ours[0]:.2f} s, {ours[1]:.0f} MiB; {peer}: {theirs[0]:.2f} s, {theirs[1]:.0f} MiB")
+    print(f"time ratio {ours[0] / theirs[0]:.3f} ({theirs[0] / ours[0]:.1f} times as fast)")
+
+
+def check():
+    validate = (
+        "import sys; from mindformers import MindFormerConfig; "
+        "from mindformers.core.context.validators import execute_validator as v; v(MindFormerConfig(sys.argv[1]))"
+    )
+    theirs = measure(*PYTHON, "-c", validate, QWEN_32B, runs=3)
+    compare(measure(*MSCTX, "check", QWEN_32B, runs=9), theirs, "MindFormers")
+    for count in (100, 200, 400):
+        print(f"{count} files: {measure(*MSCTX, 'check', *[QWEN_32B] * count)[0]:.2f} s")
+    for dp in (1, 4096):
+        flags = ("--set", f"parallel_config.data_parallel={dp}", "--set", f"parallel.dataset_strategy=[[{dp}, 1]]")
+        print(f"{16 * dp} ranks: {measure(*MSCTX, 'check', QWEN_32B, *flags, runs=5)[0]:.2f} s")
+
+
+def search():
+    ours = measure(*MSCTX, "search", QWEN_32B, "--world-size", 4096, "--global-batch", 8192, runs=3)
+    compare(ours, measure(*PYTHON, "-c", "import mindformers", runs=3), "import mindformers")
+
+
+def launch():
+    config, scripts = ROOT / "configs/cpu.yaml", sysconfig.get_path("scripts")
+    theirs = (
+        "from mindformers import build_context\n"
+        "build_context({'use_parallel': True, 'context': {'device_target': 'CPU', 'mode': 1}, 'parallel': {}})"
+    )
+    files = {"ours.py": "import msctx; msctx.build_context()", "theirs.py": theirs}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ("--worker_num=2", "--local_worker_num=2", "--join=True", f"--master_port={port}")
+    path = {"PATH": f"{scripts}:{os.environ['PATH']}"}
+    peer = measure(f"{scripts}/msrun", *flags, "theirs.py", runs=3, env=path, files=files)
+    compare(measure(*MSCTX, "launch", config, "--", "ours.py", runs=3, files=files), peer, "msrun with MindFormers")
+
+
+def rehearse():
+    """Side by side, a core each, since either takes minutes."""
+    files = {"configs/qwen3/parallel_speed_up.json": "{}"}
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        driver = (SHARED / "tools/mindformers_dry_run.py", QWEN_32B, 16, 0, 0)
+        theirs = pool.submit(measure, *PYTHON, *driver, env=reference_environment(Path(folder)), files=files)
+        ours = measure(*MSCTX, "rehearse", QWEN_32B, "--rank", 0, "--output", "logs", files=files)
+        compare(ours, theirs.result(), "the plain driver")

@@ -1,0 +1,19 @@
+# Sourced by the scripts beside it: enters a virtual environment that has msctx, and makes it on first use.
+#   enter_environment FOLDER PIP_ARGUMENT...
+enter_environment() {
+  local folder=$1 python=${PYTHON:-python3}
+  shift
+  local wanted
+  wanted="$* $(cksum pyproject.toml)"
+  if [[ ! -f $folder/installed || $(<"$folder/installed") != "$wanted" ]]; then
+    "$python" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' || {
+      echo "msctx needs Python 3.10 to 3.12; name one, as in PYTHON=python3.11 $0" >&2
+      exit 1
+    }
+    echo "making $folder; MindSpore is a large download" >&2
+    "$python" -m venv "$folder"
+    "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+    echo "$wanted" >"$folder/installed"
+  fi
+  export PATH="$PWD/$folder/bin:$PATH"
+}

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Lint, types, the import contract and the tests. Arguments go to pytest.
+# With MINDSPORE=2.7 (or another release) it tests on that release, without MindFormers, which needs 2.9.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/environment.sh
+if [[ -n ${MINDSPORE:-} ]]; then
+  enter_environment ".venv-$MINDSPORE-$(basename "${PYTHON:-python3}")" --editable '.[test]' "mindspore==$MINDSPORE.*"
+else
+  enter_environment .venv-test --editable '.[test,mindformers]'
+fi
+ruff check .
+ruff format --check .
+mypy
+lint-imports
+exec pytest --numprocesses 2 --dist worksteal "$@"

@@ -1,0 +1,83 @@
+import csv
+from statistics import mean
+
+import pytest
+
+import msctx
+from msctx.layout.job import Job
+from msctx.sizing.estimate import estimate
+from msctx.sizing.shape import NotUnderstood, shape_of
+from tests.sizing.references import error_of, estimated_peak, measured_peaks, published_runs
+from tests.support import MODEL, REFERENCES, ROOT, SHARED, needs_shared, small_job
+
+
+@pytest.mark.parametrize("set_aside", [False, True])
+def test_peaks_are_within_5_percent_on_average_and_10_at_worst(set_aside):
+    errors = {row["name"]: abs(error_of(row)) for row in measured_peaks() if row["set_aside"] == set_aside}
+    assert len(errors) > 15
+    assert mean(errors.values()) < 0.05
+    assert {name: error for name, error in errors.items() if error > 0.10} == {}
+
+
+@needs_shared
+def test_the_shared_peaks():
+    with (SHARED / "peaks/expected.tsv").open() as table:
+        for row in csv.DictReader(table, delimiter="\t"):
+            job = Job(msctx.load_config(SHARED / f"peaks/{row['name']}.yaml"))
+            assert estimated_peak(job, int(row["rank"])) == pytest.approx(int(row["peak_mib"]), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("base", "changes", "count"),
+    [  # the trainable parameters of the network that MindFormers builds
+        ("dense", {"num_hidden_layers": 2}, 243_280_384),
+        ("legacy", {"num_layers": 2}, 243_279_872),
+        ("moe", {}, 356_592_128),
+        ("latent", {}, 431_966_720),
+    ],
+)
+def test_parameter_counts_are_exact(base, changes, count):
+    config = msctx.load_config(REFERENCES / f"{base}.yaml", {f"{MODEL}.{key}": value for key, value in changes.items()})
+    assert shape_of(Job(config)).parameters == count
+
+
+@needs_shared
+def test_no_published_run_is_called_too_large():
+    verdicts = []
+    for row, job in published_runs():
+        if job.model.family == "llama" and not row["experts"]:
+            verdicts.append((row["yaml"], estimate(job).verdict))
+    assert len(verdicts) > 25
+    assert [name for name, verdict in verdicts if verdict == "too large"] == []
+
+
+def test_a_device_needs_adams_moments_which_the_dry_run_leaves_out():
+    memory = estimate(Job(msctx.load_config(ROOT / "configs/ascend_8.yaml"))).memories[1]
+    assert memory.moments == 2 * memory.weights
+    assert memory.needed > memory.peak + memory.moments
+
+
+def test_a_bubble_shrinks_with_interleaving_and_recomputation_costs_a_third_more():
+    def time(changes):
+        return estimate(
+            Job(msctx.load_config(ROOT / "configs/ascend_8.yaml", {f"{MODEL}.vocab_size": 8, **changes}))
+        ).time
+
+    plain = time({})
+    interleaved = {"parallel.pipeline_config.pipeline_interleave": True, f"{MODEL}.pp_interleave_num": 2}
+    assert time(interleaved).bubble == pytest.approx(plain.bubble / 2, rel=0.02)
+    assert time({"recompute_config.recompute": True}).compute == pytest.approx(plain.compute * 4 / 3, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {f"{MODEL}.model_type": "t5"},
+        {"run_mode": "predict"},
+        {"optimizer.type": "Muon"},
+        {f"{MODEL}.params_dtype": "int4"},
+    ],
+)
+def test_what_is_not_understood_gets_no_number(changes):
+    with pytest.raises(NotUnderstood, match="no estimate"):
+        estimate(Job(msctx.load_config(small_job("dense", changes))))
