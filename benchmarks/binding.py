@@ -3,7 +3,7 @@
 import timeit
 from collections import Counter
 
-from mindspore.runtime.thread_bind_core import _assign_cpu_to_devices as mindspore_planner
+from mindspore.runtime.thread_bind_core import _assemble_env_info as mindspore_planner
 
 from msctx.host.placement import place
 from msctx.tables import format_table
@@ -28,16 +28,13 @@ def by_msctx(host, _hosts):
 
 
 def by_mindspore(host, _hosts):
-    every = sorted(cpu for node in host.nodes for cpu in cpus_of(node))
-    on_node = {node.id: [device.id for device in host.devices if device.node == node.id] for node in host.nodes}
-    plan = mindspore_planner(
-        [device.id for device in host.devices],
-        every,
-        {node: devices for node, devices in on_node.items() if devices},
-        {device.id: device.node for device in host.devices},
-        {node.id: cpus_of(node) for node in host.nodes},
-    )
-    return [plan.get(device.id, []) for device in host.devices]
+    """Its planner, given what it would have read from npu-smi, lspci and lscpu. -1 pools the nodes without a device."""
+    node_of = {device.id: device.node for device in host.devices}
+    pools = {}
+    for node in host.nodes:
+        pools.setdefault(node.id if node.id in node_of.values() else -1, []).extend(cpus_of(node))
+    every = sorted(cpu for cpus in pools.values() for cpu in cpus)
+    return list(mindspore_planner(list(node_of), every, True, pools, node_of).values())
 
 
 def by_mindformers(host, hosts):

@@ -7,3 +7,8 @@ parallel:
 parallel_config:
   data_parallel: 4
   model_parallel: 2
+msctx:
+  sharding:
+    blocks.*.up: column
+    blocks.*.down: row
+    recompute: Block

@@ -1,0 +1,79 @@
+"""The manual's commands and code, run as a reader would run them."""
+
+import re
+import shlex
+import shutil
+
+import click
+import pytest
+
+from msctx import check
+from msctx.cli import main
+from msctx.rules import reference
+from tests.host.hosts import A2, write_host
+from tests.support import ROOT, msctx, output_of, python, write_yaml
+
+GENERATED = {"rules.md": reference.rule_reference, "options.md": reference.option_reference}
+PAGES = [ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.name not in GENERATED)]
+
+
+def blocks(language):
+    return [
+        pytest.param(text, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, text in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+    ]
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    for folder in ("configs", "examples"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    write_host(tmp_path / "atlas-800", A2)
+    return tmp_path
+
+
+@pytest.mark.parametrize("block", blocks("console"))
+def test_commands_print_what_the_manual_shows(block, checkout):
+    for session in block.split("$ msctx ")[1:]:
+        command, *shown = session.splitlines()
+        words = shlex.split(command)
+        result = msctx(*words[:1], *(["--output", "logs"] if words[0] == "rehearse" else []), *words[1:], cwd=checkout)
+        assert result.returncode == any(line.startswith("error") for line in shown), output_of(result)
+        printed = (result.stdout + result.stderr).splitlines()
+        assert [line for line in shown if line not in printed] == [], output_of(result)
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_code_runs(block, checkout):
+    config = write_yaml(checkout / "job.yaml", {"context": {"device_target": "CPU", "mode": 1}})
+    result = python("-c", block, env={"MSCTX_CONFIG": str(config)}, cwd=checkout)
+    assert result.returncode == 0, output_of(result)
+
+
+@pytest.mark.parametrize("block", blocks("yaml"))
+def test_configs_pass(block, tmp_path):
+    (tmp_path / "job.yaml").write_text(block)
+    assert check(tmp_path / "job.yaml").diagnostics == ()
+
+
+@pytest.mark.parametrize("block", blocks("sh"))
+def test_commands_too_long_to_run_exist_and_parse(block):
+    for line in block.splitlines():
+        program, *words = (word for word in shlex.split(line.partition(" > ")[0], comments=True) if "=" not in word)
+        if program == "msctx":
+            main.get_command(click.Context(main), words[0]).make_context(words[0], words[1:])
+        else:
+            assert program in ("pip", "python") or (ROOT / program).is_file()
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_generated_pages_are_current(name):
+    assert (ROOT / "docs" / name).read_text() == GENERATED[name]()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path).read_text())
+            assert not heading or heading in [text.lower().replace(" ", "-") for text in headings], (page, heading)
