@@ -8,10 +8,11 @@ import yaml
 
 from msctx.config.kinds import Mode, ParallelMode
 from msctx.config.options import OPTIONS
-from msctx.config.tree import Tree, freeze, lookup, nested, thaw
-from msctx.diagnostics import DEFAULT, Diagnostic, Origin
+from msctx.config.tree import Tree, freeze, leaves, lookup, nested, thaw
+from msctx.diagnostics import DEFAULT, Diagnostic, Origin, spell
 
 OVERRIDE = Origin("override")
+WRITTEN_BACK = ("local_rank", "device_num")
 
 _PYNATIVE_DEFAULTS = {
     "use_parallel": True,
@@ -46,11 +47,12 @@ class Config:
         return lookup(self.tree, key) is not None
 
     def __eq__(self, other: object) -> bool:
-        """Whether both set a job up in the same way."""
         return isinstance(other, Config) and not self.differences(other)
 
     def differences(self, other: "Config") -> list[str]:
-        return [key for key in OPTIONS if self[key] != other[key]]
+        """The keys whose values differ, apart from the two that `build_context` writes back."""
+        keys = dict.fromkeys([*OPTIONS, *dict(leaves(self.tree)), *dict(leaves(other.tree))])
+        return [key for key in keys if key not in WRITTEN_BACK and spell(self[key]) != spell(other[key])]
 
     @property
     def is_pynative_file(self) -> bool:

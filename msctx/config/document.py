@@ -25,6 +25,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _TYPING_SLIPS = {
+    r"(```)": ("this is a Markdown fence, pasted with the config", "delete it"),
     r" *(\t)\s*[^\s#]": ("a tab indents this line", "indent with spaces"),
     r" *(?:- )?[\w.-]+ *(\uff1a)": ("a full-width colon (\uff1a) follows this key", "type an ASCII colon"),
     r" *(?:[\w.-]+:)?([\xa0\u3000])": ("this is a non-breaking or full-width space", "type a plain space"),

@@ -7,6 +7,7 @@ from decimal import Decimal
 from enum import Enum, IntEnum
 from functools import cached_property
 from typing import Annotated, Any, Literal
+from unicodedata import normalize
 
 from pydantic import (
     BeforeValidator,
@@ -67,7 +68,7 @@ def whole(least: int, most: int = 2**31 - 1) -> Kind:
 
 
 def choice(*names: Any, meanings: Mapping[Any, Any] | None = None) -> Kind:
-    """One of `names`, or of the keys of `meanings`, in any case."""
+    """One of `names`, or of the keys of `meanings`, in any case or width."""
     table = {name: name for name in names} | dict(meanings or {})
     by_text = {str(name).lower(): meaning for name, meaning in table.items()}
     switch = [True, False] if "on" in by_text else []  # YAML reads a bare `on` as true
@@ -75,7 +76,7 @@ def choice(*names: Any, meanings: Mapping[Any, Any] | None = None) -> Kind:
         by_text |= {"true": by_text["on"], "false": by_text["off"]}
 
     def parse(value: object) -> Any:
-        text = str(value.value if isinstance(value, Enum) else value).lower()
+        text = normalize("NFKC", str(value.value if isinstance(value, Enum) else value)).lower()
         if text not in by_text:
             raise ValueError
         return by_text[text]

@@ -24,7 +24,8 @@ def world_size(job: Job) -> Findings:
     """The data, tensor, context and pipeline degrees must multiply to the number of ranks.
 
     MindFormers never adjusts `data_parallel`. For a network of your own, msctx gives the data axis the
-    remaining ranks, unless the config names its degree. In auto mode the stages must only divide the ranks.
+    remaining ranks, so a `data_parallel` that disagrees is an error, or in data-parallel mode a warning.
+    In auto mode the stages must only divide the ranks.
     """
     if not job.config["use_parallel"] or job.config.is_pynative_file:
         return
@@ -51,7 +52,9 @@ def world_size(job: Job) -> Findings:
         fix["parallel.pipeline_stages"] = pp
     layout = Mesh(degrees.dp, degrees.mp, degrees.cp, degrees.pp)
     message = f"{layout} needs {degrees.size} ranks, but the job has {world}"
-    yield Finding(next((key for key in (*fix, *wanted) if key in job.config), DP), message, fix)
+    key = next((key for key in (*fix, *wanted) if key in job.config), DP)
+    copies = mode in (ParallelMode.DATA_PARALLEL, ParallelMode.HYBRID_PARALLEL) and world % others == 0
+    yield Finding(key, message, fix, confirmed=not copies)
 
 
 @rule("error", bad={DP: 6}, good={DP: 8})

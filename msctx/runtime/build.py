@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from msctx.config import Config, Source, read_config
+from msctx.config import Config, Source, load_config, read_config
 from msctx.diagnostics import MsctxError, SetupError, raise_errors, spell
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Process, detect_process
 from msctx.host.versions import mindspore_release
@@ -120,8 +120,7 @@ def _run(step: Step, plan: Plan) -> Any:
 
 
 def _refuse_another_config(built: "Context", config: Config) -> None:
-    raise_errors(problem for problem in config.problems if problem.code == "bad-value")
-    keys = built.config.differences(config)
+    keys = built.config.differences(load_config(config))
     # The first call may have written resolved degrees back into the caller's config.
     if keys and bridge.resolved(built) != config:
         changes = ", ".join(f"`{key}` was {spell(built.config[key])}, now {spell(config[key])}" for key in keys[:5])

@@ -11,6 +11,7 @@ import yaml
 
 from msctx.config import read_config
 from msctx.config.document import Loader, read_document, read_text
+from msctx.config.options import OPTIONS
 from msctx.config.tree import lookup, nested
 from msctx.diagnostics import SetupError
 from msctx.files import replacing
@@ -41,25 +42,26 @@ def write_config(source: Path, target: Path, settings: Mapping[str, Any]) -> Non
     with replacing(target) as draft:
         draft.write_bytes(text.encode())
         written = read_config(draft)
-        if wrong := [key for key in (*settings, *wanted.differences(written)) if written[key] != wanted[key]]:
+        # Elsewhere in the file, following an anchor is what an alias is for.
+        if wrong := [key for key in wanted.differences(written) if key in settings or key in OPTIONS]:
             raise SetupError(f"an alias in {source} ties `{wrong[0]}` to another value; set it by hand")
 
 
 def with_value(text: str, key: str, value: Any) -> str:
     """An anchor stays on its value, so that its aliases follow. An alias is replaced; None deletes."""
     mapping: Any = yaml.compose(text, Loader)
+    existing = yaml.load(text, Loader)
     name, *rest = key.split(".")
     while True:
+        existing = existing.get(name)  # with what `<<` merges in
         entry = next(((left, right) for left, right in reversed(mapping.value) if left.value == name), None)
         if entry is None:
-            inherited = yaml.constructor.SafeConstructor().construct_object(mapping, deep=True).get(name)
-            return _insert(text, mapping, name, _within(inherited, rest, value))
+            return _insert(text, mapping, name, _within(existing, rest, value))
         left, right = entry
         is_alias = right.start_mark.index < left.end_mark.index
         if value is None and not rest and not is_alias and len(mapping.value) > 1:
             return _delete(text, mapping, left, right)
         if not rest or is_alias or not isinstance(right, yaml.MappingNode):
-            existing = yaml.constructor.SafeConstructor().construct_object(right, deep=True)
             return _replace(text, left, right, is_alias, _flow(_within(existing, rest, value)))
         mapping, (name, *rest) = right, rest
 

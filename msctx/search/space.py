@@ -13,6 +13,7 @@ from msctx.layout.settings import optimizer_shard_size, resplit
 from msctx.layout.stages import Chunks, offset_for
 from msctx.rules import keys
 from msctx.rules.world import is_device_count
+from msctx.sizing.cluster import memory_cap_mib, memory_limit_mib
 from msctx.sizing.layout import Layout, Stage, layout_of
 from msctx.sizing.shape import Shape, shape_of
 
@@ -141,6 +142,8 @@ class Space:
         values |= {key: value for key, value in stale.items() if key in config}
         if config[keys.PARALLEL_MODE].name != "SEMI_AUTO_PARALLEL":
             values[keys.PARALLEL_MODE] = "SEMI_AUTO_PARALLEL"
+        if (cap := memory_cap_mib(config)) < (memory_limit_mib(config) or 0):
+            values["context.max_device_memory"] = f"{cap / 1024:g}GB"
         if isinstance(strategy := config[keys.DATASET_STRATEGY], tuple):
             values[keys.DATASET_STRATEGY] = resplit(strategy, mesh.dp)
         return dict(thaw(values))

@@ -100,10 +100,11 @@ class Activations:
         shared = self.own_tokens * self.size * (4 * experts.shared_ffn + bool(experts.shared_ffn) * shape.hidden)
         # Tokens as they go to the experts and as they come back, and the first product of each expert.
         kept = attention + norm_and_router + shared + 2 * dispatched + 2 * routed * experts.ffn
-        if not self.layout.accumulates:  # in one graph, the zeros of two gradients are made early
-            kept += routed * experts.ffn + 2 * dispatched
-        backward = (7 if self.layout.accumulates else 2) * dispatched
-        return Kept(kept, self._never_recomputed() + 2 * dispatched, backward, backward)
+        if self.layout.accumulates:
+            return Kept(kept, self._never_recomputed(), 7 * dispatched, 6 * dispatched)
+        # In one graph the zeros of two gradients are made early, and what the experts exchange is never redone.
+        kept += routed * experts.ffn + 2 * dispatched
+        return Kept(kept, self._never_recomputed() + 2 * dispatched, 2 * dispatched, 2 * dispatched)
 
     def _never_recomputed(self) -> float:
         """A layer's input; and in latent attention, the pieces into which the projections are cut."""

@@ -216,7 +216,7 @@ def test_a_rank_table_gives_the_nodes(job):
         (["--", "absent.py"], {}, 1, "no script absent.py"),
         (["--log-dir", "train.py/logs", "--", "train.py"], {}, 1, "cannot write logs"),
         (["--", "train.py"], {"MS_ROLE": "MS_WORKER"}, 1, "another launcher has set MS_ROLE"),
-        (["--workers", "3", "--", "train.py"], {}, 1, "needs 2 ranks, but the job has 3"),
+        (["--workers", "3", "--set", "parallel_config.model_parallel=2", "--", "train.py"], {}, 1, "the job has 3"),
         (["--nodes", "2", "--", "train.py"], {}, 1, "needs --node-rank"),
         (["--worker_num=4", "--", "train.py"], {}, 2, "use --workers"),
         (["train.py"], {}, 2, "put `--` before the script"),

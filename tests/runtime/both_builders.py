@@ -8,7 +8,7 @@ from collections import ChainMap
 import mindformers
 import mindspore as ms
 from mindformers.core import context as mindformers_context
-from mindspore._c_expression import MSContext, ms_ctx_param
+from mindspore._c_expression import AscendOpPrecisionConf, MSContext, ms_ctx_param
 from mindspore.parallel._auto_parallel_context import _get_all_auto_parallel_context
 from mindspore.parallel._cost_model_context import cost_model_context
 
@@ -39,6 +39,10 @@ def state_after(build, path):
     state |= {f"env.{name}": value for name, value in os.environ.items() if before.get(name) != value}
     state |= {f"mindformers.{name}": mindformers_context.get_context(name) for name in ASKED}
     state |= {"legacy": mindformers_context.is_legacy_model(), "subgraphs": cost_model_context().get_multi_subgraphs()}
+    # MindSpore keeps what its newer call sets apart from the context, and reads it first.
+    state["context.precision_mode"] = (
+        AscendOpPrecisionConf.get_instance().precision_mode() or state["context.precision_mode"]
+    )
     return state | {"config": config, "jit": ms.context.get_jit_config()}
 
 

@@ -15,6 +15,7 @@ DELIBERATE = {
     "context.runtime_num_threads": "runtime_num_threads",
     "env.MS_DEV_GRAPH_KERNEL_FLAGS": "graph_kernel_flags",
     "parallel.strategy_ckpt_save_file": "strategy_ckpt_config",
+    "parallel.strategy_ckpt_config": "strategy_ckpt_config",
     "context.jit_level": "  jit_level",
     "jit": "  jit_level",
 }
