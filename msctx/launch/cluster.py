@@ -66,11 +66,8 @@ def make_cluster(
 
 def refuse_unusable_address(cluster: Cluster) -> None:
     """msrun starts the scheduler on whichever host has the master's address, whatever its node rank."""
-    try:
-        with master_socket(cluster, socket.SOCK_STREAM) as probe:
-            is_here = _can_bind(probe, cluster.master_addr, 0)
-    except (OSError, UnicodeError) as error:
-        raise SetupError(f"--master-addr {cluster.master_addr} does not resolve: {error}") from error
+    with master_socket(cluster, socket.SOCK_STREAM) as probe:
+        is_here = _can_bind(probe, cluster.master_addr, 0)
     if is_here != (cluster.node_rank == 0):
         raise SetupError(
             f"--master-addr {cluster.master_addr} is {'' if is_here else 'not '}an address of this host, "
@@ -82,13 +79,16 @@ def refuse_unusable_address(cluster: Cluster) -> None:
 
 
 def master_socket(cluster: Cluster, kind: socket.SocketKind) -> socket.socket:
-    return socket.socket(socket.getaddrinfo(cluster.master_addr, None)[0][0], kind)
+    try:
+        return socket.socket(socket.getaddrinfo(cluster.master_addr, None)[0][0], kind)
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"--master-addr {cluster.master_addr} does not resolve: {error}") from error
 
 
 def _with_free_port(cluster: Cluster, wanted: int | None) -> Cluster:
     """Two jobs that start together would both find a fixed default free, so let the kernel choose."""
     for port in (wanted or 0, 0):
-        with suppress(OSError, UnicodeError), master_socket(cluster, socket.SOCK_STREAM) as probe:
+        with master_socket(cluster, socket.SOCK_STREAM) as probe:
             if _can_bind(probe, cluster.master_addr, port):
                 return replace(cluster, master_port=probe.getsockname()[1])
     return cluster

@@ -112,10 +112,9 @@ def _run(step: Step, plan: Plan) -> Any:
     except MsctxError:
         raise
     except Exception as error:
-        cause = str(error).strip().split("\n\n")[0]
-        what = (
-            f"rank {plan.rank} could not join {plan.process.launcher.value}" if step.call == INIT else f"{step} failed"
-        )
+        cause = f"{type(error).__name__}: {error}".strip().split("\n\n")[0]
+        joining = f"rank {plan.rank} could not join {plan.process.launcher.value}"
+        what = joining if step.call == INIT else f"{step.call} failed"
         raise SetupError(f"{what}: {cause}") from error
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import TypeVar
 
+from mindspore import set_auto_parallel_context
 from mindspore.communication import GlobalComm, create_group
 
 from msctx.config import Config, Mode, ParallelMode
@@ -140,12 +141,17 @@ class Context:
         return Axis(self.mesh.degree(name), self.coordinates[name], self.group(name))
 
     def _arrange_gradients(self, net: object, splits: bool) -> None:
-        """MindSpore's own reduction, in data-parallel mode, goes over all ranks: right only if nothing is split."""
-        mindspore_reduces = self.plan.job.parallel_mode is ParallelMode.DATA_PARALLEL
-        if self.mesh.dp > 1 and (splits or not mindspore_reduces):
+        """MindSpore's own reduction goes over all ranks, and its compiler would split the slices again."""
+        mode = self.plan.job.parallel_mode
+        if mode is ParallelMode.DATA_PARALLEL and not splits:
+            return
+        if self.mesh.dp > 1:
             engines.average_gradients(net, self._axis("dp"))
-        if splits and mindspore_reduces and not self.plan.job.infers:
-            logger.warning("nn.TrainOneStepCell would add up different slices in DATA_PARALLEL mode; use STAND_ALONE")
+        if mode is not ParallelMode.STAND_ALONE:
+            set_auto_parallel_context(parallel_mode=ParallelMode.STAND_ALONE.value)
+            logger.warning(
+                "the parallel mode is now STAND_ALONE: only networks given to `shard` average their gradients"
+            )
 
     def _configured_policy(self, name: str | None) -> Policy:
         section = self.config["msctx.sharding"] or {}

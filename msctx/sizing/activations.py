@@ -107,8 +107,8 @@ class Activations:
         return Kept(kept, self._never_recomputed() + 2 * dispatched, 2 * dispatched, 2 * dispatched)
 
     def _never_recomputed(self) -> float:
-        """A layer's input; and in latent attention, the pieces into which the projections are cut."""
-        if (latent := self.shape.latent) is None:
+        """A layer's input; and within one graph, the pieces into which latent attention cuts its projections."""
+        if (latent := self.shape.latent) is None or self.layout.accumulates:
             return self.residual
         by_head = self.tokens * self.shape.heads / self.mp * (2 * latent.plain + latent.rotary + latent.value)
         return self.residual + (self.own_tokens * (latent.query_rank + latent.kv_rank) + by_head) * self.size

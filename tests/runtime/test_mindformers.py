@@ -12,7 +12,6 @@ pytestmark = needs_mindformers
 
 # Each has its row in docs/mindformers.md.
 DELIBERATE = {
-    "context.runtime_num_threads": "runtime_num_threads",
     "env.MS_DEV_GRAPH_KERNEL_FLAGS": "graph_kernel_flags",
     "parallel.strategy_ckpt_save_file": "strategy_ckpt_config",
     "parallel.strategy_ckpt_config": "strategy_ckpt_config",

@@ -15,8 +15,17 @@ HERE = Path(__file__).parent
 )
 def test_eager_sharding_computes_what_the_whole_network_does(tmp_path, dp, mp, cp):
     degrees = f"parallel_config={{data_parallel: {dp}, model_parallel: {mp}, context_parallel: {cp}}}"
+    mode = f"parallel.parallel_mode={'SEMI_AUTO_PARALLEL' if dp > 1 else 'STAND_ALONE'}"
     result = msctx(
-        "launch", ROOT / "configs/cpu_sharded.yaml", "--set", degrees, "--", HERE / "eager_rank.py", cwd=tmp_path
+        "launch",
+        ROOT / "configs/cpu_sharded.yaml",
+        "--set",
+        degrees,
+        "--set",
+        mode,
+        "--",
+        HERE / "eager_rank.py",
+        cwd=tmp_path,
     )
     assert result.returncode == 0, output_of(result)
     assert "blocks.0.up      Dense      column" in result.stdout
