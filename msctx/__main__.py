@@ -1,3 +1,12 @@
-from msctx.cli import main
+import gc
 
-main(prog_name="msctx")
+
+def run() -> None:
+    gc.set_threshold(200_000)  # `check` is mostly imports, which leave no garbage to look for
+    from msctx.cli import main
+
+    main(prog_name="msctx")
+
+
+if __name__ == "__main__":
+    run()

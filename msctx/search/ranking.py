@@ -3,6 +3,7 @@
 from bisect import insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from msctx.config import read_config
@@ -44,12 +45,13 @@ def rank(space: Space, world_size: int, top: int, *, prune: bool = True) -> Rank
     misses: list[Tuned] = []
     refusal = None
     for bound, layout in bounds:
-        if prune and len(best) >= top and bound > best[top - 1][0]:
+        to_beat = best[top - 1][0] if prune and len(best) >= top else inf
+        if bound > to_beat:
             break
-        tuned = tune(space, _model(space, layout), cap)
+        tuned = tune(space, _model(space, layout), cap, to_beat)
         if tuned and tuned.seconds is None:
             misses.append(tuned)
-        elif tuned and tuned.seconds and not (prune and len(best) >= top and tuned.seconds >= best[top - 1][0]):
+        elif tuned and tuned.seconds and tuned.seconds < to_beat:
             candidate = _checked(space, tuned)
             if isinstance(candidate, str):
                 refusal = refusal or candidate

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from heapq import heapify, heapreplace
+from math import inf
 
 from msctx.layout.stages import Chunks, layers_per_chunk
 from msctx.rules.keys import RECOMPUTE
@@ -21,9 +22,17 @@ class Tuned:
     seconds: float | None  # None where it does not fit
 
 
-def tune(space: Space, times: TimeModel, cap: float) -> Tuned | None:
-    """The fastest of the splits that fit in `cap` bytes, or else the nearest miss."""
-    tried = [_with_recomputation(space, times, chunks, cap) for chunks in _splits(space, times)]
+def tune(space: Space, times: TimeModel, cap: float, to_beat: float = inf) -> Tuned | None:
+    """The fastest of the splits that fit in `cap` bytes, or else the nearest miss.
+
+    A split that takes `to_beat` seconds even without recomputation is not looked at.
+    """
+    splits = (
+        (chunks, stages_of(space.shape, chunks, space.fixed.get(RECOMPUTE, False))) for chunks in _splits(space, times)
+    )
+    tried = [
+        _fitted(space, times, chunks, stages, cap) for chunks, stages in splits if times.step(stages).total < to_beat
+    ]
     return min(tried, key=lambda each: (each.seconds is None, each.seconds or each.needed), default=None)
 
 
@@ -59,16 +68,16 @@ def _dealt(layers: int, layout: Layout, first_load: float, last_load: float) -> 
     return [[count // chunks + (chunk < count % chunks) for count in counts] for chunk in range(chunks)]
 
 
-def _with_recomputation(space: Space, times: TimeModel, chunks: Chunks, cap: float) -> Tuned:
-    def needed(stage: Stage, recomputed: int) -> float:
-        return times.memory.memory(replace(stage, recomputed=recomputed)).needed
+def _fitted(space: Space, times: TimeModel, chunks: Chunks, stages: list[Stage], cap: float) -> Tuned:
+    def needed(stage: Stage) -> float:
+        return times.memory.memory(stage).needed
 
-    stages = stages_of(space.shape, chunks, space.fixed.get(RECOMPUTE, True))
-    least = max(needed(stage, stage.recomputed) for stage in stages)
-    if least > cap:
-        return Tuned(times.layout, chunks, stages, least, None)
-    if RECOMPUTE not in space.fixed:
-        enough = [bisect_left(range(stage.layers), True, key=lambda n: needed(stage, n) <= cap) for stage in stages]
-        stages = [replace(stage, recomputed=count) for stage, count in zip(stages, enough, strict=True)]
-    fullest = max(needed(stage, stage.recomputed) for stage in stages)
-    return Tuned(times.layout, chunks, stages, fullest, times.step(stages).total)
+    def with_enough_recomputed(stage: Stage) -> Stage:
+        if RECOMPUTE in space.fixed or needed(stage) <= cap:
+            return stage
+        count = bisect_left(range(stage.layers), True, key=lambda n: needed(replace(stage, recomputed=n)) <= cap)
+        return replace(stage, recomputed=count)
+
+    stages = [with_enough_recomputed(stage) for stage in stages]
+    fullest = max(map(needed, stages))
+    return Tuned(times.layout, chunks, stages, fullest, times.step(stages).total if fullest <= cap else None)
