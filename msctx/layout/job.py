@@ -66,8 +66,13 @@ class Job:
         if not self.config["use_parallel"]:
             return Mesh()
         dp, left_over = divmod(self.world_size, self.degrees.size // self.degrees.dp)
-        if left_over or not self.degrees_apply:
+        runs_anyway = self.parallel_mode is ParallelMode.AUTO_PARALLEL or "world-size" in self.config.ignored
+        if not self.degrees_apply or (
+            left_over and (runs_anyway or not (self.compiler_shards and self.is_mindformers))
+        ):
             return Mesh(dp=self.world_size)
+        if left_over:  # the job will be refused, and its other mistakes should be found too
+            return self.degrees
         stand_alone = self.is_mindformers and self.parallel_mode is ParallelMode.STAND_ALONE
         return replace(self.degrees, dp=dp, order=INFERENCE_ORDER if stand_alone else COMPILER_ORDER)
 

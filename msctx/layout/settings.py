@@ -10,6 +10,7 @@ STRATEGY_SPELLINGS = {
     purpose: (f"parallel.strategy_ckpt_config.{purpose}_file", f"parallel.strategy_ckpt_{purpose}_file")
     for purpose in ("save", "load")
 }
+MEGATRON_LOADER = "BlendedMegatronDatasetDataLoader"
 _INFERENCE_JIT = {"jit_level": "O0", "infer_boost": "on"}
 
 
@@ -38,6 +39,18 @@ def dataset_strategy(job: Job) -> Any:
     """The strategy that reaches MindSpore. `full_batch` alone says whether the batch is whole."""
     strategy = job.config["parallel.dataset_strategy"]
     return None if full_batch(job) or strategy == "full_batch" else strategy
+
+
+def mask_column(job: Job) -> str | None:
+    """The column in which the loader delivers a mask, if it does."""
+    columns = {"create_compressed_eod_mask": "actual_seq_len", "create_attention_mask": "attention_mask"}
+    sections = ("train_dataset.data_loader", "train_dataset.data_loader.config")
+    return next((column for flag, column in columns.items() if any(job.config[f"{s}.{flag}"] for s in sections)), None)
+
+
+def loader_splits_batch(job: Job) -> bool:
+    """For these loaders MindFormers' trainer sets a dataset strategy by itself."""
+    return job.config["train_dataset.data_loader.type"] == MEGATRON_LOADER or mask_column(job) is not None
 
 
 def optimizer_shard_size(config: Config) -> tuple[str, int]:

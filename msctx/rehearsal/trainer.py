@@ -14,7 +14,7 @@ from msctx.config.tree import nested
 from msctx.files import write_json, write_text
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
 from msctx.layout.job import Job
-from msctx.layout.settings import full_batch
+from msctx.layout.settings import loader_splits_batch, mask_column
 from msctx.runtime.build import build_context
 
 _TOKEN_COLUMNS = ["input_ids", "labels", "loss_mask", "position_ids"]
@@ -35,9 +35,9 @@ def train(steps: int) -> None:
 
     columns = _columns(real)
     sample = {name: _made_up(real, name) for name in columns}
-    if real.compiler_shards and not config.parallel.dataset_strategy and _splits_columns(real):
+    if real.compiler_shards and not config.parallel.dataset_strategy and loader_splits_batch(real):
         config.parallel.dataset_strategy = [[real.mesh.dp, *[1] * column.ndim] for column in sample.values()]
-    whole = full_batch(real) and not isinstance(config.parallel.dataset_strategy, list)
+    whole = real.compiler_shards and not isinstance(config.parallel.dataset_strategy, list)
     batch = real.global_batch // (1 if whole else real.mesh.dp)
     rows = [tuple(sample.values())] * (batch * steps)
     dataset = GeneratorDataset(rows, columns, shuffle=False).batch(batch)
@@ -63,23 +63,11 @@ def _harmless(job: Job, folder: Path) -> dict[str, Any]:
     return nested(changes, onto=tree)
 
 
-def _loader_flag(job: Job, name: str) -> bool:
-    return any(job.config[f"train_dataset.data_loader.{section}{name}"] for section in ("", "config."))
-
-
-def _splits_columns(job: Job) -> bool:
-    """For these loaders MindFormers sets a dataset strategy by itself."""
-    megatron = job.config["train_dataset.data_loader.type"] == "BlendedMegatronDatasetDataLoader"
-    return megatron or _loader_flag(job, "create_compressed_eod_mask") or _loader_flag(job, "create_attention_mask")
-
-
 def _columns(job: Job) -> list[str]:
     if named := job.config["train_dataset.construct_args_key"] or job.config["train_dataset.input_columns"]:
         return list(named)
-    if _loader_flag(job, "create_compressed_eod_mask"):
-        return [*_TOKEN_COLUMNS, "actual_seq_len"]
-    if _loader_flag(job, "create_attention_mask"):
-        return [*_TOKEN_COLUMNS, "attention_mask"]
+    if mask := mask_column(job):
+        return [*_TOKEN_COLUMNS, mask]
     if job.is_mcore or job.model.flag("input_sliced_sig"):
         return _TOKEN_COLUMNS
     return _TOKEN_COLUMNS[:2]

@@ -10,7 +10,6 @@ _SINK_MODE = "runner_config.sink_mode"
 _SINK_SIZE = "runner_config.sink_size"
 _BROADCAST = "context.dataset_broadcast_opt_level"
 _LOADER = "train_dataset.data_loader.type"
-_MEGATRON_LOADER = "BlendedMegatronDatasetDataLoader"
 _SLICED = f"{MODEL}.input_sliced_sig"
 
 
@@ -24,18 +23,23 @@ def _trainer_runs(job: Job) -> bool:
     good={DATASET_STRATEGY: [[8, 1]] * 4},
 )
 def dataset_strategy(job: Job) -> Findings:
-    """Without `full_batch`, MindFormers needs a list that splits each column's batch by `data_parallel`."""
-    if not _trainer_runs(job) or not job.compiler_shards or settings.full_batch(job):
+    """A `dataset_strategy` must be a list that splits each column's batch by `data_parallel`.
+
+    `full_batch: false` needs one, unless the loader brings its own: without it the trainer goes back to whole batches.
+    """
+    if not _trainer_runs(job) or not job.compiler_shards:
         return
     strategy, dp = job.config[DATASET_STRATEGY], job.degrees.dp
-    if not isinstance(strategy, tuple):
+    unsplit = job.config[FULL_BATCH] is False and not settings.loader_splits_batch(job)
+    if isinstance(strategy, tuple):
+        if strategy[0][0] != dp:
+            message = f"the batch is split {strategy[0][0]} ways, but data_parallel is {dp}"
+            yield Finding(DATASET_STRATEGY, message, {DATASET_STRATEGY: settings.resplit(strategy, dp)})
+    elif unsplit or strategy == "data_parallel":
         columns = job.config["train_dataset.input_columns"]
         fix = [[dp, 1] for _ in (columns if isinstance(columns, tuple) and columns else range(4))]
-        message = "without `full_batch`, MindFormers needs `dataset_strategy` as a list"
+        message = "to split the batch, MindFormers needs `dataset_strategy` as a list"
         yield Finding(DATASET_STRATEGY if strategy else FULL_BATCH, message, {DATASET_STRATEGY: fix})
-    elif strategy[0][0] != dp:
-        message = f"the batch is split {strategy[0][0]} ways, but data_parallel is {dp}"
-        yield Finding(DATASET_STRATEGY, message, {DATASET_STRATEGY: settings.resplit(strategy, dp)})
 
 
 @rule("error", bad={_COPIES: 2}, good={_COPIES: 1})
@@ -60,9 +64,9 @@ def broadcast_needs_sink(job: Job) -> Findings:
         yield Finding(_SINK_MODE, "`dataset_broadcast_opt_level` needs sink mode", {_SINK_MODE: True})
 
 
-@rule("warning", bad={_LOADER: _MEGATRON_LOADER, _SLICED: False}, good={_SLICED: True}, example="legacy")
+@rule("warning", bad={_LOADER: settings.MEGATRON_LOADER, _SLICED: False}, good={_SLICED: True}, example="legacy")
 def sliced_inputs(job: Job) -> Findings:
     """The Megatron loader shifts the labels itself, and a legacy model must be told so."""
-    megatron = job.config[_LOADER] == _MEGATRON_LOADER
+    megatron = job.config[_LOADER] == settings.MEGATRON_LOADER
     if megatron and _trainer_runs(job) and not job.is_mcore and not job.model.flag("input_sliced_sig"):
         yield Finding(_SLICED, "the Megatron loader needs `input_sliced_sig`", {_SLICED: True})

@@ -66,9 +66,11 @@ def value_overridden(job: Job) -> Findings:
 def strategy_beside_full_batch(job: Job) -> Findings:
     """`full_batch` and `dataset_strategy` disagree, and `full_batch` is applied.
 
-    MindFormers' trainer switches to a listed strategy later, after it has sized the batch for the other.
+    MindFormers' trainer later switches to a listed strategy, and then `full_batch` is the one without effect.
     """
     strategy, whole = job.config[DATASET_STRATEGY], bool(settings.full_batch(job))
     if job.compiler_shards and strategy and whole != (strategy == "full_batch"):
         message = f"`dataset_strategy` is left out, because `full_batch` is {str(whole).lower()}"
+        if whole and job.is_mindformers and job.trains:
+            message = "`full_batch` becomes false when the trainer starts, because there is a `dataset_strategy`"
         yield Finding(DATASET_STRATEGY, message, {FULL_BATCH: not whole})

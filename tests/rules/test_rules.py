@@ -62,6 +62,23 @@ def test_one_cause_gives_one_diagnostic_and_two_give_two():
     assert codes(msctx.check(also_batch)) == ["bad-value", "heads-per-rank", "batch-interleave"]
 
 
+def test_a_wrong_world_size_hides_no_other_mistake():
+    job = small_job("dense", {keys.DP: 1, keys.MP: 4, keys.PP: 4, f"{MODEL}.vocab_size": 1001})
+    assert codes(msctx.check(job, world_size=8)) == ["world-size", "vocab-per-rank"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "fails"),
+    [
+        ({keys.FULL_BATCH: True, keys.DATASET_STRATEGY: [[4, 1]]}, True),
+        ({keys.FULL_BATCH: False}, True),
+        ({keys.FULL_BATCH: False, "train_dataset.data_loader.type": "BlendedMegatronDatasetDataLoader"}, False),
+    ],
+)
+def test_dataset_strategies(changes, fails):
+    assert codes(msctx.check(small_job("dense", changes))) == ["dataset-strategy"] * fails
+
+
 def test_a_misspelt_degree_does_not_also_break_the_world_size():
     report = msctx.check(small_job("dense", {keys.DP: None, "parallel_config.data_paralel": 8}), world_size=8)
     assert codes(report) == ["unknown-key"]
