@@ -48,7 +48,7 @@ _DEFINITIONS = {
     # Virtual tables and type information are data.
     r"^_ZT[VIS]": "void *@[32];",
     # Singletons are used as if they began with an empty std::map, whose ends point at its header.
-    r"Instance": "void *@(void) { static void *self[512]; self[3] = self[4] = &self[1]; return self; }",
+    r"Instance": "void *@(void) { static void *self[512] = {[3] = &self[1], [4] = &self[1]}; return self; }",
     # These objects are destroyed later, so their smart pointers must be null.
     r"^_ZN2ge8OperatorC[12]|OperatorFactory14CreateOperator": "void *@(void *p) { return memset(p, 0, 24); }",
     r"^_ZN2ge(5Shape|6Tensor|10TensorDesc|12AscendString)C[12]": "void *@(void *p) { return memset(p, 0, 16); }",

@@ -65,4 +65,4 @@ print("RESULT", json.dumps([state, [*parallel], [*ms.context._Context.setters]])
 @pytest.mark.parametrize("option", [row for row in OPTIONS.values() if not is_in_release(row)], ids=lambda row: row.key)
 def test_an_option_of_an_earlier_release_is_really_gone(option):
     result = python("-c", f"import mindspore; mindspore.set_context({option.key.partition('.')[2]}={sample(option)!r})")
-    assert "is not recognized" in result.stderr
+    assert "is not recognized" in result.stderr or "has been removed" in result.stderr

@@ -43,7 +43,7 @@ def test_one_process_through_its_life(tmp_path):
         config = {"context": {"device_target": "cpu"}, "mine": [1]}
         ctx = msctx.build_context(config)
         assert config == {"context": {"device_target": "cpu"}, "mine": [1], "local_rank": 0, "device_num": 1}
-        assert msctx.build_context(config) is ctx and msctx.init_context(False, CPU["context"]) == (0, 1)
+        assert msctx.build_context(config) is ctx
         with pytest.raises(msctx.SetupError, match="`context.mode` was 0, now 1"):
             msctx.build_context(CPU, overrides={"context.mode": 1})
     """
@@ -62,7 +62,7 @@ def test_a_runtime_that_has_started_is_refused(tmp_path):
 
 def test_graphs_and_dumps_are_written(tmp_path):
     code = """
-        msctx.build_context(CPU, overrides={"context.save_graphs": True, "context.enable_dump": True})
+        assert msctx.init_context(False, {"device_target": "CPU", "save_graphs": True, "enable_dump": True}) == (0, 1)
         import mindspore as ms
         ms.nn.Dense(2, 2)(ms.ops.ones((1, 2))).asnumpy()
     """
