@@ -148,7 +148,8 @@ class Context:
         if self.mesh.dp > 1:
             engines.average_gradients(net, self._axis("dp"))
         if mode is not ParallelMode.STAND_ALONE:
-            set_auto_parallel_context(parallel_mode=ParallelMode.STAND_ALONE.value)
+            # With `full_batch`, MindSpore would also divide PyNative gradients by the number of ranks.
+            set_auto_parallel_context(parallel_mode=ParallelMode.STAND_ALONE.value, full_batch=False)
             logger.warning(
                 "the parallel mode is now STAND_ALONE: only networks given to `shard` average their gradients"
             )

@@ -95,6 +95,12 @@ class Activations:
         shape, experts = self.shape, self.shape.experts
         assert experts
         routed = self.own_tokens * experts.chosen * self.size
+        if not shape.mcore:
+            # Each expert fills a buffer of fixed size on every tensor-parallel rank, and splits its width.
+            buffers = self.tokens * experts.chosen * experts.capacity * self.size
+            wide = buffers * experts.ffn / self.mp
+            kept = self.residual + (self.own_tokens * FLOAT32 + buffers + routed) * shape.hidden + 4 * wide
+            return Kept(attention + kept, self.residual, wide, wide + 2 * buffers * shape.hidden)
         dispatched = routed * shape.hidden
         norm_and_router = 2 * self.own_tokens * shape.hidden * FLOAT32
         shared = self.own_tokens * self.size * (4 * experts.shared_ffn + bool(experts.shared_ffn) * shape.hidden)

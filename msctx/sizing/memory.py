@@ -131,7 +131,7 @@ class MemoryModel:
         def kept(kind: int) -> float:
             own = self.layer_weights[kind]
             shards = own.bytes if level == 3 else 0
-            return self.kept[kind].whole + max(self._cast(own), own.expert_values * size) + shards
+            return self.kept[kind].whole + max(self._cast(own), own.expert_values * size * self.shape.mcore) + shards
 
         one_pass = sum(count * (self.kept[kind].recomputed if again else kept(kind)) for count, kind, again in runs)
         one_pass -= self._saved(stage)

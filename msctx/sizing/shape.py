@@ -23,7 +23,7 @@ class Weight:
 
     rows: int
     columns: int = 1
-    split: Literal["rows", "columns", "experts", "none"] = "none"
+    split: Literal["rows", "columns", "experts", "experts and width", "none"] = "none"
 
     @property
     def count(self) -> int:
@@ -46,6 +46,7 @@ class Experts:
     ffn: int
     shared_ffn: int
     in_layer: tuple[bool, ...]
+    capacity: float  # legacy experts get room for this multiple of their even share of tokens
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class Shape:
             return norms + self._attention_weights() + _gated(self.hidden, self.ffn, split=True, fused=self.mcore)
         count, ffn, shared = self.experts.count, self.experts.ffn, self.experts.shared_ffn
         routed = [Weight(count * self.hidden, 2 * ffn, "experts"), Weight(count * ffn, self.hidden, "experts")]
+        if not self.mcore:
+            routed = [Weight(count, ffn * self.hidden, "experts and width")] * 3
         shared_weights = _gated(self.hidden, shared, split=False, fused=True) if shared else []
         return [*norms, *self._attention_weights(), Weight(count, self.hidden), *routed, *shared_weights]
 
@@ -171,7 +174,9 @@ def _refuse_the_unknown(job: Job) -> None:
             model.family not in families
         ),
         "parameter-efficient tuning is not modelled": model.value("pet_config"),
-        "legacy mixtures of experts are not modelled": not job.is_mcore and model.count("experts", 0) > 1,
+        "of the legacy routers, only TopkRouterV2 is modelled": (
+            not job.is_mcore and model.count("experts", 0) > 1 and config["moe_config.routing_policy"] != "TopkRouterV2"
+        ),
         "sparse attention is not modelled": model.value("experimental_attention_variant"),
         "swapping to the host is not modelled": config["swap_config.swap"] or config["optimizer.swap"],
         "a sequence pipeline is not modelled": config["parallel_config.seq_split_num"] > 1,
@@ -205,4 +210,6 @@ def _experts(model: Model, layers: int) -> Experts:
         every = model.count("moe_layer_freq", 1)
         in_layer = tuple(layer >= dense and layer % every == 0 for layer in range(layers))
     shared_ffn = shared and model.count("moe_shared_expert_intermediate_size", shared * ffn)
-    return Experts(model.experts(), model.count("chosen_experts"), ffn, shared_ffn, in_layer)
+    capacity = model.value("capacity_factor", 1.1)
+    capacity = capacity if isinstance(capacity, int | float) and 0 < capacity < 100 else 1
+    return Experts(model.experts(), model.count("chosen_experts"), ffn, shared_ffn, in_layer, capacity)

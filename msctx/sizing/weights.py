@@ -41,7 +41,7 @@ def total(parts: Iterable[tuple[Held, float]]) -> Held:
 
 def held(weights: Iterable[Weight], shape: Shape, layout: Layout) -> Held:
     mesh = layout.mesh
-    parts = {"rows": mesh.mp, "columns": mesh.mp, "experts": mesh.ep, "none": 1}
+    parts = {"rows": mesh.mp, "columns": mesh.mp, "experts": mesh.ep, "experts and width": mesh.ep * mesh.mp, "none": 1}
     return total((_one(weight, parts[weight.split], shape.parameter_bytes, layout), 1) for weight in weights)
 
 
@@ -64,7 +64,7 @@ def _one(weight: Weight, parts: int, size: int, layout: Layout, *, may_shard: bo
     local = weight.count / parts
     holders = max(layout.mesh.size // layout.mesh.pp // parts, 1)
     group = layout.shard_size if layout.shard_size > 0 and holders % layout.shard_size == 0 else holders
-    rows = weight.rows if weight.split == "columns" else weight.rows // parts
+    rows = weight.rows // {"columns": 1, "experts and width": layout.mesh.ep}.get(weight.split, parts)
     is_large = local * size >= layout.shard_threshold_kb * 1024
     if not (may_shard and layout.optimizer_level and is_large and rows % group == 0):
         group = 1
@@ -75,7 +75,7 @@ def _one(weight: Weight, parts: int, size: int, layout: Layout, *, may_shard: bo
         local_bytes=local * size,
         gathered_values=matrix if group > 1 else 0,
         cast_values=matrix if group == 1 else 0,
-        expert_values=matrix if weight.split == "experts" else 0,
+        expert_values=matrix if weight.split.startswith("experts") else 0,
         shared_bytes=local * size if holders > 1 else 0,
         largest_values=local / group,
         largest_local_values=local,

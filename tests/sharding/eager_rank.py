@@ -54,6 +54,7 @@ def gap(mine, whole):
 def compare(name, make, policy, loss_of, batch):
     ms.set_seed(0)
     whole = make()
+    whole.init_parameters_data()
     ms.set_seed(1 + ctx.rank_id)
     net = make()
     if ctx.rank_id == 0:  # `shard` must spread rank 0's weights

@@ -71,6 +71,7 @@ def published_runs():
             if usable and "finetune_qwen2_72b_32k" not in row["yaml"]:
                 values = {key: yaml.safe_load(row[column]) for column, key in _COLUMNS.items() if row[column]}
                 values |= {"use_parallel": True, "parallel.parallel_mode": 1, "parallel.full_batch": True}
+                values["moe_config.routing_policy"] = "TopkRouterV2"
                 values["msctx.cluster.device"] = "A3" if "A3" in row["device"] else "910B2"
                 if row["vpp"] not in ("", "1"):
                     values["parallel.pipeline_config"] = {"pipeline_interleave": True, "pipeline_scheduler": "1f1b"}

@@ -45,7 +45,7 @@ def test_parameter_counts_are_exact(base, changes, count):
 def test_no_published_run_is_called_too_large():
     verdicts = []
     for row, job in published_runs():
-        if job.model.family == "llama" and not row["experts"]:
+        if job.model.family == "llama":
             verdicts.append((row["yaml"], estimate(job).verdict))
     assert len(verdicts) > 25
     assert [name for name, verdict in verdicts if verdict == "too large"] == []
