@@ -67,7 +67,16 @@ class Launch:
         }
         own = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         python = "python" if Path(sys.executable).with_name("python").exists() else "python3"
-        return [*_msrun(), *own, *self.flags, python, warden.__file__, str(self.events), sys.executable, *self.command]
+        return [
+            *msrun_program(),
+            *own,
+            *self.flags,
+            python,
+            warden.__file__,
+            str(self.events),
+            sys.executable,
+            *self.command,
+        ]
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         """What the job's processes get on top of `environ`."""
@@ -97,7 +106,7 @@ def log_folder(cluster: Cluster, output_dir: str, chosen: Path | None, *, create
     return chosen
 
 
-def _msrun() -> list[str]:
+def msrun_program() -> list[str]:
     schemes = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
     scripts = [Path(sysconfig.get_path("scripts", scheme), "msrun") for scheme in schemes]
     if script := next((script for script in scripts if script.is_file()), None):

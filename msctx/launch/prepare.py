@@ -9,7 +9,7 @@ from msctx.files import write_text
 from msctx.host.topology import discover
 from msctx.launch import preflight
 from msctx.launch.cluster import Cluster, refuse_unusable_address
-from msctx.launch.msrun import Launch, log_folder
+from msctx.launch.msrun import Launch, log_folder, msrun_program
 from msctx.layout.job import Job
 from msctx.plan.values import output_folder
 from msctx.processes import user_command
@@ -43,6 +43,7 @@ def prepare(
 ) -> Launch:
     """Unless it is a dry run, make the log folder and write the resolved config there."""
     words = tuple(user_command(command))
+    msrun_program()  # refuses an install without MindSpore before anything is written
     output_dir = output_folder(job, os.environ) if job else os.path.abspath("output")
     launch = Launch(
         cluster,

@@ -42,6 +42,7 @@ def train(steps: int) -> None:
     rows = [tuple(sample.values())] * (batch * steps)
     dataset = GeneratorDataset(rows, columns, shuffle=False).batch(batch)
     config.train_dataset = MindFormerConfig(input_columns=columns, data_loader={"type": "made up"})
+    config.train_dataset.construct_args_key = list(real.config["train_dataset.construct_args_key"] or columns)
     config.callbacks = []
     Trainer(config, train_dataset=dataset).train()
 
@@ -64,7 +65,7 @@ def _harmless(job: Job, folder: Path) -> dict[str, Any]:
 
 
 def _columns(job: Job) -> list[str]:
-    if named := job.config["train_dataset.construct_args_key"] or job.config["train_dataset.input_columns"]:
+    if named := job.config["train_dataset.input_columns"] or job.config["train_dataset.construct_args_key"]:
         return list(named)
     if mask := mask_column(job):
         return [*_TOKEN_COLUMNS, mask]
@@ -77,9 +78,11 @@ def _made_up(job: Job, column: str) -> Any:
     length = job.model.sequence()
     if column == "actual_seq_len":
         return np.full(job.config["train_dataset.data_loader.config.eod_pad_length"] or 128, length, np.int32)
-    if column == "attention_mask":
+    strategy = job.config["parallel.dataset_strategy"]
+    is_square = mask_column(job) == column or (isinstance(strategy, tuple) and len(strategy[-1]) == 4)
+    if column == "attention_mask" and is_square:
         return np.zeros((1, length, length), np.uint8)
     # Legacy models but GLM cut the labels from one more token, unless the loader has done it.
     shifts = not (job.is_mcore or job.model.flag("input_sliced_sig") or job.model.family == "chatglm2")
-    tokens = length + (shifts and column in ("input_ids", "labels"))
+    tokens = length + (shifts and column in ("input_ids", "labels", "target_ids"))
     return np.arange(tokens, dtype=np.int32) if column == "position_ids" else np.ones(tokens, np.int32)

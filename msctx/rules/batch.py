@@ -30,16 +30,22 @@ def dataset_strategy(job: Job) -> Findings:
     if not _trainer_runs(job) or not job.compiler_shards:
         return
     strategy, dp = job.config[DATASET_STRATEGY], job.degrees.dp
+    columns = job.config["train_dataset.input_columns"]
+    count = len(columns) if isinstance(columns, tuple) else 0
     unsplit = job.config[FULL_BATCH] is False and not settings.loader_splits_batch(job)
-    if isinstance(strategy, tuple):
-        if strategy[0][0] != dp:
-            message = f"the batch is split {strategy[0][0]} ways, but data_parallel is {dp}"
-            yield Finding(DATASET_STRATEGY, message, {DATASET_STRATEGY: settings.resplit(strategy, dp)})
-    elif unsplit or strategy == "data_parallel":
-        columns = job.config["train_dataset.input_columns"]
-        fix = [[dp, 1] for _ in (columns if isinstance(columns, tuple) and columns else range(4))]
-        message = "to split the batch, MindFormers needs `dataset_strategy` as a list"
-        yield Finding(DATASET_STRATEGY if strategy else FULL_BATCH, message, {DATASET_STRATEGY: fix})
+    if not isinstance(strategy, tuple):
+        if unsplit or strategy == "data_parallel":
+            message = "to split the batch, MindFormers needs `dataset_strategy` as a list"
+            fix = [[dp, 1] for _ in range(count or 4)]
+            yield Finding(DATASET_STRATEGY if strategy else FULL_BATCH, message, {DATASET_STRATEGY: fix})
+        return
+    fix = settings.resplit((strategy + ((dp, 1),) * count)[: count or None], dp)
+    if strategy[0][0] != dp:
+        message = f"the batch is split {strategy[0][0]} ways, but data_parallel is {dp}"
+        yield Finding(DATASET_STRATEGY, message, {DATASET_STRATEGY: fix})
+    elif len(strategy) != len(fix):
+        message = f"`dataset_strategy` has {len(strategy)} entries for {count} `input_columns`"
+        yield Finding(DATASET_STRATEGY, message, {DATASET_STRATEGY: fix})
 
 
 @rule("error", bad={_COPIES: 2}, good={_COPIES: 1})

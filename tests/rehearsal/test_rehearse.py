@@ -137,7 +137,8 @@ def test_the_trainer_needs_no_data_and_takes_the_first_and_last_stage(tmp_path):
         "parallel_config": {"data_parallel": 2, "model_parallel": 2, "pipeline_stage": 2, "micro_batch_num": 2},
         "load_checkpoint": "/absent",
         "train_dataset": {
-            "input_columns": ["input_ids"],
+            "input_columns": ["input_ids", "attention_mask"],
+            "construct_args_key": ["input_ids"],
             "data_loader": {"type": "MindDataset", "dataset_dir": "/absent"},
         },
         f"{MODEL}.input_sliced_sig": False,

@@ -72,6 +72,7 @@ def test_a_wrong_world_size_hides_no_other_mistake():
     [
         ({keys.FULL_BATCH: True, keys.DATASET_STRATEGY: [[4, 1]]}, True),
         ({keys.FULL_BATCH: False}, True),
+        ({keys.DATASET_STRATEGY: [[8, 1]], "train_dataset.input_columns": ["input_ids", "labels"]}, True),
         ({keys.FULL_BATCH: False, "train_dataset.data_loader.type": "BlendedMegatronDatasetDataLoader"}, False),
     ],
 )
