@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import dataclass
+from itertools import pairwise
 
 from msctx.diagnostics import SetupError
 from msctx.host.cpulist import parse_list
@@ -57,7 +58,7 @@ def parse_info(text: str) -> list[Device]:
     rows = [row for row in rows if len(row) >= 3 and row[0] and row[0][0].isdecimal() and row[1]]
     users = [row for row in rows if len(row) >= 4 and row[1][0].isdecimal()]
     devices: list[Device] = []
-    for first, second in zip(rows, rows[1:], strict=False):  # noqa: RUF007
+    for first, second in pairwise(rows):
         if not _BUS_ID.fullmatch(second[1][0]):
             continue
         card, chip = first[0][0], second[0][0]

@@ -128,14 +128,14 @@ def _style(style: Any, target: Target) -> Style:
         raise PolicyError(f"{Selector(target)}: {name}: {str(error).partition('() ')[2]}") from error
 
 
-def _selector(target: Target) -> Selector:
+def _selector(target: object) -> Selector:
     if not isinstance(target, str | type):
         raise PolicyError(f"{target!r} names no cells; give a path or a class")
     return Selector(target)
 
 
-def _selectors(targets: Target | Iterable[Target]) -> list[Selector]:
-    return [*map(_selector, targets)] if isinstance(targets, list | tuple | set) else [_selector(targets)]  # type: ignore[arg-type]
+def _selectors(targets: object) -> list[Selector]:
+    return [_selector(target) for target in (targets if isinstance(targets, list | tuple | set) else [targets])]
 
 
 def _levels(path: str) -> list[str]:
