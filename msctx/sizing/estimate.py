@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from msctx.config import ParallelMode
 from msctx.layout.job import Job
 from msctx.sizing.cluster import Cluster, cluster_of, memory_cap_mib
 from msctx.sizing.layout import Stage, layout_of, stages_of
@@ -38,6 +39,10 @@ class Estimate:
 def estimate(job: Job) -> Estimate:
     """Raises NotUnderstood, or UnknownValue for a figure that the config lacks."""
     shape, layout, config = shape_of(job), layout_of(job), job.config
+    if job.parallel_mode is ParallelMode.AUTO_PARALLEL:
+        raise NotUnderstood(
+            "no estimate: in auto mode MindSpore chooses the splits; `msctx rehearse --memory` measures it"
+        )
     try:
         chunks = job.chunks()
     except ValueError as error:

@@ -147,6 +147,12 @@ def test_the_only_errors_in_mindformers_own_files_are_true():
     ]
 
 
+@needs_shared
+def test_none_of_mindformers_own_files_is_called_too_large():
+    reports = map(msctx.check, (SHARED / "mindformers-configs").rglob("*.yaml"))
+    assert [report.path for report in reports if "will-not-fit" in codes(report, "warning")] == []
+
+
 def test_the_schema_takes_our_configs_and_refuses_mistakes():
     jsonschema.Draft202012Validator.check_schema(json_schema())
     validator = jsonschema.Draft202012Validator(json_schema())

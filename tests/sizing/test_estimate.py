@@ -74,6 +74,7 @@ def test_a_bubble_shrinks_with_interleaving_and_recomputation_costs_a_third_more
     [
         {f"{MODEL}.model_type": "t5"},
         {"run_mode": "predict"},
+        {"parallel.parallel_mode": 2},
         {"optimizer.type": "Muon"},
         {f"{MODEL}.params_dtype": "int4"},
     ],
