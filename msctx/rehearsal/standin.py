@@ -24,6 +24,9 @@ _OPENED_LIBRARIES = ("libopapi.so", "libacl_op_compiler.so", "libacl_tdt_channel
 _OPENED_SYMBOLS = ("aclnnInit", "aclnnFinalize", "HcomSetGradFusionByIndex", "HcomSetGradFusionBySize")
 _ACL_FUNCTION = re.compile(rb"\0(acl(?!nn)[a-z]*[A-Z]\w+)(?=\0)")
 
+# MindSpore finds CANN's root by cutting a library's path after one of these names; which, depends on its release.
+_HOME = Path("cann/latest")
+
 _PRELUDE = r"""
 #include <stdio.h>
 #include <stdlib.h>
@@ -77,9 +80,9 @@ def cann_variables(environ: Mapping[str, str]) -> dict[str, str]:
     if has_real_cann(environ):
         return {}
     root = _built()
-    paths = {"LD_LIBRARY_PATH": root / "latest/lib64", "PYTHONPATH": root / "python"}
+    paths = {"LD_LIBRARY_PATH": root / _HOME / "lib64", "PYTHONPATH": root / "python"}
     joined = {name: os.pathsep.join(filter(None, (str(path), environ.get(name)))) for name, path in paths.items()}
-    return joined | {"ASCEND_HOME_PATH": str(root / "latest"), "ASCEND_OPP_PATH": str(root / "latest/opp")}
+    return joined | {"ASCEND_HOME_PATH": str(root / _HOME), "ASCEND_OPP_PATH": str(root / _HOME / "opp")}
 
 
 def _built() -> Path:
@@ -110,8 +113,11 @@ def _build(root: Path, libraries: Path, plugins: list[Path]) -> None:
         if not shutil.which(program):
             raise SetupError(f"building the CANN stand-in needs `{program}`; install {package}")
     missing_libraries, symbols = _unresolved(libraries, plugins)
-    lib64 = root / "latest/lib64"  # MindSpore finds CANN's root by these folder names
-    for folder in (lib64, root / "latest/opp", root / "latest/opp_kernel", root / "python/hccl"):
+    home = root / _HOME
+    home.parent.mkdir(parents=True)
+    home.symlink_to(".")  # so that both cuts lead to one folder
+    lib64 = home / "lib64"
+    for folder in (lib64, home / "opp", home / "opp_kernel", root / "python/hccl"):
         folder.mkdir(parents=True)
     (root / "python/hccl/__init__.py").touch()
     (root / "python/hccl/sys_version.py").write_text("__sys_version__ = '0.0'\n")
