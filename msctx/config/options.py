@@ -18,8 +18,10 @@ from msctx.config.kinds import (
     whole,
 )
 
-Release = tuple[int, int]
-RELEASES: dict[str, Release] = {"2.7": (2, 7), "2.8": (2, 8), "2.9": (2, 9), "2.10": (2, 10)}
+Release = tuple[int, ...]
+RELEASES: dict[str, Release] = {
+    name: tuple(map(int, name.split("."))) for name in ("2.7", "2.7.1", "2.7.2", "2.8", "2.9", "2.10")
+}
 DEVICE_NAMES = ("910B1", "910B2", "910B3", "910B4", "A3")
 
 
@@ -39,8 +41,12 @@ class Option:
     _: KW_ONLY
     default: Any = None
     file_default: Any = None  # MindFormers gives a file other defaults than a dict
-    until: Release | None = None
+    removed_in: Release | None = None
     inert: str = ""
+
+
+def release_name(release: Release) -> str:
+    return "MindSpore " + ".".join(map(str, release))
 
 
 def _section(name: str, *options: Option, via: str = "") -> list[Option]:
@@ -123,8 +129,8 @@ _CONTEXT_ROWS = _section(
     Option("disable_format_transform", FLAG, "Keep tensors in NCHW on a GPU", _CONTEXT),
     Option("reserve_class_name_in_scope", FLAG, "Class names in operators' scopes", _CONTEXT),
     Option("print_file_path", TEXT, "File for the Print operator", _CONTEXT),
-    Option("grad_for_scalar", FLAG, "Differentiate scalars", _CONTEXT, until=(2, 9)),
-    Option("memory_offload", choice("ON", "OFF"), "Move idle tensors to the host", _CONTEXT, until=(2, 7)),
+    Option("grad_for_scalar", FLAG, "Differentiate scalars", _CONTEXT, removed_in=(2, 10)),
+    Option("memory_offload", choice("ON", "OFF"), "Move idle tensors to the host", _CONTEXT, removed_in=(2, 7, 1)),
     Option("gpu_config", SECTION, "Options of GPU kernels", _CONTEXT),
     Option("affinity_config", kinds.AFFINITY_CONFIG, "CPUs of each device and of MindSpore's threads"),
     Option("affinity_cpu_list", kinds.CPU_LISTS, "CPUs of each device"),

@@ -20,9 +20,13 @@ def package_version(*names: str) -> str | None:
     return None
 
 
-def release_of(version: str | None) -> Release | None:
-    match = re.match(r"(\d+)\.(\d+)", version or "")
-    return (int(match[1]), int(match[2])) if match else None
+def _numbers(version: str | None) -> Release:
+    match = re.match(r"\d+(\.\d+)+", version or "")
+    return tuple(map(int, match[0].split("."))) if match else ()
+
+
+def _series(version: str | None) -> Release:
+    return _numbers(version)[:2]
 
 
 def mindspore_version() -> str | None:
@@ -30,7 +34,7 @@ def mindspore_version() -> str | None:
 
 
 def mindspore_release() -> Release | None:
-    return release_of(mindspore_version())
+    return _numbers(mindspore_version())[:3] or None
 
 
 def installed_versions(environ: Mapping[str, str]) -> dict[str, str | None]:
@@ -49,19 +53,19 @@ def installed_versions(environ: Mapping[str, str]) -> dict[str, str | None]:
 
 def version_problems(versions: Mapping[str, str | None]) -> Iterator[str]:
     """Which of these do not go together, by the tested range and by what the packages themselves declare."""
-    mindspore = release_of(versions["MindSpore"])
-    if mindspore is None:
+    mindspore = _series(versions["MindSpore"])
+    if not mindspore:
         yield "MindSpore is not installed: `check`, `show`, `topo`, `estimate` and `search` work, jobs do not"
         return
     if mindspore not in RELEASES.values():
         yield f"MindSpore {versions['MindSpore']} is untested; msctx knows {', '.join(RELEASES)}"
-    if (release_of(versions["NumPy"]) or (1, 0)) >= (2, 0):
+    if _series(versions["NumPy"]) >= (2, 0):
         yield f"MindSpore fails on the first tensor with NumPy {versions['NumPy']}; pip install 'numpy<2'"
     if versions["MindFormers"]:
         pins = (re.match(r"mindspore\s*[~=]=\s*([\d.]+)", pin) for pin in metadata.requires("mindformers") or ())
-        if (wanted := next((pin[1] for pin in pins if pin), None)) and release_of(wanted) != mindspore:
+        if (wanted := next((pin[1] for pin in pins if pin), None)) and _series(wanted) != mindspore:
             yield f"MindFormers {versions['MindFormers']} needs MindSpore {wanted}, not {versions['MindSpore']}"
-    if versions["CANN"] and (known := _cann_releases()) and release_of(versions["CANN"]) not in map(release_of, known):
+    if versions["CANN"] and (known := _cann_releases()) and _series(versions["CANN"]) not in map(_series, known):
         yield f"MindSpore {versions['MindSpore']} is built for CANN {' or '.join(known)}, not {versions['CANN']}"
     if versions["Driver"] and not versions["CANN"]:
         yield "the Ascend driver is installed, but CANN was not found; source its set_env.sh"

@@ -2,7 +2,7 @@
 
 import os
 
-from msctx.config.options import OPTIONS, needs_ascend
+from msctx.config.options import OPTIONS, needs_ascend, release_name
 from msctx.layout.job import Job
 from msctx.layout.settings import STRATEGY_SPELLINGS, jit_setting, strategy_file
 from msctx.rules.keys import INTERLEAVE, SCHEDULER
@@ -18,14 +18,14 @@ _AFFINITY = "context.affinity_config"
 def not_in_release(job: Job) -> Findings:
     """The target MindSpore release lacks this option.
 
-    `build_context` goes by the installed release, and `check` by `--mindspore`.
+    `build_context` goes by the installed release, and `check` by `--mindspore`, where 2.7 means 2.7.0.
     """
     if job.mindspore is None:
         return
-    release = "MindSpore {}.{}".format(*job.mindspore)
+    release = release_name(job.mindspore)
     for key, option in OPTIONS.items():
-        if option.until and job.mindspore > option.until and key in job.config:
-            advice = "remove it, or use MindSpore {}.{}".format(*option.until)
+        if option.removed_in and job.mindspore >= option.removed_in and key in job.config:
+            advice = f"remove it, or use a release before {release_name(option.removed_in)}"
             yield Finding(key, f"{release} has no `{key}`", {key: None}, advice)
     if job.mindspore < (2, 9) and isinstance(job.config[_AFFINITY], str):
         advice = "list the CPUs under `affinity_config`, or use MindSpore 2.9"

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from msctx.config.options import OPTIONS, Option
+from msctx.config.options import OPTIONS, Option, release_name
 from msctx.config.tree import nested, thaw
 from msctx.diagnostics import spell
 from msctx.rules import FAMILIES, READING_CODES, RULES
@@ -66,8 +66,8 @@ def _option_row(option: Option) -> str:
     if option.file_default is not None:
         default = f"{spell(thaw(option.file_default))} in a file" + (f", {default} in a dict" if default else "")
     via = f"`{option.via.partition(':')[0].lstrip('$')}`" if option.via else ""
-    until = " (until MindSpore {}.{})".format(*option.until) if option.until else ""
-    return f"| `{name}` | {option.about}{until} | {option.kind.expects} | {default} | {via} |"
+    removed = f" (removed in {release_name(option.removed_in)})" if option.removed_in else ""
+    return f"| `{name}` | {option.about}{removed} | {option.kind.expects} | {default} | {via} |"
 
 
 def _yaml(values: Mapping[str, Any]) -> str:

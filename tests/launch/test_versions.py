@@ -21,5 +21,10 @@ def test_versions_that_do_not_go_together(changes, problem):
 def test_canns_version_is_read_from_its_folder(tmp_path):
     (tmp_path / "compiler").mkdir()
     (tmp_path / "compiler/version.info").write_text("Version=8.2.0.0.201\n")
-    versions = installed_versions({"ASCEND_HOME_PATH": str(tmp_path)})
-    assert (versions["CANN"], list(version_problems(versions))) == ("8.2.0.0.201", [])
+    assert installed_versions({"ASCEND_HOME_PATH": str(tmp_path)})["CANN"] == "8.2.0.0.201"
+
+
+def test_the_cann_that_mindspore_names_is_accepted():
+    (problem,) = version_problems(installed_versions({}) | {"CANN": "6.0.1"})
+    named = problem.split("built for CANN ")[1].split()[0].rstrip(",")
+    assert not list(version_problems(installed_versions({}) | {"CANN": f"{named}.0.201"}))

@@ -120,6 +120,15 @@ def test_a_bind_file_needs_mindspore_2_9():
     assert [codes(msctx.check(config, mindspore=release)) for release in ("2.8", "2.9")] == [["not-in-release"], []]
 
 
+@pytest.mark.parametrize(
+    ("option", "last", "removed_in"),
+    [({"memory_offload": "ON"}, "2.7", "2.7.1"), ({"grad_for_scalar": True}, "2.9", "2.10")],
+)
+def test_an_option_is_refused_from_the_release_that_removed_it(option, last, removed_in):
+    found = [codes(msctx.check({"context": option}, mindspore=release)) for release in (last, removed_in)]
+    assert found == [[], ["not-in-release"]]
+
+
 def test_a_small_card_cannot_give_58_gigabytes():
     config = {"context": {"max_device_memory": "58GB"}}
     assert msctx.check(config, device="910B4").errors[0].help == 'max_device_memory: "30GB"'

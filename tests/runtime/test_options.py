@@ -40,7 +40,7 @@ def sample(option):
 
 
 def is_in_release(option):
-    return option.until is None or mindspore_release() <= option.until
+    return option.removed_in is None or mindspore_release() < option.removed_in
 
 
 def test_mindspore_takes_every_option(tmp_path, dry_run_env):
