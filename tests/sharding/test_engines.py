@@ -15,8 +15,8 @@ HERE = Path(__file__).parent
     ("dp", "mp", "cp"), [(1, 2, 1), (1, 2, 2), (2, 2, 1), pytest.param(1, 4, 1, marks=pytest.mark.slow)]
 )
 def test_eager_sharding_computes_what_the_whole_network_does(tmp_path, dp, mp, cp):
-    if dp * cp > 1 and mindspore_release() < (2, 8):
-        pytest.skip("on the CPU, MindSpore 2.7 reduces only over all ranks")
+    if dp * cp > 1 and mindspore_release() < (2, 7, 2):
+        pytest.skip("before 2.7.2, the CPU backend reduces only over all ranks")
     degrees = f"parallel_config={{data_parallel: {dp}, model_parallel: {mp}, context_parallel: {cp}}}"
     mode = f"parallel.parallel_mode={'SEMI_AUTO_PARALLEL' if dp > 1 else 'STAND_ALONE'}"
     result = msctx(
