@@ -14,7 +14,7 @@ from typing import Any
 
 from msctx.files import write_json
 from msctx.launch.warden import run_as_main
-from msctx.rehearsal.chip import name_chip
+from msctx.rehearsal.simulator import let_callback_threads_sleep, name_chip
 
 # What Python says when a script reads the result of a step that was only compiled.
 _NEEDS_NUMBERS = re.compile("'int'|'NoneType'|'tuple'|to unpack|tuple index|to tuple|__format__")
@@ -82,6 +82,7 @@ def main(report_path: str, device: str, steps: str, *command: str) -> None:
     plans_memory = os.environ["MS_SIMULATION_LEVEL"] != "0"
     try:
         name_chip(device)
+        let_callback_threads_sleep()
         observer.attach()
         observer.update(phase="building the model")
         if command:

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from msctx.host.versions import mindspore_release
 from msctx.rehearsal.standin import has_real_cann
 from tests.support import (
     MODEL,
@@ -106,6 +107,14 @@ def test_ctrl_c_leaves_no_child(job, dry_run_env):
     (child,) = parent.children()
     parent.send_signal(signal.SIGINT)
     assert (parent.wait(20), child.is_running()) == (130, False)
+
+
+@pytest.mark.skipif(mindspore_release() == (2, 7, 0), reason="MindSpore 2.7.0 sets up its simulation while it compiles")
+def test_no_thread_spins_while_a_rank_waits(job):
+    wait = "import time; start = time.process_time(); time.sleep(1); sys.exit(time.process_time() - start > 0.5)"
+    (job / "train.py").write_text(f"{SCRIPT}    {wait}\n")
+    (rank,) = rehearse(job, "job.yaml", "--memory", "--set", "parallel_config.data_parallel=1", "--", "train.py", 6)
+    assert rank["passed"], rank
 
 
 def test_the_stand_in_is_built_once_by_racers_and_refuses_a_real_job(tmp_path):

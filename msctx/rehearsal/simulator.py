@@ -1,6 +1,7 @@
-"""Tells MindSpore which chip a dry run stands for. Unnamed, it applies the limits of the first Ascend 910."""
+"""Adjusts MindSpore's simulated device. It has no Python binding, so it is reached by its C++ names."""
 
 import ctypes
+from contextlib import suppress
 
 from msctx.rehearsal.standin import mindspore_libraries
 
@@ -13,7 +14,7 @@ class _SharedPointer(ctypes.Structure):
 
 
 def name_chip(device: str) -> None:
-    """MindSpore's setters have no Python binding, so they are called by their C++ names."""
+    """Unnamed, the chip has the limits of the first Ascend 910."""
     from mindspore._c_expression import MSContext
 
     MSContext.get_instance().get_ascend_soc_version()  # the first read would overwrite the name
@@ -26,3 +27,14 @@ def name_chip(device: str) -> None:
         string = ctypes.c_void_p()  # a std::string of the old ABI is one pointer
         core["_ZNSsC1EPKcRKSaIcE"](ctypes.byref(string), text.encode(), ctypes.byref(ctypes.c_char()))
         core[f"_ZN9mindspore9MsContext{setter}ERKSs"](context, ctypes.byref(string))
+
+
+def let_callback_threads_sleep() -> None:
+    """They wait in `aclrtProcessReport(timeout)`, whose simulation returns at once: each would spin on a core."""
+    with suppress(OSError, AttributeError, ValueError):  # a build without these names is only slower
+        plugin = ctypes.CDLL(str(mindspore_libraries() / "plugin/ascend/libmindspore_ascend_res_manager.so"))
+        simulated = plugin["_ZN9mindspore6device6ascend27SimuFuncIaclrtProcessReportIiEET_i"]
+        # A std::function that holds a plain function keeps its address in the first word.
+        held = ctypes.c_void_p.in_dll(plugin, "_ZN9mindspore6device6ascend19aclrtProcessReport_E")
+        if held.value == ctypes.cast(simulated, ctypes.c_void_p).value:
+            held.value = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
