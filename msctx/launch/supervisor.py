@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import psutil
@@ -15,7 +15,7 @@ import psutil
 from msctx.host.cpulist import format_list
 from msctx.launch.msrun import Launch
 from msctx.launch.peers import Peers
-from msctx.launch.warden import LAUNCH_VARIABLE
+from msctx.launch.warden import LAUNCH_VARIABLE, SCRIPT_FINISHED, STARTED
 from msctx.logs import last_words, without_noise
 from msctx.processes import Interrupted, Tail, describe_status, owning_descendants
 
@@ -33,6 +33,7 @@ class Outcome:
     headline: str = ""
     details: tuple[str, ...] = ()
     log: str = ""
+    scripts_finished: bool = False
 
 
 def supervise(launch: Launch, shown_rank: int, *, progress: Echo, output: Echo) -> Outcome:
@@ -42,13 +43,13 @@ def supervise(launch: Launch, shown_rank: int, *, progress: Echo, output: Echo) 
         try:
             with owning_descendants():
                 outcome = watch.until_the_end(peers)
-                if peers and outcome.status:
+                if peers and not outcome.scripts_finished:
                     peers.announce("\n".join([outcome.headline, *outcome.details[-4:]]))
         except Interrupted as stop:
             outcome = Outcome(128 + stop.signal, f"{stop.signal.name} stopped the job on {watch.here}")
             if peers:
                 peers.announce(outcome.headline)
-    if not outcome.status:
+    if outcome.scripts_finished:
         watch.show_output(final=True)
     return outcome
 
@@ -62,6 +63,7 @@ class _Watch:
         self.shown_log = Tail(launch.log(shown_rank))
         self.wardens: dict[int | None, int] = {}  # pid by rank; the scheduler's rank is None
         self.ended: dict[int | None, tuple[float, int]] = {}  # time and status
+        self.finished: set[int | None] = set()  # ranks with only their shutdown left
         self.joined: set[int] = set()
         self.is_up = False
         self.started = time.monotonic()
@@ -82,12 +84,13 @@ class _Watch:
         awaited = {*self.cluster.ranks_of(self.cluster.node_rank), *([None] if self._hosts_others() else [])}
         while True:
             self._look()
-            if self._failures():
+            # MindSpore's shutdown can crash, and that must not stop a rank that is still saving.
+            if set(self._failures()) - self.finished:
                 time.sleep(_ECHO_SECONDS)
                 self._look()
                 return self._explain_failure()
             if awaited <= self.ended.keys():
-                return Outcome(0)
+                return replace(self._explain_failure() if self._failures() else Outcome(0), scripts_finished=True)
             if msrun.poll():
                 details = tuple(last_words(msrun_log))
                 return Outcome(1, f"msrun {describe_status(msrun.returncode)}", details, str(msrun_log))
@@ -112,8 +115,10 @@ class _Watch:
     def _look(self) -> None:
         vanished = [rank for rank, pid in self.wardens.items() if rank not in self.ended and not _is_running(pid)]
         for event in map(json.loads, self.events.lines()):
-            if event["status"] is None:
+            if event["status"] == STARTED:
                 self.wardens[event["rank"]] = event["pid"]
+            elif event["status"] == SCRIPT_FINISHED:
+                self.finished.add(event["rank"])
             else:
                 self.ended.setdefault(event["rank"], (event["time"], event["status"]))
         for rank in vanished:
@@ -124,20 +129,20 @@ class _Watch:
                 self.joined |= new
                 self.progress(f"{len(self.joined)} of {self.cluster.workers} ranks have joined")
 
-    def _failures(self) -> list[tuple[float, int | None, int]]:
-        ended = [(when, rank, status) for rank, (when, status) in self.ended.items() if status]
-        return sorted(
-            (each for each in ended if each[1] is not None or self.launch.communicates), key=lambda each: each[0]
-        )
+    def _failures(self) -> list[int | None]:
+        """Earliest first."""
+        failed = [rank for rank in sorted(self.ended, key=self.ended.__getitem__) if self.ended[rank][1]]
+        return [rank for rank in failed if rank is not None or self.launch.communicates]
 
     def _explain_failure(self) -> Outcome:
-        _, rank, status = self._failures()[0]
-        log = self.launch.log(rank)
+        rank = self._failures()[0]
+        (_, status), log = self.ended[rank], self.launch.log(rank)
         if time.monotonic() - self.started >= self.launch.timeout and (absent := self._absentees()):
             return Outcome(1, f"{absent} within {self.launch.timeout} s", (), str(log))
         who = "the scheduler" if rank is None else f"rank {rank}"
         where = f" on {self.here}" if self.cluster.nodes > 1 else ""
-        headline = f"{who}{where} failed first: it {describe_status(status)}"
+        when = "in its shutdown, after its script had finished" if rank in self.finished else "first"
+        headline = f"{who}{where} failed {when}: it {describe_status(status)}"
         return Outcome(status if status > 0 else 128 - status, headline, tuple(last_words(log)), str(log))
 
     def _absentees(self) -> str | None:

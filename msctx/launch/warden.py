@@ -5,6 +5,7 @@
 msrun starts this with whichever `python` is on the PATH, so it uses the standard library alone.
 """
 
+import atexit
 import json
 import os
 import runpy
@@ -16,14 +17,15 @@ import traceback
 
 LAUNCH_VARIABLE = "MSCTX_LAUNCH_PID"
 IN_PROCESS = "--in-process"
+STARTED, SCRIPT_FINISHED = "started", "script finished"
 
 # The scheduler only introduces the ranks to each other. Running the user's script there would cost
 # its imports, and repeat whatever it does before init().
 _SCHEDULER = "from mindspore.communication import init; init()"
 
 
-def record(events: str, status: int | None) -> None:
-    """A status of None says that the process has started."""
+def record(events: str, status: int | str) -> None:
+    """The status is STARTED, SCRIPT_FINISHED or an exit status."""
     rank = None if os.environ.get("MS_ROLE") == "MS_SCHED" else int(os.environ["RANK_ID"])
     with open(events, "a", encoding="utf-8") as file:
         file.write(json.dumps({"rank": rank, "pid": os.getpid(), "status": status, "time": time.time()}) + "\n")
@@ -36,7 +38,7 @@ def watch(events: str, python: str, command: list[str]) -> int:
         environ.update(GLOG_v="2", GLOG_logtostderr="1")  # its log tells which ranks have joined
     elif command[0].endswith(".py"):
         command = [python, __file__, events, IN_PROCESS, *command]
-    record(events, None)
+    record(events, STARTED)
     signal.signal(signal.SIGTERM, lambda *_: None)  # the child gets it too, and may want time to save
     child = subprocess.Popen(command, env=environ)
     while child.poll() is None:
@@ -51,6 +53,7 @@ def watch(events: str, python: str, command: list[str]) -> int:
 
 def run_script(events: str, script: str) -> None:
     """Record a failure before the interpreter shuts down: MindSpore can wait there for the other ranks."""
+    status = 0
     try:
         run_as_main(script)
     except SystemExit as stop:
@@ -63,12 +66,12 @@ def run_script(events: str, script: str) -> None:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         status = 1
-    else:
-        return
     if status:
         sys.stdout.flush()
         sys.stderr.flush()
         record(events, status)
+    else:  # this runs once the script's threads have ended, and before every other exit handler
+        atexit.register(record, events, SCRIPT_FINISHED)
     sys.exit(status)
 
 

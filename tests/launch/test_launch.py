@@ -20,7 +20,7 @@ from tests.support import ROOT, msctx, output_of, run, write_yaml
 
 CPU = ROOT / "configs/cpu.yaml"
 SCRIPT = """
-import os, signal, subprocess, sys, time
+import atexit, os, signal, subprocess, sys, threading, time
 import msctx
 
 def fail(how):
@@ -32,6 +32,8 @@ def fail(how):
 when, how = sys.argv[1:3]
 if when == "before":
     fail(how)
+if when == "shutdown":
+    atexit.register(fail, how)  # runs after MindSpore's own exit handler, which is registered later
 ctx = msctx.build_context(overrides={"optimizer.lr": ctx_lr} if (ctx_lr := os.environ.get("LR")) else {})
 print("READY", ctx.rank_id, ctx.config["seed"], sys.argv[3:])
 if when == "forever":
@@ -42,6 +44,13 @@ if when == "after":
 if when == "forever":
     time.sleep(300)
 ctx.barrier()
+if when == "thread":
+    threading.Timer(1, fail, [how]).start()
+if when == "shutdown" and ctx.rank_id == 0:
+    while not os.path.exists("failed_at"):
+        time.sleep(0.1)
+    time.sleep(2)
+    print("SAVED")
 """
 
 
@@ -99,6 +108,7 @@ def test_a_job_gets_its_config_and_arguments_and_keeps_earlier_logs(job):
         ("after", "raises", 1, "ZeroDivisionError"),
         ("after", "exits", 3, "status 3"),
         ("after", "signal", 139, "SIGSEGV"),
+        ("thread", "signal", 139, "SIGSEGV"),
     ],
 )
 def test_a_failing_rank_ends_the_job_at_once_and_is_named(job, when, how, status, cause):
@@ -109,6 +119,12 @@ def test_a_failing_rank_ends_the_job_at_once_and_is_named(job, when, how, status
     assert ending.startswith("rank 1 failed first")
     assert cause in ending
     assert ending.endswith("worker_1.log\n")
+
+
+def test_a_crash_in_one_ranks_shutdown_lets_the_others_finish(job):
+    result = msctx("launch", CPU, "--", "train.py", "shutdown", "signal", cwd=job)
+    assert (result.returncode, "SAVED" in result.stdout) == (139, True), output_of(result)
+    assert "error: rank 1 failed in its shutdown, after its script had finished" in result.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -164,6 +180,11 @@ def test_a_failure_on_one_host_stops_the_other(job, hosts):
         assert status == 1
         assert "rank 1 on node 1 failed first" in output
         assert "ZeroDivisionError" in output
+
+
+def test_a_crash_in_shutdown_leaves_the_other_host_alone(job, hosts):
+    (first, first_status), (second, second_status) = on_two_hosts(job, hosts, "shutdown", "signal")
+    assert (first_status, "SAVED" in first, second_status) == (0, True, 139), first + second
 
 
 def test_a_stale_config_stops_every_rank(job, hosts):
