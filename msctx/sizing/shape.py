@@ -211,5 +211,6 @@ def _experts(model: Model, layers: int) -> Experts:
         in_layer = tuple(layer >= dense and layer % every == 0 for layer in range(layers))
     shared_ffn = shared and model.count("moe_shared_expert_intermediate_size", shared * ffn)
     capacity = model.value("capacity_factor", 1.1)
+    # At 0 or below the buffers follow the routing, which is taken to be even.
     capacity = capacity if isinstance(capacity, int | float) and 0 < capacity < 100 else 1
     return Experts(model.experts(), model.count("chosen_experts"), ffn, shared_ffn, in_layer, capacity)
