@@ -1,8 +1,13 @@
 import gc
+import io
+import sys
 
 
 def run() -> None:
     gc.set_threshold(200_000)  # `check` is mostly imports, which leave no garbage to look for
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a character that the terminal's encoding lacks must not stop us
+            stream.reconfigure(errors="backslashreplace")
     from msctx.cli import main
 
     main(prog_name="msctx")

@@ -1,6 +1,7 @@
 """What msctx tells its user: diagnostics, where a value came from, and the errors that carry them."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -111,7 +112,12 @@ def nearest(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | No
 
 def printable(text: str) -> str:
     """Keep users' text from steering a terminal."""
-    return "".join("\ufffd" if unicodedata.category(char) in ("Cc", "Cs") else char for char in text)
+    return "".join("\ufffd" if unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") else char for char in text)
+
+
+def printable_lines(text: str) -> str:
+    """The same for a message of several lines. GitHub Actions obeys a line that starts with `::`."""
+    return "\n".join(re.sub(r"^(\s*)::", "\\1\ufffd::", printable(line.expandtabs())) for line in text.split("\n"))
 
 
 def _plain(value: object) -> object:

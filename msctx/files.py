@@ -3,8 +3,9 @@
 import json
 import os
 import shutil
+import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -16,9 +17,10 @@ from msctx.diagnostics import SetupError
 @contextmanager
 def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path to write a file or a folder to. It becomes `target` if the block ends well."""
-    final = Path(target).resolve()
-    draft = final.with_name(f".{uuid4().hex[:8]}-{final.name}")  # beside it, and with the same suffix
+    final = Path(os.path.realpath(target))
+    draft = final.parent / f".{uuid4().hex[:8]}-{final.name}"  # beside it, and with the same suffix
     try:
+        _refuse_to_replace(target, final)
         final.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield draft
@@ -29,6 +31,23 @@ def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
     except OSError as error:
         raise SetupError(f"cannot write {target}: {error.strerror}; choose another path") from error
+
+
+def _refuse_to_replace(target: str | os.PathLike[str], final: Path) -> None:
+    """Only a file that may be written, or an empty folder that nobody here works in, gives way."""
+    try:
+        mode = os.stat(target).st_mode
+    except FileNotFoundError:
+        return
+    if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
+        reason = "it is not a regular file"
+    elif not mode & 0o222 or not os.access(final, os.W_OK):
+        reason = "it is read-only"
+    elif os.path.samefile(final, os.curdir):
+        reason = "it is the working folder"
+    else:
+        return
+    raise SetupError(f"cannot write {target}: {reason}; choose another path")
 
 
 def write_text(target: str | os.PathLike[str], text: str) -> None:
@@ -56,3 +75,21 @@ def run_folder(parent: Path, suffix: str = "", *, create: bool = True) -> Path:
     except OSError as error:
         raise SetupError(f"cannot write logs to {parent}: {error.strerror}; choose another folder") from error
     return folder
+
+
+def claim(paths: Sequence[Path]) -> bool:
+    """Create all of these files, or none if one exists. Of two processes that want one file, only one succeeds."""
+    created: list[Path] = []
+    try:
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(exist_ok=False)
+            created.append(path)
+    except OSError as error:
+        for path in created:
+            path.unlink()
+        if not isinstance(error, FileExistsError) or not paths[0].parent.is_dir():
+            raise SetupError(
+                f"cannot write logs to {paths[0].parent}: {error.strerror}; choose another folder"
+            ) from error
+    return len(created) == len(paths)

@@ -1,6 +1,5 @@
-"""Child processes: what to run, following their logs, and leaving none behind."""
+"""Child processes: what to run, and leaving none behind."""
 
-import codecs
 import ctypes
 import os
 import shutil
@@ -8,7 +7,6 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
@@ -68,19 +66,8 @@ def owning_descendants(grace_seconds: float = 2) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-class Tail:
-    """The lines that a file has gained since the last look."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._offset = 0
-        self._unfinished = ""
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def lines(self, *, final: bool = False) -> list[str]:
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
-            file.seek(self._offset)
-            self._unfinished += self._decoder.decode(file.read())
-            self._offset = file.tell()
-        *lines, self._unfinished = (self._unfinished + "\n" * (final and bool(self._unfinished))).split("\n")
-        return lines
+def is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False

@@ -36,8 +36,10 @@ case ${join,,} in
   false)
     "${launch[@]}" --dry-run -- "${command[@]}" >/dev/null # refuse now what can be refused now
     mkdir -p -- "$log_dir"
-    nohup "${launch[@]}" -- "${command[@]}" >>"$log_dir/launch.log" 2>&1 </dev/null &
-    echo "started as process $!; its output is in $log_dir/launch.log"
+    log=$log_dir/launch.log
+    (set -o noclobber && : >"$log") 2>/dev/null || log=$(mktemp -- "$log_dir/launch-XXXXXX.log")
+    nohup "${launch[@]}" -- "${command[@]}" >>"$log" 2>&1 </dev/null &
+    echo "started as process $!; its output is in $log"
     ;;
   *) usage "JOIN ($join) must be True or False" ;;
 esac

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from msctx.cli.common import echo_diagnostics, echo_json
-from msctx.diagnostics import ConfigError, MsctxError
+from msctx.diagnostics import ConfigError, MsctxError, printable, printable_lines
 
 # In the order of a job's life.
 COMMANDS = ("check", "explain", "schema", "show", "estimate", "search", "topo", "rehearse", "launch", "doctor")
@@ -24,12 +24,15 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.ClickException as error:
+            vars(error).update(message=printable(error.message))
+            raise
         except MsctxError as error:
             diagnostics = error.diagnostics if isinstance(error, ConfigError) else ()
             if diagnostics:
                 echo_diagnostics(diagnostics, err=True)
             else:
-                click.echo(f"{click.style('error', fg='red', bold=True)}: {error}", err=True)
+                click.echo(f"{click.style('error', fg='red', bold=True)}: {printable_lines(str(error))}", err=True)
             if ctx.meta.get("format") == "json":
                 found = [each.to_json() for each in diagnostics]
                 echo_json({"error": str(error), "diagnostics": found, **ctx.meta.get("json", {})})

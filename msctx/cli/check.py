@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -42,12 +43,15 @@ def check(files: tuple[str, ...], format: str, ignore: tuple[str, ...], strict: 
 
 
 def _expand(name: str) -> list[str]:
-    if not Path(name).is_dir():
+    """A folder that cannot be listed stays in the result, so that it is reported as unreadable."""
+    if not os.path.isdir(name):
         return [name]
-    found = sorted(str(path) for path in Path(name).rglob("*") if path.suffix.lower() in (".yaml", ".yml"))
+    found: list[str] = []
+    for folder, _, files in os.walk(name, onerror=lambda error: found.append(error.filename)):
+        found.extend(str(Path(folder, file)) for file in files if file.lower().endswith((".yaml", ".yml")))
     if not found:
         raise click.UsageError(f"{name} holds no YAML file")
-    return found
+    return sorted(found)
 
 
 def _as_json(report: rules.Report) -> dict[str, Any]:
@@ -71,7 +75,7 @@ def _echo_report(report: rules.Report, *, named: bool) -> None:
 
 def _annotation(diagnostic: Diagnostic, path: str) -> str:
     def escaped(text: object, reserved: str) -> str:
-        return "".join(f"%{ord(char):02X}" if char in reserved else char for char in str(text))
+        return printable("".join(f"%{ord(char):02X}" if char in reserved else char for char in str(text)))
 
     place = {"file": diagnostic.origin.path or path, "title": diagnostic.code}
     place |= {"line": str(diagnostic.line), "col": str(diagnostic.origin.column)} if diagnostic.line else {}

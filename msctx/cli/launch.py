@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from msctx.cli import common
-from msctx.diagnostics import printable
+from msctx.cli.terminal import Terminal
 from msctx.host.rank_table import read_rank_table
 from msctx.host.versions import mindspore_release
 from msctx.launch.cluster import make_cluster
@@ -62,6 +62,7 @@ def launch(
         raise click.UsageError("write it as: msctx launch FILE -- SCRIPT [ARG]...")
     if (overrides or ignore) and not file:
         raise click.UsageError("--set and --ignore need a FILE")
+    terminal = Terminal()
     table = read_rank_table(rank_table) if rank_table else None
     facts = {"mindspore": mindspore_release(), "on_its_host": not dry_run}
     job = common.checked_job(file, overrides, world_size, ignore, **facts) if file else None
@@ -72,7 +73,7 @@ def launch(
     if tail is not None and tail not in ranks:
         raise click.BadParameter(f"this host has ranks {ranks[0]} to {ranks[-1]}", param_hint="--tail")
     if hosts["master_port"] not in (None, cluster.master_port):
-        _say(f"port {hosts['master_port']} is in use: taking {cluster.master_port}")
+        terminal.say(f"port {hosts['master_port']} is in use: taking {cluster.master_port}")
     if not skip_host_checks:
         refuse_unfit_host(job, cluster, dry_run=dry_run)
     run = prepare(
@@ -84,12 +85,10 @@ def launch(
     elif dry_run:
         click.echo(shlex.join(run.command_line()))
     else:
-        _say(f"starting {len(ranks)} of {common.plural(cluster.workers, 'rank')}; logs are in {run.folder}")
-        outcome = supervise(run, ranks[0] if tail is None else tail, progress=_say, output=click.echo)
+        terminal.say(f"starting {len(ranks)} of {common.plural(cluster.workers, 'rank')}; logs are in {run.folder}")
+        outcome = supervise(run, ranks[0] if tail is None else tail, progress=terminal.say, output=terminal.output)
         if outcome.status:
-            click.echo(f"\n{click.style('error', fg='red', bold=True)}: {printable(outcome.headline)}", err=True)
-            for line in (*outcome.details, *([f"log: {outcome.log}"] if outcome.log else [])):
-                click.echo(f"  {printable(line.expandtabs())}", err=True)
+            terminal.error(outcome.headline, [*outcome.details, *([f"log: {outcome.log}"] if outcome.log else [])])
         raise SystemExit(outcome.status)
 
 
@@ -107,7 +106,3 @@ def _file_and_flags(words: tuple[str, ...]) -> tuple[str | None, list[str]]:
     if len(files) > 1:
         raise click.UsageError(f"put `--` before the script: msctx launch {files[0]} -- {' '.join(files[1:])}")
     return next(iter(files), None), flags
-
-
-def _say(text: str) -> None:
-    click.secho(f"msctx: {text}", dim=True, err=True)

@@ -1,3 +1,4 @@
+import os
 import re
 import time
 from collections import Counter
@@ -91,7 +92,8 @@ def run_rehearsal(job: Job, ranks: tuple[int, ...] = (), output: Path | None = N
     for missing in (each for each in check_job(job).diagnostics if each.code == "missing-file"):
         click.echo(f"rehearsing without `{missing.key}`", err=True)
         job = job.with_values(missing.fix)
-    rehearsal = Rehearsal(job, run_folder((output or cache_folder() / "rehearsals").absolute()), **options)
+    parent = Path(os.path.realpath(output or cache_folder() / "rehearsals"))  # MindSpore refuses `..` in a path
+    rehearsal = Rehearsal(job, run_folder(parent), **options)
     try:
         with _progress() as progress:
             return runner.rehearse(rehearsal, list(dict.fromkeys(ranks)) or runner.default_ranks(job), progress)

@@ -6,10 +6,12 @@ import click
 
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
-from msctx.config import load_config
+from msctx.config import load_config, read_config
+from msctx.config.writing import write_config
+from msctx.diagnostics import printable
 from msctx.layout.job import Job
+from msctx.rules.keys import ACCUMULATION
 from msctx.search.ranking import Candidate, Ranking, rank, smallest_cluster
-from msctx.search.rewrite import write_config
 from msctx.search.space import DIMENSIONS, Space
 from msctx.sizing.memory import MIB
 
@@ -49,25 +51,27 @@ def search(
     names = {pair.partition("=")[0]: pair.partition("=")[2] for pair in fix}
     if unknown := [name for name in names if name not in DIMENSIONS]:
         raise click.BadParameter(f"{unknown[0]} is not one of {', '.join(DIMENSIONS)}", param_hint="--fix")
+    # Holding a dimension changes the layout, never the job that is laid out.
+    layout_keys = {*DIMENSIONS.values(), ACCUMULATION} - read_config(file).refused
+    original = Job(load_config(file, {key: value for key, value in overrides.items() if key not in layout_keys}))
+    world_size = world_size or original.world_size
     overrides |= common.parse_overrides(f"{DIMENSIONS[name]}={value}" for name, value in names.items() if value)
-    job = Job(load_config(file, overrides))
-    world_size = world_size or job.world_size
     held = (*overrides, *(DIMENSIONS[name] for name in names))
-    space = Space.of(job, global_batch or job.global_batch, held)
+    space = Space.of(Job(load_config(file, overrides)), global_batch or original.global_batch, held)
     ranking = rank(space, world_size, top)
     if verify and ranking.candidates:
         ranking = _verified(ranking)
     smallest = smallest_cluster(space, world_size) if ranking.nearest_miss else None
+    changes = []
     if write and ranking.candidates:
-        write_config(Path(file), write, overrides | ranking.candidates[0].settings)
+        changes = write_config(Path(file), write, overrides | ranking.candidates[0].settings)
 
     if format == "json":
         others = {"nearest_miss": ranking.nearest_miss, "smallest_cluster": smallest}
         candidates = [_as_json(candidate) for candidate in ranking.candidates]
-        extras = {name: each and _as_json(each) for name, each in others.items()}
-        common.echo_json(
-            {"considered": ranking.considered, "candidates": candidates, **extras, "error": ranking.refusal}
-        )
+        extras: dict[str, Any] = {name: each and _as_json(each) for name, each in others.items()}
+        extras |= {"error": ranking.refusal, "changed": [vars(change) for change in changes]}
+        common.echo_json({"considered": ranking.considered, "candidates": candidates, **extras})
     elif ranking.candidates:
         click.secho(
             f"the best of {ranking.considered:,} layouts ({world_size} devices, batch {space.global_batch})\n",
@@ -75,6 +79,8 @@ def search(
         )
         _echo_table(ranking.candidates)
         click.echo(f"\nwrote the first to {write}" if write else "\n--write OUT saves the first as a config")
+        for change in changes:
+            click.echo(printable(f"  {change}"))
     else:
         _echo_failure(ranking, smallest, world_size, space.global_batch)
     raise SystemExit(0 if ranking.candidates else 1)

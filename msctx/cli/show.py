@@ -6,7 +6,7 @@ import click
 
 from msctx.cli import common
 from msctx.config.tree import leaves
-from msctx.diagnostics import spell
+from msctx.diagnostics import printable, spell
 from msctx.host.cpulist import format_list
 from msctx.host.process import forecast_process
 from msctx.layout.mesh import AXES
@@ -52,7 +52,7 @@ def show(
     common.print_table(("axis", ">index", "group"), rows)
     click.secho("\ncalls, in order", bold=True)
     for number, step in enumerate(plan.steps, 1):
-        click.echo(f"{number:2}. {step}")
+        click.echo(printable(f"{number:2}. {step}"))
     if notes:
         click.echo()
         common.echo_diagnostics(notes)

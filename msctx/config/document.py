@@ -37,6 +37,8 @@ class Document:
     tree: Tree = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
     problems: list[Diagnostic] = field(default_factory=list)
+    bases: list[Path] = field(default_factory=list)  # every file that it is built on
+    inherited: Tree = field(default_factory=dict)  # what those files set
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
@@ -62,8 +64,9 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
 
 
 def read_document(path: Path) -> Document:
-    reader = _Reader(read_text(path), str(path))
-    tree = reader.read()
+    text = read_text(path)
+    reader = _Reader(text, str(path))
+    tree = _read_json(text, reader) if reader.is_json else reader.read()
     if tree is None:
         raise reader.refusal("empty-file", "the file is empty", "add a `context:` section", 0, 0)
     if not isinstance(tree, dict):
@@ -72,8 +75,30 @@ def read_document(path: Path) -> Document:
     return Document(tree, reader.origins, reader.problems)
 
 
+def _read_json(text: str, reader: "_Reader") -> Any:
+    """JSON's own parser gives the values. YAML's gives their places, or says what is wrong."""
+    try:
+        tree = json.loads(text)
+    except (ValueError, RecursionError):
+        return reader.read()
+    try:
+        reader.read()
+    except ConfigError as error:
+        if error.diagnostics[0].code != "syntax":
+            raise
+    return tree
+
+
+def _as_yaml(json_text: str) -> str:
+    """Stand-ins of the same length for what JSON may hold and YAML may not: tabs, some controls, escaped emoji."""
+    text = re.sub(r"(?<!\\)\\(?=u[dD][89a-fA-F])", "/", json_text.replace("\t", " "))
+    return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: chr(0xF0000 + ord(match[0])), text)
+
+
 def parse_value(text: str) -> Any:
-    """One YAML value, as typed after `--set KEY=`."""
+    """One YAML value, as typed after `--set KEY=`. Only here is `1e-5` a number, as whoever types it expects."""
+    if re.fullmatch(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,3}", text):
+        return float(text)
     return _Reader(text, "--set").read()
 
 
@@ -84,7 +109,7 @@ def refusal(code: str, message: str, help: str, origin: Origin, key: str = "") -
 class _Reader:
     def __init__(self, text: str, path: str) -> None:
         self.is_json = path.lower().endswith(".json")
-        self.text = text.replace("\t", " ") if self.is_json else text
+        self.text = _as_yaml(text) if self.is_json else text
         self.lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", self.text)
         self.path = path
         self.origins: dict[str, Origin] = {}

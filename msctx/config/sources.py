@@ -39,7 +39,9 @@ def from_file(path: Path) -> Document:
             bases.tree |= base.tree
             bases.origins |= base.origins
             bases.problems += base.problems
-        return Document(merged(bases.tree, own.tree), bases.origins | own.origins, bases.problems + own.problems)
+            bases.bases += [path.parent / name, *base.bases]
+        tree, origins = merged(bases.tree, own.tree), bases.origins | own.origins
+        return Document(tree, origins, bases.problems + own.problems, bases.bases, inherited=bases.tree)
 
     return read(path, ())
 

@@ -44,7 +44,7 @@ def read_rank_table(path: str | Path) -> RankTable:
             kind = "a prefill/decode table" if "prefill_device_list" in table else "not a rank table"
             raise refusal(f"this is {kind}; HCCL needs one with a `server_list`")
         status, servers = table.get("status", "completed"), _servers(table)
-        stated_count = int(table.get("server_count", len(servers)))
+        stated_count = _whole({"server_count": len(servers), **table}, "server_count")
     except ConfigError as error:
         raise refusal(error.diagnostics[0].message) from error
     except KeyError as error:
@@ -68,7 +68,7 @@ def read_rank_table(path: str | Path) -> RankTable:
 
 def _servers(table: Any) -> list[tuple[str, list[tuple[int, int]]]]:
     def pairs(entries: Any) -> list[tuple[int, int]]:
-        return [(int(entry["rank_id"]), int(entry["device_id"])) for entry in entries]
+        return [(_whole(entry, "rank_id"), _whole(entry, "device_id")) for entry in entries]
 
     if "server_list" in table:
         servers = table["server_list"]
@@ -77,3 +77,9 @@ def _servers(table: Any) -> list[tuple[str, list[tuple[int, int]]]]:
     ranks = sorted(pairs(table["rank_list"]))
     runs = groupby(ranks, key=lambda pair: pair[0] - pair[1])
     return [(f"server {index}", list(run)) for index, (_, run) in enumerate(runs)]
+
+
+def _whole(entry: Any, name: str) -> int:
+    if not str(entry[name]).strip().isdecimal():
+        raise ValueError(f"`{name}` is {entry[name]!r}, not a whole number from 0")
+    return int(entry[name])

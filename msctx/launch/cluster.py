@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,8 @@ from msctx.host.rank_table import RankTable
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8118
+
+_reserved: dict[int, socket.socket] = {}
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,8 @@ def refuse_unusable_address(cluster: Cluster) -> None:
             f"which is node {cluster.node_rank}; it must be node 0's alone"
         )
     with master_socket(cluster, socket.SOCK_STREAM) as probe:
-        if is_here and not _can_bind(probe, cluster.master_addr, cluster.master_port):
+        is_free = _can_bind(probe, cluster.master_addr, cluster.master_port) and _reserve(cluster.master_port)
+        if is_here and not is_free:
             raise SetupError(f"port {cluster.master_port} is in use; give every node another --master-port")
 
 
@@ -87,11 +91,24 @@ def master_socket(cluster: Cluster, kind: socket.SocketKind) -> socket.socket:
 
 def _with_free_port(cluster: Cluster, wanted: int | None) -> Cluster:
     """Two jobs that start together would both find a fixed default free, so let the kernel choose."""
-    for port in (wanted or 0, 0):
+    for port in (wanted or 0, 0, 0):
         with master_socket(cluster, socket.SOCK_STREAM) as probe:
-            if _can_bind(probe, cluster.master_addr, port):
+            if _can_bind(probe, cluster.master_addr, port) and _reserve(probe.getsockname()[1]):
                 return replace(cluster, master_port=probe.getsockname()[1])
     return cluster
+
+
+def _reserve(port: int) -> bool:
+    """The scheduler takes its port only seconds after our test. Until we exit, other launches pass this one over."""
+    if port not in _reserved and sys.platform == "linux":
+        marker = socket.socket(socket.AF_UNIX)
+        try:
+            marker.bind(f"\0msctx-port-{port}")
+        except OSError:
+            marker.close()
+            return False
+        _reserved[port] = marker
+    return True
 
 
 def _can_bind(probe: socket.socket, address: str, port: int) -> bool:

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from msctx.diagnostics import SetupError
-from msctx.files import run_folder
+from msctx.files import claim, run_folder
 from msctx.host.process import BOUND_VARIABLE, CONFIG_VARIABLE, LOCAL_SIZE_VARIABLE
 from msctx.launch import warden
 from msctx.launch.cluster import Cluster
@@ -48,6 +48,10 @@ class Launch:
     @property
     def config(self) -> Path:
         return self.folder / f"config_{self.cluster.node_rank}.yaml"
+
+    @property
+    def msrun_log(self) -> Path:
+        return self.folder / f"msrun_{self.cluster.node_rank}.log"
 
     def log(self, rank: int | None) -> Path:
         return self.folder / ("scheduler.log" if rank is None else f"worker_{rank}.log")
@@ -93,17 +97,15 @@ class Launch:
 
 
 def log_folder(cluster: Cluster, output_dir: str, chosen: Path | None, *, create: bool) -> Path:
-    """A chosen folder is used as it is, unless this node's ranks have logs there already."""
+    """A chosen folder is used as it is, unless another job, ended or running, has this node's logs there."""
     suffix = f"-node{cluster.node_rank}" if cluster.nodes > 1 else ""
     if chosen is None:
         return run_folder(Path(output_dir, "launch"), suffix, create=create)
-    chosen = chosen.absolute()
-    names = (f"worker_{rank}.log" for rank in cluster.ranks_of(cluster.node_rank))
-    if any((chosen / name).exists() for name in (f"events_{cluster.node_rank}.jsonl", *names)):
-        return run_folder(chosen, suffix, create=create)
-    if create:
-        run_folder(chosen).rmdir()  # makes the folder, and shows that it can be written to
-    return chosen
+    chosen = Path(os.path.realpath(chosen))
+    own_files = [chosen / f"worker_{rank}.log" for rank in cluster.ranks_of(cluster.node_rank)]
+    own_files.append(chosen / f"events_{cluster.node_rank}.jsonl")
+    is_free = claim(own_files) if create else not any(map(os.path.lexists, own_files))
+    return chosen if is_free else run_folder(chosen, suffix, create=create)
 
 
 def msrun_program() -> list[str]:

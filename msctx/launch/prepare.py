@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from msctx.config.writing import snapshot
 from msctx.diagnostics import SetupError
 from msctx.files import write_text
 from msctx.host.topology import discover
@@ -56,5 +57,5 @@ def prepare(
         communicates=job.config["use_parallel"] if job else cluster.workers > 1,
     )
     if job and not dry_run:
-        write_text(launch.config, job.config.to_yaml())
+        write_text(launch.config, snapshot(job.config))
     return launch

@@ -9,70 +9,109 @@ import atexit
 import json
 import os
 import runpy
+import select
+import shutil
 import signal
 import subprocess
 import sys
 import time
 import traceback
+from contextlib import suppress
 
-LAUNCH_VARIABLE = "MSCTX_LAUNCH_PID"
+# A named pipe that `msctx launch` reads. Unlike a file among the logs, it survives a full disk and a deleted folder.
+CHANNEL_VARIABLE = "MSCTX_LAUNCH_CHANNEL"
 IN_PROCESS = "--in-process"
 STARTED, SCRIPT_FINISHED = "started", "script finished"
+
+_POLL_MILLISECONDS = 50
 
 # The scheduler only introduces the ranks to each other. Running the user's script there would cost
 # its imports, and repeat whatever it does before init().
 _SCHEDULER = "from mindspore.communication import init; init()"
 
 
-def record(events: str, status: int | str) -> None:
+def record(channel: int, status: int | str) -> None:
     """The status is STARTED, SCRIPT_FINISHED or an exit status."""
     rank = None if os.environ.get("MS_ROLE") == "MS_SCHED" else int(os.environ["RANK_ID"])
-    with open(events, "a", encoding="utf-8") as file:
-        file.write(json.dumps({"rank": rank, "pid": os.getpid(), "status": status, "time": time.time()}) + "\n")
+    event = {"rank": rank, "pid": os.getpid(), "status": status, "time": time.time()}
+    with suppress(OSError):
+        os.write(channel, json.dumps(event).encode() + b"\n")
 
 
-def watch(events: str, python: str, command: list[str]) -> int:
+def open_channel(events_file: str) -> int:
+    if CHANNEL_VARIABLE not in os.environ:  # someone runs the command that `--dry-run` printed
+        os.makedirs(os.path.dirname(events_file), exist_ok=True)
+        return os.open(events_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    channel = os.open(os.environ[CHANNEL_VARIABLE], os.O_WRONLY | os.O_NONBLOCK)  # fails if launch is gone
+    os.set_blocking(channel, True)
+    return channel
+
+
+def watch(channel: int, python: str, command: list[str]) -> int:
     environ = dict(os.environ)
     if environ.get("MS_ROLE") == "MS_SCHED":
         command = [python, "-c", _SCHEDULER]
         environ.update(GLOG_v="2", GLOG_logtostderr="1")  # its log tells which ranks have joined
     elif command[0].endswith(".py"):
-        command = [python, __file__, events, IN_PROCESS, *command]
-    record(events, STARTED)
+        command = [python, __file__, str(channel), IN_PROCESS, *command]
+    record(channel, STARTED)
     signal.signal(signal.SIGTERM, lambda *_: None)  # the child gets it too, and may want time to save
-    child = subprocess.Popen(command, env=environ)
-    while child.poll() is None:
-        try:
-            child.wait(timeout=1)
-        except subprocess.TimeoutExpired:
-            if not _is_alive(int(environ.get(LAUNCH_VARIABLE) or os.getpid())):
-                os.killpg(0, signal.SIGKILL)
-    record(events, child.returncode)
+    output, childs_end = os.pipe()
+    child = subprocess.Popen(command, env=environ, stdout=childs_end, stderr=childs_end, pass_fds=[channel])
+    _relay(child, output, channel)
+    record(channel, child.returncode)
     return child.returncode
 
 
-def run_script(events: str, script: str) -> None:
+def _relay(child: "subprocess.Popen[bytes]", output: int, channel: int) -> None:
+    """Copy the child's output to its log until it ends. A log that cannot be written must not stop it."""
+    poller = select.poll()
+    poller.register(output, select.POLLIN)
+    poller.register(channel, 0)  # reports only that nobody reads it any more
+    has_ended = False
+    while not has_ended:
+        has_ended = child.poll() is not None
+        for ready, _ in poller.poll(0 if has_ended else _POLL_MILLISECONDS):
+            if ready == channel:
+                shutil.rmtree(os.path.dirname(os.environ[CHANNEL_VARIABLE]), ignore_errors=True)
+                os.killpg(0, signal.SIGKILL)
+            with suppress(OSError):
+                os.write(1, os.read(output, 2**20))
+
+
+def run_script(channel: int, script: str) -> None:
     """Record a failure before the interpreter shuts down: MindSpore can wait there for the other ranks."""
     status = 0
+    pid = os.getpid()
     try:
         run_as_main(script)
     except SystemExit as stop:
-        if stop.code and not isinstance(stop.code, int):
-            print(stop.code, file=sys.stderr, flush=True)
-        status = stop.code if isinstance(stop.code, int) else int(bool(stop.code))
+        status = _exit_status(stop.code)
     except BaseException as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != script:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         status = 1
+    if os.getpid() != pid:  # a process that the script forked is not the rank
+        sys.exit(status)
     if status:
         sys.stdout.flush()
         sys.stderr.flush()
-        record(events, status)
+        record(channel, status)
     else:  # this runs once the script's threads have ended, and before every other exit handler
-        atexit.register(record, events, SCRIPT_FINISHED)
+        atexit.register(record, channel, SCRIPT_FINISHED)
     sys.exit(status)
+
+
+def _exit_status(code: object) -> int:
+    """A status has eight bits, so `sys.exit(256)`, as after `os.system`, would pass for success."""
+    if code is None or code == 0:
+        return 0
+    if isinstance(code, int) and code % 256:
+        return code % 256
+    print(f"the script called sys.exit({code})" if isinstance(code, int) else code, file=sys.stderr)
+    return 1
 
 
 def run_as_main(script: str) -> None:
@@ -80,17 +119,9 @@ def run_as_main(script: str) -> None:
     runpy.run_path(script, run_name="__main__")
 
 
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
-
-
 if __name__ == "__main__":
-    events_file, interpreter, *sys.argv = sys.argv[1:]
+    events, interpreter, *sys.argv = sys.argv[1:]
     if interpreter == IN_PROCESS:
-        run_script(events_file, sys.argv[0])
+        run_script(int(events), sys.argv[0])
     else:
-        sys.exit(watch(events_file, interpreter, sys.argv))
+        sys.exit(watch(open_channel(events), interpreter, sys.argv))

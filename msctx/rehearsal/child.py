@@ -14,6 +14,7 @@ from typing import Any
 
 from msctx.files import write_json
 from msctx.launch.warden import run_as_main
+from msctx.rehearsal.guard import redirect_builders
 from msctx.rehearsal.simulator import let_callback_threads_sleep, name_chip
 
 # What Python says when a script reads the result of a step that was only compiled.
@@ -84,6 +85,7 @@ def main(report_path: str, device: str, steps: str, *command: str) -> None:
         name_chip(device)
         let_callback_threads_sleep()
         observer.attach()
+        redirect_builders()
         observer.update(phase="building the model")
         if command:
             sys.argv = list(command)

@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from msctx.config.paths import moved_paths, owned_paths
 from msctx.diagnostics import SetupError
 from msctx.files import write_text
 from msctx.host.process import CONFIG_VARIABLE, LAUNCHER_VARIABLES, REHEARSAL_VARIABLE
@@ -22,6 +23,7 @@ from msctx.layout.job import Job
 from msctx.logs import last_lines, last_words
 from msctx.processes import describe_status, owning_descendants, user_command
 from msctx.rehearsal import cause
+from msctx.rehearsal.guard import guard_variables, refused_paths
 from msctx.rehearsal.standin import cann_variables
 from msctx.sizing.cluster import cluster_of, memory_cap_mib
 
@@ -71,7 +73,11 @@ def rehearse(rehearsal: Rehearsal, ranks: Sequence[int], progress: Callable[[str
         progress("preparing")
         environ = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
         environ |= cann_variables(environ)
-        write_text(rehearsal.folder / "config.yaml", rehearsal.job.config.to_yaml())
+        config = rehearsal.job.config.with_values(moved_paths(rehearsal.job.config))
+        environ |= guard_variables(owned_paths(config.tree), environ)
+        # Megatron's loader builds its helper with whichever `python3` is on the PATH.
+        environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
+        write_text(rehearsal.folder / "config.yaml", config.to_yaml())
         room = max(1, min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // _BYTES_A_CHILD))
         waiting, running = list(ranks), list[_Child]()
         while waiting or running:
@@ -116,7 +122,7 @@ class _Child:
         }
         variables["GLIBC_TUNABLES"] = ":".join(filter(None, (_FASTER_MALLOC, environ.get("GLIBC_TUNABLES"))))
         writes_to = (REHEARSAL_VARIABLE, "LOCAL_DEFAULT_PATH", "MS_OM_PATH", "MS_COMPILER_CACHE_PATH")
-        variables |= dict.fromkeys(writes_to, str(self.folder))
+        variables |= dict.fromkeys((*writes_to, "LOG_MF_PATH", "ASCEND_PROCESS_LOG_PATH"), str(self.folder))
         arguments = [str(self.report_path), cluster_of(rehearsal.job.config).device, str(rehearsal.steps), *script]
         self.started = time.monotonic()
         with self.log.open("w") as log:
@@ -151,6 +157,9 @@ class _Child:
             strategy_file=next(map(str, self.folder.glob("strategy/*.ckpt")), None),
         )
         phase = report.get("phase", "starting")
+        if refused := refused_paths(self.folder):
+            text = f"it tried to change {refused[0]}, which belongs to the real job; write under `ctx.output_dir`"
+            return replace(result, error=text, source=cause.source_line("", report.get("frames", ())))
         if error := report.get("error"):
             text = cause.summarise(error, log)
             source = cause.source_line(error, report["frames"])
@@ -159,7 +168,7 @@ class _Child:
             return self._with_memory(result, log) if self.rehearsal.memory else replace(result, passed=True)
         if status is None:
             return replace(result, error=f"the time limit of {self.rehearsal.time_limit:g} s ended while {phase}")
-        lines = [f"the process crashed while {phase}: it {describe_status(status)}", *last_words(self.log, most=12)]
+        lines = [f"the process crashed while {phase}: it {describe_status(status)}", *last_words(log, most=12)]
         return replace(result, error="\n".join(lines), crashed=True)
 
     def _with_memory(self, result: Result, log: list[str]) -> Result:

@@ -12,7 +12,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -92,7 +92,12 @@ def _built() -> Path:
         here = f"{platform.system()} {platform.machine()}"
         raise SetupError(f"this MindSpore ({here}) has no Ascend plugin; rehearse on Linux, or in a container")
     identity = repr([(str(plugin), plugin.stat().st_size) for plugin in plugins]) + Path(__file__).read_text()
-    root = cache_folder() / f"cann-standin-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    return cached_build("cann-standin", identity, lambda root: _build(root, libraries, plugins))
+
+
+def cached_build(name: str, identity: str, build: Callable[[Path], None]) -> Path:
+    """A folder in the cache that `build` has filled, once, however many processes ask for it."""
+    root = cache_folder() / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     if root.exists():
         return root
     try:
@@ -101,17 +106,29 @@ def _built() -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not root.exists():
                 with replacing(root) as draft:
-                    _build(draft, libraries, plugins)
+                    build(draft)
     except OSError as error:
         raise SetupError(f"cannot write {root.parent}: {error.strerror}; set XDG_CACHE_HOME") from error
     return root
 
 
-def _build(root: Path, libraries: Path, plugins: list[Path]) -> None:
+def compile_library(path: Path, source: str, *flags: str) -> None:
     compiler = os.environ.get("CC") or "cc"
-    for program, package in ((compiler, "gcc"), ("ldd", "libc-bin")):
-        if not shutil.which(program):
-            raise SetupError(f"building the CANN stand-in needs `{program}`; install {package}")
+    _require(compiler, "gcc")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    command = [compiler, "-shared", "-fPIC", "-w", "-o", str(path), "-xc", "-", *flags]
+    result = subprocess.run(command, input=source, text=True, capture_output=True)
+    if result.returncode:
+        raise SetupError(f"{compiler} could not build {path.name}:\n{result.stderr[-2000:]}")
+
+
+def _require(program: str, package: str) -> None:
+    if not shutil.which(program):
+        raise SetupError(f"a rehearsal needs `{program}`; install {package}")
+
+
+def _build(root: Path, libraries: Path, plugins: list[Path]) -> None:
+    _require("ldd", "libc-bin")
     missing_libraries, symbols = _unresolved(libraries, plugins)
     home = root / _HOME
     home.parent.mkdir(parents=True)
@@ -122,15 +139,10 @@ def _build(root: Path, libraries: Path, plugins: list[Path]) -> None:
     (root / "python/hccl/__init__.py").touch()
     (root / "python/hccl/sys_version.py").write_text("__sys_version__ = '0.0'\n")
 
-    def link(name: str, source: str, *flags: str) -> None:
-        command = [compiler, "-shared", "-fPIC", "-w", "-o", str(lib64 / name), "-xc", "-", *flags]
-        result = subprocess.run(command, input=source, text=True, capture_output=True)
-        if result.returncode:
-            raise SetupError(f"{compiler} could not build the CANN stand-in:\n{result.stderr[-2000:]}")
-
-    link("libinert.so", _PRELUDE + "\n".join(map(_definition, sorted(symbols), range(len(symbols)))))
+    definitions = map(_definition, sorted(symbols), range(len(symbols)))
+    compile_library(lib64 / "libinert.so", _PRELUDE + "\n".join(definitions))
     for name in missing_libraries:
-        link(name, "", f"-Wl,-soname,{name},-rpath,$ORIGIN,--no-as-needed", f"-L{lib64}", "-linert")
+        compile_library(lib64 / name, "", f"-Wl,-soname,{name},-rpath,$ORIGIN,--no-as-needed", f"-L{lib64}", "-linert")
 
 
 def _unresolved(libraries: Path, plugins: list[Path]) -> tuple[set[str], set[str]]:

@@ -5,6 +5,7 @@ constructors would set MindSpore up a second time. Those are therefore filled in
 """
 
 import os
+import re
 import sys
 from collections.abc import Mapping, MutableMapping
 from importlib import import_module
@@ -67,6 +68,7 @@ def _respell(source: Any, config: Config, overrides: Mapping[str, Any]) -> None:
     trainer_reads = [key for key in OPTIONS if not key.startswith("context.") and key != "parallel.parallel_mode"]
     for key in (*(key for key in trainer_reads if isinstance(lookup(source, key), str | int)), *overrides):
         if lookup(source, key) != thaw(config[key]):
+            key = re.split(r"\.\d+(?:\.|$)", key)[0]  # MindFormers cannot reach into a list, so it gets all of it
             source.merge_from_dict({key: thaw(config[key])})
 
 

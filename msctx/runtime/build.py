@@ -2,11 +2,13 @@
 
 import os
 import pkgutil
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from msctx.config import Config, Source, load_config, read_config
+from msctx.config.paths import redirections
 from msctx.diagnostics import MsctxError, SetupError, raise_errors, spell
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Process, detect_process
 from msctx.host.versions import mindspore_release
@@ -22,6 +24,10 @@ if TYPE_CHECKING:
     from msctx.runtime.context import Context
 
 _built: "Context | None" = None  # MindSpore can be set up only once in a process
+_lock = threading.RLock()
+
+# Each is shown the config that a rehearsed script has brought, before it is redirected.
+BEFORE_BUILDING: list[Callable[[Mapping[Any, Any]], None]] = []
 
 
 def build_context(cfg: Source | None = None, *, overrides: Mapping[str, Any] | None = None) -> "Context":
@@ -32,15 +38,17 @@ def build_context(cfg: Source | None = None, *, overrides: Mapping[str, Any] | N
     errors and comes before any side effect; a SetupError means that this process or host is at fault.
     """
     global _built
-    overrides = {**(overrides or {}), **_rehearsal_overrides()}
-    config = read_config(_launched_config() if cfg is None else cfg, overrides)
-    process = detect_process(os.environ)
-    if _built is None:
-        _built = _apply(_checked_plan(config, process))
-    else:
-        _refuse_another_config(_built, config)
-    bridge.hand_over(_built, cfg, overrides)
-    return _built
+    source = _launched_config() if cfg is None else cfg
+    with _lock:
+        config = read_config(source, overrides)
+        rehearsal = _rehearsal_overrides(config)
+        config = read_config(config, rehearsal)
+        if _built is None:
+            _built = _apply(_checked_plan(config, detect_process(os.environ)))
+        else:
+            _refuse_another_config(_built, config)
+        bridge.hand_over(_built, cfg, {**(overrides or {}), **rehearsal})
+        return _built
 
 
 def init_context(
@@ -60,16 +68,18 @@ def _launched_config() -> str:
     raise SetupError("build_context() has no config: pass one, or start with `msctx launch FILE -- SCRIPT`")
 
 
-def _rehearsal_overrides() -> dict[str, Any]:
+def _rehearsal_overrides(config: Config) -> dict[str, Any]:
     """Whichever config a rehearsed script brings, it writes to the rehearsal's folder and obeys its flags."""
     if not (folder := os.environ.get(REHEARSAL_VARIABLE)):
         return {}
-    overrides = {"output_dir": folder, "context.device_target": "Ascend"}
+    for notify in BEFORE_BUILDING:
+        notify(config.tree)
+    overrides = {**redirections(config.tree, folder), "context.device_target": "Ascend"}
     overrides |= {f"context.{key}": f"{folder}/debug" for key in ("save_graphs_path", "save_dump_path")}
     # With room to spare, a job that is too large still shows by how much.
     overrides |= {"context.max_device_memory": "1000GB"} if os.environ["MS_SIMULATION_LEVEL"] != "0" else {}
-    ignored = read_config(_launched_config()).ignored
-    return {**overrides, "msctx.ignore": [*ignored, "memory-limit", "will-not-fit"]}
+    ignored = (*config.ignored, *read_config(_launched_config()).ignored, "memory-limit", "will-not-fit")
+    return {**overrides, "msctx.ignore": sorted(set(ignored))}
 
 
 def _checked_plan(config: Config, process: Process) -> Plan:

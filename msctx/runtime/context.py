@@ -15,6 +15,7 @@ from msctx.host.process import Launcher
 from msctx.layout.mesh import Mesh
 from msctx.plan import Plan
 from msctx.runtime.affinity import Binding
+from msctx.runtime.barrier import Barrier
 from msctx.runtime.collectives import sum_over_ranks
 from msctx.runtime.log import logger
 from msctx.sharding import Axis, Policy, PolicyError, checkpoint, engines
@@ -39,6 +40,8 @@ class Context:
         self.output_dir: str = plan.output_dir
         self.shard_summary = ""  # of the last call of `shard`
         self._groups: set[str] = set()
+        on_cpu = plan.context["device_target"] == "CPU"
+        self._barrier = Barrier(self.rank_id, self.device_num, on_cpu=on_cpu) if self._has_peers else None
 
     def __repr__(self) -> str:
         return f"<msctx.Context: rank {self.rank_id} of {self.device_num}, {self.mesh}>"
@@ -59,8 +62,8 @@ class Context:
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
-        if self._has_peers:
-            sum_over_ranks([0])
+        if self._barrier:
+            self._barrier.wait()
 
     @contextmanager
     def main_process_first(self) -> Iterator[None]:
@@ -88,12 +91,14 @@ class Context:
         treatments = assign(net, policy, mesh, "eager" if self._is_eager else "graph")
         shapes = split_shapes(treatments, mesh)
         if self._is_eager:
-            if self._has_peers:
-                engines.start_alike(net)
+            self._start_alike(net)
             engines.shard_eagerly(treatments, mesh, self._axis)
             self._arrange_gradients(net, splits)
         else:
             engines.shard_for_compiler(net, treatments, policy, mesh)
+            if not job.compiler_shards:
+                self._start_alike(net)
+                self._arrange_gradients(net, splits)
         self.shard_summary = summary(treatments, shapes)
         if self.is_main_process:
             logger.info("sharded %s over %s\n%s", type(net).__name__, mesh, self.shard_summary)
@@ -116,6 +121,7 @@ class Context:
                 checkpoint.write_checkpoint(tensors, path)
                 written = True
         finally:
+            self.barrier()  # a large file takes longer than a collective waits
             failures = sum_over_ranks([not written])[0] if self._has_peers else 0
         if failures:
             raise SetupError(f"rank 0 could not write {path}; its log has the cause")
@@ -140,14 +146,16 @@ class Context:
     def _axis(self, name: str) -> Axis:
         return Axis(self.mesh.degree(name), self.coordinates[name], self.group(name))
 
+    def _start_alike(self, net: object) -> None:
+        if self._has_peers:
+            engines.start_alike(net)
+
     def _arrange_gradients(self, net: object, splits: bool) -> None:
         """MindSpore's own reduction goes over all ranks, and its compiler would split the slices again."""
-        mode = self.plan.job.parallel_mode
-        if mode is ParallelMode.DATA_PARALLEL and not splits:
-            return
         if self.mesh.dp > 1:
             engines.average_gradients(net, self._axis("dp"))
-        if mode is not ParallelMode.STAND_ALONE:
+        mode = self.plan.job.parallel_mode
+        if self.plan.job.compiler_shards or (splits and mode is not ParallelMode.STAND_ALONE):
             # With `full_batch`, MindSpore would also divide PyNative gradients by the number of ranks.
             set_auto_parallel_context(parallel_mode=ParallelMode.STAND_ALONE.value, full_batch=False)
             logger.warning(

@@ -45,8 +45,16 @@ def start_alike(net: Cell) -> None:
 
 
 def average_gradients(net: Cell, axis: Axis) -> None:
+    """Once for each parameter, whether by `ms.grad` or in a training cell, and in graphs too."""
+    reduce, size = ops.AllReduce(group=axis.group), axis.size
+
+    def average(gradient: Any) -> Any:
+        return ops.cast(reduce(ops.cast(gradient, ms.float32).contiguous()) / size, gradient.dtype)
+
     for parameter in net.trainable_params():
-        parameter.register_hook(lambda gradient: axis.sum(gradient) / axis.size)
+        if not parameter.param_info.is_in_pynative_shard:
+            parameter.param_info.is_in_pynative_shard = True  # MindSpore's own reducer then passes it over
+            parameter.register_hook(average)
 
 
 def shard_for_compiler(net: Cell, treatments: Mapping[str, Treatment], policy: Policy, mesh: Mesh) -> None:

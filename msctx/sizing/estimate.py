@@ -11,7 +11,7 @@ from msctx.sizing.memory import MIB, Memory, MemoryModel
 from msctx.sizing.shape import NotUnderstood, Shape, shape_of
 from msctx.sizing.speed import StepTime, TimeModel
 
-_MEAN_ERROR = 0.05
+_WORST_ERROR = 0.09  # of the estimate against the dry run, rounded up
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def estimate(job: Job) -> Estimate:
     model, cluster = MemoryModel(shape, layout), cluster_of(config)
     memories = [model.memory(stage) for stage in stages]
     if shape.mcore:
-        least = max(max(each.static + each.passes, each.peak) for each in memories) / (1 + _MEAN_ERROR)
+        least = max(max(each.static + each.passes, each.peak) for each in memories) / (1 + _WORST_ERROR)
     else:
         frugal = MemoryModel(replace(shape, frugal=True, compressed_mask=True), layout)
         least = max(each.static + each.passes for each in map(frugal.memory, stages))

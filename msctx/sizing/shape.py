@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from msctx.diagnostics import MsctxError
+from msctx.diagnostics import MsctxError, spell
 from msctx.layout.job import Job
 from msctx.layout.model import Model
 
@@ -170,7 +170,7 @@ def _refuse_the_unknown(job: Job) -> None:
     obstacles = {
         "the config describes no graph-mode model of MindFormers": not job.is_mindformers,
         f"run_mode is {config['run_mode']}, and only training is modelled": not job.trains,
-        f"the model is {model.family or 'unnamed'}, and only {', '.join(families)} are modelled here": (
+        f"the model is {spell(model.family or 'unnamed')}, and only {', '.join(families)} are modelled here": (
             model.family not in families
         ),
         "parameter-efficient tuning is not modelled": model.value("pet_config"),

@@ -1,13 +1,18 @@
 """The interfaces that other programs rely on: JSON fields and exit statuses."""
 
 import json
+import os
+import re
+import sys
 
 import pytest
 from click.testing import CliRunner
 
+from msctx import load_config
 from msctx.cli import main
+from msctx.layout.job import Job
 from tests.host.hosts import A2, fake_npu_smi, npu_smi_table, write_host
-from tests.support import ROOT, needs_mindformers, small_job, write_yaml
+from tests.support import ROOT, needs_mindformers, run, small_job, write_yaml
 
 EIGHT = ROOT / "configs/ascend_8.yaml"
 
@@ -123,6 +128,49 @@ def test_search_scales_a_detected_host_and_writes_what_check_accepts(tmp_path):
     assert best["peak_mib"] < 30 * 1024
     assert as_json("estimate", tmp_path / "out.yaml", "--world-size", 16)["step_seconds"] == best["step_seconds"]
     invoke("check", tmp_path / "out.yaml", "--world-size", 16)
+
+
+@pytest.mark.parametrize("held", ["--fix pp=1", "--fix dp=4", "--fix mp=4", "--set parallel_config.pipeline_stage=1"])
+def test_a_held_dimension_changes_neither_the_global_batch_nor_the_world(tmp_path, held):
+    result = as_json("search", EIGHT, *held.split(), "--set", "callbacks.0.eps=1e-5", "--write", tmp_path / "out.yaml")
+    job = Job(load_config(tmp_path / "out.yaml"))
+    assert (job.global_batch, job.world_size) == (32, 8)
+    assert job.config["callbacks"] == ({"type": "MFLossMonitor", "eps": 1e-5},)
+    assert {"key": "callbacks.0.eps", "old": None, "new": 1e-5} in result["changed"]
+
+
+@pytest.mark.parametrize("command", ["check", "check --format github", "show", "estimate", "search", "explain"])
+@pytest.mark.parametrize("key", ["model.model_config.model_type", "context.graph_kernel_flags", "optimizer.type", "x"])
+def test_users_text_stays_text_in_every_command(tmp_path, command, key):
+    text = "a\x1b[31m\x9b\n::error::forged"
+    path = write_yaml(tmp_path / f"{text}.yaml", small_job("dense", {key: text}))
+    output = CliRunner().invoke(main, [*command.split(), str(path)], color=True, catch_exceptions=False).output
+    assert not re.search(r"a\x1b|\x9b|^\s*::error::forged", output, re.MULTILINE)
+
+
+def test_a_snapshot_never_replaces_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "working folder" in invoke("topo", "--save", ".", status=1).stderr
+    assert os.path.samefile(".", tmp_path)
+
+
+def test_a_folder_that_cannot_be_listed_is_named(tmp_path):
+    (tmp_path / "closed").mkdir(0)
+    command = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    result = run(*command, sys.executable, "-m", "msctx", "check", tmp_path)
+    assert (result.returncode, "closed: Permission denied" in result.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("field", ['"server_count": Infinity', '"device_id": "-1"', '"rank_id": 0.5'])
+def test_a_rank_tables_numbers_are_whole(tmp_path, field):
+    name = field.split('"')[1]
+    device = '{"device_id": "0", "rank_id": "0", ' + field + "}"
+    (tmp_path / "table.json").write_text(
+        '{"server_list": [{"server_id": "a", "device": [' + device + "]}], " + field + "}"
+    )
+    assert (
+        f"`{name}` is" in invoke("launch", EIGHT, "--rank-table", tmp_path / "table.json", "--", "x", status=1).stderr
+    )
 
 
 def test_a_search_that_finds_nothing_writes_nothing(tmp_path):

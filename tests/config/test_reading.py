@@ -2,6 +2,8 @@ import json
 import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from msctx import ConfigError, Mode, ParallelMode, load_config
 from msctx.config.document import MAX_BYTES
@@ -125,6 +127,12 @@ def test_json_keeps_its_numbers_and_may_use_tabs(tmp_path):
     text = json.dumps({"lr": 1e-5, "context": {"mode": 1}}, indent="\t")
     config = load(tmp_path, text, "job.json")
     assert (config["lr"], config.origin("context.mode").line) == (1e-5, 4)
+
+
+@given(st.dictionaries(st.text(min_size=1), st.text() | st.floats(allow_nan=False), min_size=1), st.booleans())
+def test_any_json_is_read_as_json(tmp_path_factory, values, escaped):
+    text = json.dumps({"mine": values | {"emoji": "\U0001f600\x85"}}, ensure_ascii=escaped)
+    assert load(tmp_path_factory.getbasetemp(), text, "any.json").to_dict() == json.loads(text)
 
 
 def test_defaults_differ_between_a_file_and_a_dict(tmp_path):

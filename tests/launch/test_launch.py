@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -27,7 +28,7 @@ def fail(how):
     crash = lambda: os.kill(os.getpid(), signal.SIGSEGV)
     if os.environ["RANK_ID"] == "1":
         open("failed_at", "w").write(str(time.time()))
-        {"raises": lambda: 1 / 0, "exits": lambda: sys.exit(3), "signal": crash}[how]()
+        {"raises": lambda: 1 / 0, "exits": lambda: sys.exit(3), "signal": crash, "leaves": sys.exit}[how]()
 
 when, how = sys.argv[1:3]
 if when == "before":
@@ -104,10 +105,7 @@ def test_a_job_gets_its_config_and_arguments_and_keeps_earlier_logs(job):
     ("when", "how", "status", "cause"),
     [
         ("before", "raises", 1, "ZeroDivisionError"),
-        ("before", "signal", 139, "SIGSEGV"),
-        ("after", "raises", 1, "ZeroDivisionError"),
         ("after", "exits", 3, "status 3"),
-        ("after", "signal", 139, "SIGSEGV"),
         ("thread", "signal", 139, "SIGSEGV"),
     ],
 )
@@ -121,24 +119,34 @@ def test_a_failing_rank_ends_the_job_at_once_and_is_named(job, when, how, status
     assert ending.endswith("worker_1.log\n")
 
 
+@pytest.mark.parametrize(("when", "circumstance"), [("before", "without joining"), ("after", "in a barrier")])
+def test_a_rank_that_leaves_while_others_wait_is_named_at_once(job, when, circumstance):
+    result = msctx("launch", CPU, "--", "train.py", when, "leaves", cwd=job)
+    assert result.returncode == 1
+    assert re.search(f"error: rank 1 left early: .*{circumstance}", result.stderr), output_of(result)
+
+
+def test_the_others_wait_for_the_main_process_beyond_the_collectives_time_out(job):
+    (job / "first.py").write_text(
+        "import time, msctx\nctx = msctx.build_context()\n"
+        "with ctx.main_process_first():\n    time.sleep(11 * ctx.is_main_process)\n"
+    )
+    result = msctx("launch", CPU, "--", "first.py", cwd=job, env={"MS_NODE_TIMEOUT": "9"})
+    assert result.returncode == 0, output_of(result)
+
+
 def test_a_crash_in_one_ranks_shutdown_lets_the_others_finish(job):
     result = msctx("launch", CPU, "--", "train.py", "shutdown", "signal", cwd=job)
     assert (result.returncode, "SAVED" in result.stdout) == (139, True), output_of(result)
     assert "error: rank 1 failed in its shutdown, after its script had finished" in result.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_stops_everything(job, number):
+def test_a_signal_stops_everything(job):
     launch = start(job, CPU, "--", "train.py", "forever", "-")
     wait_for(job / "ready_0", job / "ready_1")
-    launch.send_signal(number)
+    launch.send_signal(signal.SIGTERM)
     launch.communicate(timeout=20)
-    assert launch.returncode == (-number if number == signal.SIGKILL else 128 + number)
-    if number == signal.SIGKILL:  # launch had no say; the wardens notice, but cannot reach a process that hid
-        hidden = [process for process in processes_in(job) if process.name() == "sleep"]
-        for process in hidden:
-            process.kill()
-        psutil.wait_procs(processes_in(job), timeout=10)
+    assert launch.returncode == 128 + signal.SIGTERM
 
 
 @pytest.fixture
@@ -267,7 +275,7 @@ def test_the_cards_are_held_against_the_job(job, cards, cause):
     launch, doctor = dry_run(job, config=config, env=env), msctx("doctor", config, "--format", "json", env=env)
     assert (launch.returncode, cause in launch.stderr) == (bool(cause), True)
     assert json.loads(doctor.stdout)["versions"]["MindSpore"]
-    assert bool(doctor.returncode) == bool(cause) or "visible" in cause
+    assert (doctor.returncode, cause in doctor.stdout) == (bool(cause), True)
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def test_a_missing_compiler_is_named(job):
     )
     assert (result.returncode, result.stderr.splitlines()[-1]) == (
         1,
-        "error: building the CANN stand-in needs `absent-cc`; install gcc",
+        "error: a rehearsal needs `absent-cc`; install gcc",
     )
 
 

@@ -10,6 +10,7 @@ import pytest
 from tests.support import ROOT, output_of, python, reports, run, write_yaml
 
 SCRIPT = Path(__file__).with_name("cluster_rank.py")
+CPUS = max(os.sched_getaffinity(0)), min(os.sched_getaffinity(0))
 
 
 def msrun(folder, *flags, **env):
@@ -19,14 +20,18 @@ def msrun(folder, *flags, **env):
     scripts = sysconfig.get_path("scripts")
     env |= {"PATH": f"{scripts}:{os.environ['PATH']}", "MS_RETRY_INTERVAL_LOWER": "0", "MS_RETRY_INTERVAL_UPPER": "1"}
     flags += ("--worker_num=2", "--local_worker_num=2", "--join=True", f"--master_port={port}", "--cluster_time_out=90")
-    result = run(f"{scripts}/msrun", *flags, SCRIPT, env=env | {"JOB": str(ROOT / "configs/cpu.yaml")}, cwd=folder)
+    # Chosen CPUs differ between the ranks even where the machine has one core with two threads.
+    chosen = {f"device{rank}": [str(cpu)] for rank, cpu in enumerate(CPUS)}
+    job = {"base_config": str(ROOT / "configs/cpu.yaml"), "context": {"affinity_cpu_list": chosen}}
+    env["JOB"] = str(write_yaml(folder / "job.yaml", job))
+    result = run(f"{scripts}/msrun", *flags, SCRIPT, env=env, cwd=folder)
     assert result.returncode == 0, output_of(result)
     return reports(folder)
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return msrun(tmp_path_factory.mktemp("cluster"), CPU_AFFINITY="1")
+    return msrun(tmp_path_factory.mktemp("cluster"))
 
 
 def test_the_context_knows_its_place(ranks):
@@ -56,8 +61,7 @@ def test_data_parallel_training_matches_one_process(ranks, tmp_path):
 
 
 def test_every_thread_stays_on_its_ranks_cpus(ranks):
-    first, second = (set(each["binding"]["cpus"]) for each in ranks)
-    assert not first & second or len(os.sched_getaffinity(0)) < 4
+    assert [each["binding"]["cpus"] for each in ranks] == [[cpu] for cpu in CPUS]
     for each in ranks:
         assert each["binding"]["cpu_error"] is None
         assert len(each["masks"]) > 3

@@ -50,6 +50,15 @@ def test_one_process_through_its_life(tmp_path):
     passes(code, tmp_path)
 
 
+def test_threads_that_build_at_once_get_one_context(tmp_path):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor() as pool:
+            assert len(set(pool.map(msctx.build_context, [CPU] * 4))) == 1
+    """
+    passes(code, tmp_path)
+
+
 def test_a_runtime_that_has_started_is_refused(tmp_path):
     code = """
         import mindspore as ms

@@ -2,10 +2,10 @@ import pytest
 import yaml
 
 import msctx
+from msctx.config.writing import write_config
 from msctx.layout.job import Job
 from msctx.rules import keys
 from msctx.search.ranking import rank, smallest_cluster
-from msctx.search.rewrite import with_value, write_config
 from msctx.search.space import Space
 from tests.support import MODEL, REFERENCES, ROOT, SHARED, needs_shared
 
@@ -50,34 +50,6 @@ def test_when_nothing_fits_the_nearest_miss_and_the_smallest_cluster_are_named()
     assert (ranking.candidates, ranking.nearest_miss.estimate.needed_mib > 2048) == ([], True)
     size = smallest_cluster(searched, 2).job.world_size
     assert [smaller for smaller in range(1, size + 1) if rank(searched, smaller, 1).candidates] == [size]
-
-
-@pytest.mark.parametrize(
-    ("before", "key", "value", "after"),
-    [
-        ("a: &n 1  # one\nb: *n\n", "a", 2, "a: &n 2  # one\nb: *n\n"),
-        ("a: &n 1\nb: *n  # 同\n", "b", 2, "a: &n 1\nb: 2  # 同\n"),
-        ("a:  # list\n  - 1\n  - 2\n\n# next\nb: 1\n", "a", [3], "a: [3]  # list\n\n# next\nb: 1\n"),
-        (
-            "a:\n  b: 1  # one\n\n# next\nc: 1\n",
-            "a.d.e",
-            True,
-            "a:\n  b: 1  # one\n  d:\n    e: true\n\n# next\nc: 1\n",
-        ),
-        ("a: {b: 1}\n", "a.c", 2, "a: {c: 2, b: 1}\n"),
-        ("a:\nb: 1\n", "a.c", 2, "a: {c: 2}\nb: 1\n"),
-        ("x: &x {b: 1}\na: *x\n", "a.c", 2, "x: &x {b: 1}\na: {b: 1, c: 2}\n"),
-        (
-            "x: &x {b: {c: 1}}\na:\n  <<: *x\n  z: 0\n",
-            "a.b.d",
-            2,
-            "x: &x {b: {c: 1}}\na:\n  <<: *x\n  z: 0\n  b:\n    c: 1\n    d: 2\n",
-        ),
-        ("a:\n  b: 1  # gone\n  c: 2\n", "a.b", None, "a:\n  c: 2\n"),
-    ],
-)
-def test_an_edit_leaves_the_rest_of_the_text_alone(before, key, value, after):
-    assert with_value(before, key, value) == after
 
 
 def test_an_alias_between_two_degrees_is_untied(tmp_path):

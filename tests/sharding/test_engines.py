@@ -95,3 +95,31 @@ def test_recomputation_lowers_the_peak(tmp_path):
         compiled(tmp_path, "transformer", size | more, "--memory")[2] for more in ({}, {"recompute": "Block"})
     )
     assert recomputed < 0.8 * kept
+
+
+@pytest.mark.parametrize(
+    ("mode", "parallel_mode", "mean"),
+    [
+        ("PYNATIVE_MODE", "DATA_PARALLEL", True),
+        ("GRAPH_MODE", "DATA_PARALLEL", False),
+        ("PYNATIVE_MODE", "HYBRID_PARALLEL", False),
+        *(
+            pytest.param(mode, parallel_mode, False, marks=pytest.mark.slow)
+            for mode, parallel_mode in [
+                ("PYNATIVE_MODE", "DATA_PARALLEL"),
+                ("PYNATIVE_MODE", "STAND_ALONE"),
+                ("PYNATIVE_MODE", "SEMI_AUTO_PARALLEL"),
+                ("PYNATIVE_MODE", "AUTO_PARALLEL"),
+                ("GRAPH_MODE", "STAND_ALONE"),
+                ("GRAPH_MODE", "HYBRID_PARALLEL"),
+            ]
+        ),
+    ],
+)
+def test_gradients_are_averaged_once_in_every_mode(tmp_path, mode, parallel_mode, mean):
+    settings = (f"context.mode={mode}", f"parallel.parallel_mode={parallel_mode}", f"parallel.gradients_mean={mean}")
+    flags = [word for setting in settings for word in ("--set", setting)]
+    result = msctx("launch", ROOT / "configs/cpu.yaml", *flags, "--", HERE / "gradient_rank.py", cwd=tmp_path)
+    assert [(rank["grad"], rank["cell"]) for rank in reports(tmp_path)] == [(1.5, 1.5)] * 2, output_of(result)
+    if parallel_mode == "DATA_PARALLEL":  # MindSpore goes on reducing the networks that `shard` was not given
+        assert reports(tmp_path)[0]["not_sharded"] == (1.5 if mean else 3)

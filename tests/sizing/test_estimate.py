@@ -7,16 +7,15 @@ import msctx
 from msctx.layout.job import Job
 from msctx.sizing.estimate import estimate
 from msctx.sizing.shape import NotUnderstood, shape_of
-from tests.sizing.references import error_of, estimated_peak, measured_peaks, published_runs
+from tests.sizing.references import error_of, estimated_peak, measured_peaks
 from tests.support import MODEL, REFERENCES, ROOT, SHARED, needs_shared, small_job
 
 
-@pytest.mark.parametrize("set_aside", [False, True])
-def test_peaks_are_within_5_percent_on_average_and_10_at_worst(set_aside):
-    errors = {row["name"]: abs(error_of(row)) for row in measured_peaks() if row["set_aside"] == set_aside}
-    assert len(errors) > 15
-    assert mean(errors.values()) < 0.05
-    assert {name: error for name, error in errors.items() if error > 0.10} == {}
+@pytest.mark.parametrize(("set_aside", "mean_percent", "worst_percent"), [(False, 1.0, 8.2), (True, 0.8, 2.7)])
+def test_peaks_are_as_close_as_the_manual_says(set_aside, mean_percent, worst_percent):
+    errors = [100 * abs(error_of(row)) for row in measured_peaks() if row["set_aside"] == set_aside]
+    assert round(mean(errors), 1) <= mean_percent
+    assert round(max(errors), 1) <= worst_percent
 
 
 @needs_shared
@@ -41,14 +40,16 @@ def test_parameter_counts_are_exact(base, changes, count):
     assert shape_of(Job(config)).parameters == count
 
 
-@needs_shared
-def test_no_published_run_is_called_too_large():
-    verdicts = []
-    for row, job in published_runs():
-        if job.model.family == "llama":
-            verdicts.append((row["yaml"], estimate(job).verdict))
-    assert len(verdicts) > 25
-    assert [name for name, verdict in verdicts if verdict == "too large"] == []
+@pytest.mark.parametrize("row", measured_peaks(), ids=lambda row: row["name"])
+def test_the_lowest_estimate_is_below_the_dry_run_yet_not_far(row):
+    """The margin for legacy models was drawn from published runs, so it is judged on these peaks instead."""
+    job = Job(msctx.load_config(REFERENCES / f"{row['base']}.yaml", row["set"]))
+    result = estimate(job)
+    own = result.memories[job.mesh.index("pp", row["rank"])]
+    on_a_device = row["peak_mib"] + own.moments / 2**20
+    assert result.least_mib > 0.4 * row["peak_mib"]
+    if own.needed == max(memory.needed for memory in result.memories):
+        assert result.least_mib < on_a_device
 
 
 def test_a_device_needs_adams_moments_which_the_dry_run_leaves_out():

@@ -1,0 +1,199 @@
+"""Saving a config with some values changed, and nothing else."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from msctx.config import text as yaml_text
+from msctx.config.config import Config
+from msctx.config.document import read_document, read_text
+from msctx.config.loading import read_config
+from msctx.config.options import OPTIONS
+from msctx.config.paths import model_folder, moved_paths, read_paths
+from msctx.config.sources import from_file
+from msctx.config.tree import Tree, lookup, nested, thaw
+from msctx.diagnostics import ConfigError, SetupError, spell
+from msctx.files import replacing
+
+KeyPath = tuple[Any, ...]
+
+_BARE_EXPONENT = re.compile(r'"(?:[^"\\]|\\.)*"|(?<![\d.])(\d+)(?=e[-+]\d)')
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        old, new = ("unset" if value is None else spell(value) for value in (self.old, self.new))
+        return f"{self.key}: {old} -> {new}"
+
+
+def write_config(source: Path, target: Path, settings: Mapping[str, Any]) -> list[Change]:
+    """Save `source` with `settings` as `target`. The result is read back, and kept only if it is right."""
+    current = read_config(source)
+    _refuse_an_input(target, current)
+    if _real_folders(target) != {os.path.realpath(source.parent)}:
+        settings = {**moved_paths(current), **settings}
+    wanted = read_config(current, settings)
+    values = {key: thaw(lookup(wanted.tree, key)) for key in settings if spell(wanted[key]) != spell(current[key])}
+    try:
+        text = edited_text(source, values | _moved_bases(source, target), held=settings, as_json=_is_json(target))
+        with replacing(target) as draft:
+            draft.write_bytes(text.encode())
+            written = read_config(draft)
+            _refuse_a_difference(wanted, written, values, settings)
+    except (ConfigError, yaml.YAMLError) as error:
+        raise SetupError(f"cannot make these changes in {source}; make them by hand: {error}") from error
+    changed = _differences(current.to_dict(), written.to_dict(), into_lists=False)
+    return [Change(_dotted(path), old, new) for path, old, new in changed]
+
+
+def snapshot(config: Config) -> str:
+    """The whole config as one YAML text, which means the same in any folder."""
+    return config.with_values(moved_paths(config)).to_yaml()
+
+
+def edited_text(source: Path, values: Mapping[str, Any], *, held: Mapping[str, Any], as_json: bool) -> str:
+    """The file's text with these values, where None deletes. The keys in `held` never follow an anchor."""
+    own, whole = read_document(source).tree, from_file(source).tree
+    values = _with_inherited_lists(values, own, whole)
+    if as_json or _is_json(source):
+        tree = nested(values, onto=own)
+        return _json_text(tree) if as_json else yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    text = read_text(source)
+    ending = next((ending for ending in ("\r\n", "\r") if ending in text), "\n")
+    text = re.sub("\r\n?", "\n", text).removesuffix("\n") + "\n"
+    for key, value in values.items():
+        tree = yaml_text.load(text)
+        if spell(lookup(tree, key)) != spell(value):
+            text = yaml_text.with_value(text, path_of(tree, key), value)
+    text = _untied(text, nested(values, onto=own), values, held)
+    return _hiding_bases(text, source, values).replace("\n", ending)
+
+
+def path_of(tree: Any, key: str) -> KeyPath:
+    path = []
+    for name in key.split("."):
+        path.append(int(name) if isinstance(tree, list) else name)
+        tree = lookup(tree, name)
+    return tuple(path)
+
+
+def _with_inherited_lists(values: Mapping[str, Any], own: Tree, whole: Tree) -> dict[str, Any]:
+    """A list replaces a base's list whole, so to change one item of an inherited list the file must hold them all."""
+    result: dict[str, Any] = {}
+    for key, value in values.items():
+        sections = (key[:end] for end, char in enumerate(key) if char == ".")
+        inherited = (name for name in sections if isinstance(lookup(whole, name), list) and lookup(own, name) is None)
+        if name := next(inherited, None):
+            result.setdefault(name, lookup(whole, name))
+        result[key] = value
+    return result
+
+
+def _untied(text: str, wanted: Tree, values: Mapping[str, Any], held: Mapping[str, Any]) -> str:
+    """A changed anchor carries its aliases along. Those that stand for another setting get their old value back."""
+    for _ in range(text.count("*")):
+        differences = _differences(wanted, yaml_text.load(text), into_lists=True)
+        stray = next((each for each in differences if not _follows(_dotted(each[0]), values, held)), None)
+        if stray is None:
+            break
+        text = yaml_text.with_value(text, stray[0], stray[1])
+    return text
+
+
+def _follows(key: str, values: Mapping[str, Any], held: Mapping[str, Any]) -> bool:
+    """An alias under the name of a changed key, such as a dataset's `seq_length`, is a copy of that setting."""
+
+    def name(key: str) -> str:
+        return key.rstrip(".0123456789").rpartition(".")[2]
+
+    is_held = key in OPTIONS or any(f"{key}.".startswith(f"{other}.") for other in held)
+    return not is_held and name(key) in map(name, values)
+
+
+def _hiding_bases(text: str, source: Path, values: Mapping[str, Any]) -> str:
+    """A deleted key would let its base's value through, so it becomes null."""
+    bases = from_file(source).inherited
+    for key, value in values.items():
+        if value is None and key.startswith("parallel.") and lookup(bases, key) is not None:
+            raise SetupError(f"`{key}` must go, but a base of {source} sets it; remove it there")
+        path = path_of(bases, key)
+        if value is None and lookup(bases, key) is not None and all(isinstance(name, str) for name in path):
+            text = yaml_text.with_value(text, path, yaml_text.NULL)
+    return text
+
+
+def _differences(old: Any, new: Any, path: KeyPath = (), *, into_lists: bool) -> Iterator[tuple[KeyPath, Any, Any]]:
+    """A list of sections is always looked into."""
+    if isinstance(old or {}, dict) and isinstance(new or {}, dict) and (old or new):
+        old, new = old or {}, new or {}
+        for name in {**old, **new}:
+            yield from _differences(old.get(name), new.get(name), (*path, name), into_lists=into_lists)
+    elif _are_alike_lists(old, new) and (into_lists or all(isinstance(item, dict) for item in old)):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _differences(*pair, (*path, index), into_lists=into_lists)
+    elif spell(old) != spell(new) and {} not in (old, new):
+        yield path, old, new
+
+
+def _are_alike_lists(old: Any, new: Any) -> bool:
+    return isinstance(old, list) and isinstance(new, list) and len(old) == len(new)
+
+
+def _dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def _refuse_a_difference(wanted: Config, written: Config, values: Mapping[str, Any], held: Mapping[str, Any]) -> None:
+    for path, _, _ in _differences(wanted.to_dict(), written.to_dict(), into_lists=True):
+        key = _dotted(path)
+        is_default = key in OPTIONS and spell(wanted[key]) == spell(written[key])
+        if not is_default and not _follows(key, values, held):
+            raise SetupError(f"`{key}` would become {spell(written[key])}, not {spell(wanted[key])}; set it by hand")
+
+
+def _refuse_an_input(target: Path, config: Config) -> None:
+    """The config's own file may be replaced, but nothing that it is built on."""
+    inputs = [*from_file(Path(str(config.path))).bases, *map(Path, read_paths(config.tree).values())]
+    inputs += [Path(path) for path in moved_paths(config).values()]
+    if folder := model_folder(config):
+        inputs.append(folder / "config.json")
+    for path in inputs:
+        if os.path.isfile(path) and os.path.isfile(target) and os.path.samefile(path, target):
+            raise SetupError(f"cannot write {target}: {config.path} is built on it; choose another path")
+
+
+def _moved_bases(source: Path, target: Path) -> dict[str, list[str]]:
+    """Through a symbolic link the file has two folders, so only an absolute path suits both."""
+    names, folders = read_document(source).tree.get("base_config"), _real_folders(target)
+    if not names or folders == {os.path.realpath(source.parent)}:
+        return {}
+    bases = [source.parent / name for name in (names if isinstance(names, list) else [names])]
+    paths = [os.path.join(os.path.realpath(base.parent), base.name) for base in bases]
+    if len(folders) > 1:
+        return {"base_config": paths}
+    return {"base_config": [os.path.relpath(path, os.path.realpath(target.parent)) for path in paths]}
+
+
+def _real_folders(target: Path) -> set[str]:
+    return {os.path.realpath(target.parent), os.path.dirname(os.path.realpath(target))}
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _json_text(tree: Tree) -> str:
+    """`1.0e-05` is a number to JSON and to YAML; `1e-05` only to JSON."""
+    text = json.dumps(tree, indent=2, default=str, ensure_ascii=False)
+    return _BARE_EXPONENT.sub(lambda match: f"{match[1]}.0" if match[1] else match[0], text) + "\n"

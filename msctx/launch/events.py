@@ -1,0 +1,58 @@
+"""What the wardens have reported of a job's processes on this host. The scheduler's rank is None."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from msctx.diagnostics import SetupError
+from msctx.launch.warden import SCRIPT_FINISHED, STARTED
+from msctx.processes import is_running
+
+Rank = int | None
+
+
+class Events:
+    """Reads the wardens' channel, and keeps a copy among the logs."""
+
+    def __init__(self, copy: Path) -> None:
+        try:
+            self.channel = os.path.join(tempfile.mkdtemp(prefix="msctx-"), "events")
+            os.mkfifo(self.channel)
+        except OSError as error:
+            raise SetupError(f"cannot make a pipe in the temporary folder: {error.strerror}; set TMPDIR") from error
+        self._reader = open(os.open(self.channel, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)  # noqa: SIM115
+        self._copy = copy
+        self.wardens: dict[Rank, int] = {}  # their process ids
+        self.statuses: dict[Rank, int] = {}  # of those that have ended or failed, earliest first
+        self.finished: set[Rank] = set()  # their scripts ended well; the shutdown may still fail
+
+    def update(self) -> None:
+        # Look for the dead first: whatever they reported before their end is then in the channel.
+        vanished = [rank for rank, pid in self.wardens.items() if rank not in self.statuses and not is_running(pid)]
+        self._take(self._reader.read() or b"")
+        for rank in vanished:
+            if rank not in self.statuses:
+                event = {"rank": rank, "pid": self.wardens[rank], "status": -9, "time": time.time()}
+                self._take(json.dumps(event).encode() + b"\n")
+
+    def close(self) -> None:
+        self._reader.close()
+        shutil.rmtree(os.path.dirname(self.channel), ignore_errors=True)
+
+    def _take(self, lines: bytes) -> None:
+        if not lines:
+            return
+        with suppress(OSError), self._copy.open("ab") as file:
+            file.write(lines)
+        for event in map(json.loads, lines.splitlines()):
+            rank, status = event["rank"], event["status"]
+            if status == STARTED:
+                self.wardens[rank] = event["pid"]
+            elif status == SCRIPT_FINISHED:
+                self.finished.add(rank)
+            else:
+                self.statuses.setdefault(rank, status)
