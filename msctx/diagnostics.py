@@ -32,6 +32,30 @@ class Origin:
 DEFAULT = Origin("default")
 
 
+class Fix(dict[str, Any]):
+    """Edits to a config: the new value of each dotted key, where None deletes.
+
+    A key in `renames` is deleted here and set under its new name, but keeps its line when a file is edited.
+    A safe fix changes neither the model nor the training.
+    """
+
+    def __init__(self, values: Any = (), *, safe: bool = False, renames: Mapping[str, str] | None = None) -> None:
+        super().__init__(values)
+        self.safe, self.renames = safe, dict(renames or {})
+
+    @classmethod
+    def renaming(cls, old: str, new: str, value: Any, *, safe: bool) -> "Fix":
+        return cls({old: None, new: value}, safe=safe, renames={old: new})
+
+    def followed_by(self, other: "Fix") -> "Fix":
+        return Fix({**self, **other}, safe=self.safe and other.safe, renames=self.renames | other.renames)
+
+    def describe(self, subject: str) -> str:
+        """The key that the message is about needs only its last name."""
+        names = {key: key.rpartition(".")[2] if key == subject else key for key in self}
+        return ", ".join(f"{names[key]}: {spell(value)}" for key, value in self.items())
+
+
 @dataclass(frozen=True)
 class Diagnostic:
     """One finding. `fix` holds the dotted keys and values that clear it, where those are known."""
@@ -43,7 +67,7 @@ class Diagnostic:
     help: str
     origin: Origin = DEFAULT
     label: str = ""
-    fix: Mapping[str, Any] = field(default_factory=dict)
+    fix: Fix = field(default_factory=Fix)
 
     @property
     def line(self) -> int | None:

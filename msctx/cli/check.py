@@ -7,8 +7,8 @@ import click
 
 from msctx import rules
 from msctx.cli import common
-from msctx.config.options import RELEASES
-from msctx.diagnostics import Diagnostic, printable
+from msctx.diagnostics import Diagnostic, Severity, printable
+from msctx.schema.options import RELEASES
 
 _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
@@ -37,9 +37,18 @@ def check(files: tuple[str, ...], format: str, ignore: tuple[str, ...], strict: 
     else:
         for report in reports:
             _echo_report(report, named=len(reports) > 1)
-        found = ", ".join(common.plural(count, severity) for severity, count in counts.items())
-        click.echo(f"{common.plural(len(reports), 'file')} checked: {found or 'no mistakes found'}")
+        click.echo(_summary(reports, counts))
     raise SystemExit(1 if counts["error"] or (strict and counts["warning"]) else 0)
+
+
+def _summary(reports: list[rules.Report], counts: Counter[Severity]) -> str:
+    """It says "no mistakes found" only where every rule has run."""
+    parts = [common.plural(count, severity) for severity, count in counts.items()]
+    if skipped := sum(len(report.not_checked) for report in reports):
+        parts.append(f"{common.plural(skipped, 'rule')} not checked")
+    if unread := sum(any(each.code == "no-known-key" for each in report.diagnostics) for report in reports):
+        parts.append(f"no known key in {common.plural(unread, 'file')}")
+    return f"{common.plural(len(reports), 'file')} checked: {', '.join(parts) or 'no mistakes found'}"
 
 
 def _expand(name: str) -> list[str]:

@@ -7,17 +7,13 @@ from typing import Any
 import click
 
 from msctx.cli import common
-from msctx.config import UnknownValue, load_config
+from msctx.config import UnknownValue, read_config
+from msctx.config.loading import cluster_values, with_own_settings
 from msctx.diagnostics import MsctxError
 from msctx.host.topology import discover
+from msctx.layout.job import Job
+from msctx.rules.engine import raise_reading_errors
 from msctx.sizing.cluster import cluster_size, detected_settings
-
-_FLAGS = {
-    "device": "msctx.cluster.device",
-    "nodes": "msctx.cluster.nodes",
-    "devices_per_node": "msctx.cluster.devices_per_node",
-    "memory_cap": "context.max_device_memory",
-}
 
 
 def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,9 +26,14 @@ def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--detect", is_flag=True, help="Take the chip, its memory and its number from this host.")
     @wraps(command)
     def with_cluster(file: str, overrides: dict[str, Any], world_size: int | None, detect: bool, **rest: Any) -> Any:
-        flags = {key: value for name, key in _FLAGS.items() if (value := rest.pop(name)) is not None}
-        overrides = (detected_settings(discover().devices) if detect else {}) | flags | overrides
-        world_size = world_size or cluster_size(load_config(file, overrides))
+        flags = {name: rest.pop(name) for name in ("device", "nodes", "devices_per_node")}
+        detected = detected_settings(discover().devices) if detect else {}
+        overrides = cluster_values(detected) | cluster_values(flags) | overrides
+        job = Job(with_own_settings(read_config(file, overrides), ignore=common.rule_names(rest["ignore"])))
+        if memory_cap := rest.pop("memory_cap"):
+            overrides = {job.device.max_memory.key: memory_cap} | overrides
+        raise_reading_errors(job.with_values(overrides))
+        world_size = world_size or cluster_size(job)
         try:
             return command(file=file, overrides=overrides, world_size=world_size, **rest)
         except UnknownValue as missing:

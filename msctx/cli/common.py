@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from msctx.config import Config
 from msctx.config.document import parse_value
-from msctx.config.kinds import MAX_RANKS
-from msctx.config.options import DEVICE_NAMES
+from msctx.config.loading import with_own_settings
 from msctx.diagnostics import ConfigError, Diagnostic, raise_errors
+from msctx.schema.kinds import MAX_RANKS
+from msctx.schema.options import DEVICE_NAMES
 from msctx.tables import format_table
 
 if TYPE_CHECKING:
@@ -80,26 +82,16 @@ device_option = click.option("--device", type=click.Choice(DEVICE_NAMES, case_se
 ignore_option = click.option("--ignore", multiple=True, metavar="RULE", help="Skip a rule; repeatable.")
 
 
-def with_device(overrides: Mapping[str, Any], device: str | None) -> dict[str, Any]:
-    return {**overrides, **({"msctx.cluster.device": device} if device else {})}
-
-
 def rule_names(ignore: Iterable[str]) -> list[str]:
     return [name.strip() for names in ignore for name in names.split(",")]
 
 
-def checked_job(
-    path: str, overrides: Mapping[str, Any], world_size: int | None, ignore: Iterable[str] = (), **facts: Any
-) -> "Job":
+def checked_job(config: Config, world_size: int | None, ignore: Iterable[str] = (), **facts: Any) -> "Job":
     """The job, once it has passed the rules. Warnings go to standard error."""
-    from msctx.config import read_config
     from msctx.layout.job import Job
     from msctx.rules import check_job
 
-    config = read_config(path, overrides)
-    if names := rule_names(ignore):
-        config = config.with_values({"msctx.ignore": [*config.ignored, *names]})
-    job = Job(config, world_size, **facts)
+    job = Job(with_own_settings(config, ignore=rule_names(ignore)), world_size, **facts)
     diagnostics = check_job(job).diagnostics
     raise_errors(diagnostics)
     echo_diagnostics((each for each in diagnostics if each.severity == "warning"), err=True)

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from msctx.cli import common
+from msctx.config import read_config
 from msctx.host.process import DEVICES_PER_HOST
 from msctx.host.topology import discover, visible_devices
 from msctx.host.versions import installed_versions, version_problems
@@ -21,13 +22,13 @@ def doctor(file: str | None, nodes: int | None, overrides: dict[str, Any], world
 
     With FILE, the devices are held against that job.
     """
-    job = common.checked_job(file, overrides, world_size) if file else None
+    job = common.checked_job(read_config(file, overrides), world_size) if file else None
     versions, host = installed_versions(os.environ), discover()
     problems = [*version_problems(versions), *preflight.launcher_problems(os.environ)]
-    if job.config["context.device_target"] == "Ascend" if job else host.devices or host.notes:
+    if job.device.target.value == "Ascend" if job else host.devices or host.notes:
         visible = len(visible_devices(host.devices, os.environ))
         workers = _local_workers(job, nodes, len(host.devices)) if job else visible
-        problems += preflight.device_problems(host, os.environ, workers, memory_limit_mib(job.config) if job else None)
+        problems += preflight.device_problems(host, os.environ, workers, memory_limit_mib(job) if job else None)
     if format == "json":
         common.echo_json({"versions": versions, "devices": [vars(each) for each in host.devices], "problems": problems})
     else:
@@ -40,6 +41,6 @@ def doctor(file: str | None, nodes: int | None, overrides: dict[str, Any], world
 
 def _local_workers(job: Job, nodes: int | None, devices: int) -> int:
     """Unless the hosts are counted, the job is taken to fill hosts of the usual size, or of this one if larger."""
-    if nodes := nodes or job.config["msctx.cluster.nodes"]:
+    if nodes := nodes or job.hardware.nodes.value:
         return -(-job.world_size // int(nodes))
     return min(job.world_size, max(devices, DEVICES_PER_HOST))

@@ -6,6 +6,7 @@ import click
 
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
+from msctx.config import read_config
 from msctx.layout.job import Job
 from msctx.sizing import estimate as sizing
 from msctx.sizing.cluster import SYSTEM_MIB
@@ -27,7 +28,8 @@ def estimate(
     The exit status is 1 if the job is too large.
     """
     # A limit above the card's is reported by `check`; here the smaller of the two is the cap.
-    job = common.checked_job(file, overrides, world_size, (*ignore, "will-not-fit", "memory-limit", "missing-file"))
+    ignore += ("will-not-fit", "memory-limit", "missing-file")
+    job = common.checked_job(read_config(file, overrides), world_size, ignore)
     result = sizing.estimate(job)
     fits = result.verdict != "too large"
     stages = [

@@ -2,7 +2,8 @@ import click
 
 from msctx.cli import common
 from msctx.diagnostics import nearest
-from msctx.rules import READING_CODES, RULES, reference
+from msctx.rules import reference
+from msctx.rules.engine import known_codes
 
 _REFERENCES = {"rules": reference.rule_reference, "options": reference.option_reference}
 
@@ -15,11 +16,11 @@ def explain(rule: str | None, page: str | None) -> None:
 
     Without RULE, list them all.
     """
-    codes = [*READING_CODES, *RULES]
+    codes = known_codes()
     if page:
         click.echo(_REFERENCES[page](), nl=False)
     elif rule is None:
-        rows = ((code, RULES[code].severity if code in RULES else "error", reference.summary(code)) for code in codes)
+        rows = ((code, reference.severity(code), reference.summary(code)) for code in codes)
         common.print_table(("rule", "severity", "finds"), rows)
     elif rule in codes:
         click.echo(reference.explanation(rule), nl=False)

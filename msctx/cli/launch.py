@@ -7,6 +7,7 @@ import click
 
 from msctx.cli import common
 from msctx.cli.terminal import Terminal
+from msctx.config import read_config
 from msctx.host.rank_table import read_rank_table
 from msctx.host.versions import mindspore_release
 from msctx.launch.cluster import make_cluster
@@ -65,9 +66,9 @@ def launch(
     terminal = Terminal()
     table = read_rank_table(rank_table) if rank_table else None
     facts = {"mindspore": mindspore_release(), "on_its_host": not dry_run}
-    job = common.checked_job(file, overrides, world_size, ignore, **facts) if file else None
+    job = common.checked_job(read_config(file, overrides), world_size, ignore, **facts) if file else None
     if file and job and table and not world_size and job.world_size == 1:  # the config implies no size
-        job = common.checked_job(file, overrides, table.size, ignore, **facts)
+        job = common.checked_job(read_config(file, overrides), table.size, ignore, **facts)
     cluster = make_cluster(job.world_size if job else world_size or 1, table, **hosts)
     ranks = cluster.ranks_of(cluster.node_rank)
     if tail is not None and tail not in ranks:

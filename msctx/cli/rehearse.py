@@ -12,6 +12,8 @@ import click
 from rich.console import Console
 
 from msctx.cli import common
+from msctx.config import read_config
+from msctx.config.loading import with_own_settings
 from msctx.diagnostics import ConfigError, printable
 from msctx.files import run_folder
 from msctx.host.versions import mindspore_release
@@ -69,9 +71,8 @@ def rehearse(
     """
     ignore += ("unknown-key", *RULES) if no_check else ()
     try:
-        job = common.checked_job(
-            file, common.with_device(overrides, device), world_size, ignore, mindspore=mindspore_release()
-        )
+        config = with_own_settings(read_config(file, overrides), device=device)
+        job = common.checked_job(config, world_size, ignore, mindspore=mindspore_release())
     except ConfigError as error:
         click.get_current_context().meta["json"] = {
             "ranks": [asdict(Result(r, False, str(error))) for r in ranks or [0]]
@@ -135,7 +136,7 @@ def _echo_result(result: Result, job: Job) -> None:
     if result.note:
         lines.append(result.note)
     if result.peak_mib is not None:
-        cap = memory_cap_mib(job.config)
+        cap = memory_cap_mib(job)
         lines.append(f"peak: {result.peak_mib:,} MiB, {result.reserved_mib:,} MiB with fragments, of {cap:,.0f} MiB")
     lines += [f"{name}: {path}" for name, path in (("strategy", result.strategy_file), ("log", result.log)) if path]
     for line in lines:

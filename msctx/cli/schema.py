@@ -1,7 +1,7 @@
 import click
 
 from msctx.cli import common
-from msctx.config.schema import json_schema
+from msctx.config.json_schema import json_schema
 
 
 @click.command()

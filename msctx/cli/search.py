@@ -6,13 +6,14 @@ import click
 
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
-from msctx.config import load_config, read_config
+from msctx.config import read_config
+from msctx.config.loading import with_own_settings
 from msctx.config.writing import write_config
 from msctx.diagnostics import printable
 from msctx.layout.job import Job
-from msctx.rules.keys import ACCUMULATION
+from msctx.rules.engine import raise_reading_errors
 from msctx.search.ranking import Candidate, Ranking, rank, smallest_cluster
-from msctx.search.space import DIMENSIONS, Space
+from msctx.search.space import DIMENSIONS, Space, searched_settings
 from msctx.sizing.memory import MIB
 
 _VERIFIED = 3
@@ -24,6 +25,7 @@ _VERIFIED = 3
     "--global-batch", type=click.IntRange(1, 2**24), metavar="B", help="Samples in a step.  [default: the config's]"
 )
 @common.config_options()
+@common.ignore_option
 @cluster_options
 @click.option(
     "--fix",
@@ -42,6 +44,7 @@ def search(
     world_size: int | None,
     global_batch: int | None,
     format: str,
+    ignore: tuple[str, ...],
     fix: tuple[str, ...],
     top: int,
     write: Path | None,
@@ -51,13 +54,17 @@ def search(
     names = {pair.partition("=")[0]: pair.partition("=")[2] for pair in fix}
     if unknown := [name for name in names if name not in DIMENSIONS]:
         raise click.BadParameter(f"{unknown[0]} is not one of {', '.join(DIMENSIONS)}", param_hint="--fix")
+    config = with_own_settings(read_config(file), ignore=common.rule_names(ignore))
+    written = Job(config)
     # Holding a dimension changes the layout, never the job that is laid out.
-    layout_keys = {*DIMENSIONS.values(), ACCUMULATION} - read_config(file).refused
-    original = Job(load_config(file, {key: value for key, value in overrides.items() if key not in layout_keys}))
+    layout_keys = {setting.key for setting in searched_settings(written) if setting.state != "unusable"}
+    original = written.with_values({key: value for key, value in overrides.items() if key not in layout_keys})
     world_size = world_size or original.world_size
-    overrides |= common.parse_overrides(f"{DIMENSIONS[name]}={value}" for name, value in names.items() if value)
-    held = (*overrides, *(DIMENSIONS[name] for name in names))
-    space = Space.of(Job(load_config(file, overrides)), global_batch or original.global_batch, held)
+    held = {DIMENSIONS[name](written).key: value for name, value in names.items()}
+    overrides |= common.parse_overrides(f"{key}={value}" for key, value in held.items() if value)
+    job = written.with_values(overrides)
+    raise_reading_errors(job)
+    space = Space.of(job, global_batch or original.global_batch, [*overrides, *held])
     ranking = rank(space, world_size, top)
     if verify and ranking.candidates:
         ranking = _verified(ranking)

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from msctx.cli import common
+from msctx.config import read_config
 from msctx.config.tree import leaves
 from msctx.diagnostics import printable, spell
 from msctx.host.cpulist import format_list
@@ -28,10 +29,10 @@ def show(
     ignore: tuple[str, ...],
 ) -> None:
     """Print what build_context will do on one rank."""
-    job = common.checked_job(file, overrides, world_size, ignore)
+    job = common.checked_job(read_config(file, overrides), world_size, ignore)
     if rank >= job.world_size:
         raise click.BadParameter(f"the job has ranks 0 to {job.world_size - 1}", param_hint="--rank")
-    process = forecast_process(os.environ, rank, job.world_size, launched=job.config["use_parallel"])
+    process = forecast_process(os.environ, rank, job.world_size, launched=job.parallelism.enabled.value)
     plan = make_plan(job, process, os.environ)
     notes = [*(each for each in check_job(job).diagnostics if each.severity == "note"), *plan.notes]
     groups = {axis: job.mesh.group(axis, plan.rank) for axis in AXES}

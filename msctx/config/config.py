@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
-from msctx.config.kinds import Mode, ParallelMode
-from msctx.config.options import OPTIONS
 from msctx.config.tree import Tree, freeze, leaves, lookup, nested, thaw
 from msctx.diagnostics import DEFAULT, Diagnostic, Origin, spell
+from msctx.schema.kinds import Mode, ParallelMode
+from msctx.schema.options import OPTIONS
 
 OVERRIDE = Origin("override")
 WRITTEN_BACK = ("local_rank", "device_num")
@@ -20,10 +20,12 @@ _PYNATIVE_DEFAULTS = {
     "context.mode": Mode.PYNATIVE_MODE,
     "parallel.parallel_mode": ParallelMode.STAND_ALONE,
 }
+_PYNATIVE_SIGNS = ("parallelism", "training", "lr_scheduler", "model.model_type", "train_dataset.dataloader")
+_GRAPH_SIGNS = ("parallel_config", "runner_config", "lr_schedule", "model.model_config", "trainer", "runner_wrapper")
 
 
 class UnknownValue(LookupError):
-    """The config lacks a figure, or holds one that was refused. Whatever needs it cannot be decided."""
+    """The config lacks a value, or holds one that was refused. Whatever needs it cannot be decided."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,7 @@ class Config:
     origins: Mapping[str, Origin] = field(default_factory=dict, repr=False)
     problems: tuple[Diagnostic, ...] = field(default=(), repr=False)
     refused: frozenset[str] = field(default=frozenset(), repr=False)
+    written: Mapping[Any, Any] = field(default_factory=dict, repr=False)  # the tree before it was normalised
 
     def __getitem__(self, key: str) -> Any:
         if self.refused and any(f"{key}.".startswith(f"{bad}.") for bad in self.refused):
@@ -57,8 +60,11 @@ class Config:
     @property
     def is_pynative_file(self) -> bool:
         """MindFormers 2 describes PyNative jobs with other sections."""
-        has_sections = "parallelism" in self or "training.global_batch_size" in self
-        return has_sections and "parallel_config" not in self
+        if "parallelism" not in self and ("training.global_batch_size" not in self or "parallel_config" in self):
+            return False
+        # A stray section of the other kind is outvoted.
+        pynative, graph = (sum(key in self for key in signs) for signs in (_PYNATIVE_SIGNS, _GRAPH_SIGNS))
+        return pynative > graph
 
     @property
     def ignored(self) -> tuple[str, ...]:
@@ -75,8 +81,8 @@ class Config:
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         """A copy with dotted keys set. The values must be normal already."""
-        tree = nested({key: freeze(value) for key, value in values.items()}, onto=self.tree)
-        return replace(self, tree=tree, origins={**self.origins, **dict.fromkeys(values, OVERRIDE)})
+        tree, written = (freeze(nested(values, onto=onto)) for onto in (self.tree, self.written))
+        return replace(self, tree=tree, written=written, origins={**self.origins, **dict.fromkeys(values, OVERRIDE)})
 
     def to_dict(self) -> Tree:
         """What the user gave, normalised, as plain data that MindFormers reads."""

@@ -63,10 +63,11 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     raise refusal("unreadable-file", "the file is not text", "save it as UTF-8", origin)
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path, *, strict_json: bool = False) -> Document:
+    """`strict_json` is for a file that others read with JSON's parser, which takes no comma at an end."""
     text = read_text(path)
     reader = _Reader(text, str(path))
-    tree = _read_json(text, reader) if reader.is_json else reader.read()
+    tree = _read_json(text, reader, strict_json) if reader.is_json else reader.read()
     if tree is None:
         raise reader.refusal("empty-file", "the file is empty", "add a `context:` section", 0, 0)
     if not isinstance(tree, dict):
@@ -75,11 +76,14 @@ def read_document(path: Path) -> Document:
     return Document(tree, reader.origins, reader.problems)
 
 
-def _read_json(text: str, reader: "_Reader") -> Any:
+def _read_json(text: str, reader: "_Reader", strict: bool) -> Any:
     """JSON's own parser gives the values. YAML's gives their places, or says what is wrong."""
     try:
         tree = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if strict and isinstance(error, json.JSONDecodeError):
+            help = "check the commas, quotes and brackets here"
+            raise reader.refusal("syntax", error.msg, help, error.lineno - 1, error.colno - 1) from error
         return reader.read()
     try:
         reader.read()

@@ -1,17 +1,18 @@
 """Reading, overriding and normalising a config."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from msctx.config.config import OVERRIDE, Config
 from msctx.config.document import Document
-from msctx.config.options import MINDFORMERS_CONTEXT_KEYS, OPTIONS, OWN_SECTIONS, SECTIONS, Option
 from msctx.config.sources import FROM_DICT, from_file, from_object, plain_copy
-from msctx.config.tree import Tree, freeze, join, nested
-from msctx.diagnostics import Diagnostic, Severity, nearest, raise_errors, spell
+from msctx.config.tree import Tree, freeze, join, nested, thaw
+from msctx.diagnostics import Diagnostic, Fix, Origin, Severity, nearest, raise_errors, spell
+from msctx.schema.kinds import FLAG, Kind
+from msctx.schema.options import MINDFORMERS_CONTEXT_KEYS, OPTIONS, OWN_SECTIONS, SECTIONS, TOP_LEVEL_KEYS, Option
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config | Any  # Any: MindFormers' TrainingArguments
 
@@ -34,7 +35,8 @@ def read_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
     if isinstance(source, Config):
         if not overrides:
             return source
-        document, path = Document(source.to_dict(), dict(source.origins), [*source.problems]), source.path
+        duplicates = [problem for problem in source.problems if problem.code == "duplicate-key"]
+        document, path = Document(thaw(source.written or source.tree), dict(source.origins), duplicates), source.path
     elif isinstance(source, str | os.PathLike):
         document, path = from_file(Path(source)), os.fspath(source)
     else:
@@ -45,9 +47,32 @@ def read_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
         document.origins = kept | {key: OVERRIDE}
     normaliser = _Normaliser(document)
     tree = freeze(normaliser.section(document.tree, ""))
-    config = Config(tree, path, document.origins, tuple(document.problems))
+    if tree and path and TOP_LEVEL_KEYS.isdisjoint(tree):
+        message, help = "no key of this file is one that msctx knows", "is the job's config inside one of its sections?"
+        document.problems.append(Diagnostic("no-known-key", "warning", "", message, help, Origin("file", path)))
+    config = Config(tree, path, document.origins, tuple(document.problems), written=freeze(document.tree))
     misspelt = () if "unknown-key" in config.ignored else normaliser.misspelt
     return replace(config, refused=frozenset({*normaliser.refused, *misspelt}))
+
+
+def with_own_settings(config: Config, *, ignore: Iterable[str] = (), **cluster: Any) -> Config:
+    """The config with more rules ignored, and with the values of `msctx.cluster` that are not None."""
+    values = cluster_values(cluster)
+    if names := [*ignore]:
+        values["msctx.ignore"] = [*config.ignored, *names]
+    return read_config(config, values)
+
+
+def cluster_values(cluster: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"msctx.cluster.{name}": value for name, value in cluster.items() if value is not None}
+
+
+def bad_value(key: str, kind: Kind, value: object, origin: Origin) -> Diagnostic:
+    text = spell(value)[:80]
+    near = nearest(text, map(str, kind.spellings))
+    help = f"expected {kind.expects}" + (f"; did you mean {near}?" if near else "")
+    fix = Fix({key: kind.parse(near) if kind is FLAG else near}, safe=True) if near else Fix()
+    return Diagnostic("bad-value", "error", key, f"`{key}` cannot be {text}", help, origin, fix=fix)
 
 
 def is_ignored(problem: Diagnostic, ignored: tuple[str, ...]) -> bool:
@@ -87,11 +112,7 @@ class _Normaliser:
             return option.kind.parse(value)
         except ValueError:
             self.refused.add(option.key)
-            text = spell(value)[:80]
-            near = nearest(text, map(str, option.kind.spellings))
-            help = f"expected {option.kind.expects}" + (f"; did you mean {near}?" if near else "")
-            fix = {option.key: near} if near else {}
-            self._report("bad-value", option.key, f"`{option.key}` cannot be {text}", help, fix=fix)
+            self.document.problems.append(bad_value(option.key, option.kind, value, self._origin(option.key)))
             return None
 
     def _unknown(self, key: str, section: str, siblings: Tree) -> None:
@@ -116,14 +137,13 @@ class _Normaliser:
             return
         self._report("unknown-key", key, f"unknown key `{key}`", help, "error" if ours else "warning")
 
-    def _report(
-        self, code: str, key: str, message: str, help: str, severity: Severity = "error", fix: Any = ()
-    ) -> None:
-        origins = self.document.origins
-        inside = (origin for inner, origin in origins.items() if inner.startswith(f"{key}."))
-        origin = origins.get(key) or next(inside, FROM_DICT)
+    def _report(self, code: str, key: str, message: str, help: str, severity: Severity = "error") -> None:
+        origin = self._origin(key)
         if code == "unknown-key":
             origin = replace(origin, column=max(origin.source_line.find(key.rpartition(".")[2]), 0) + 1)
-        problem = Diagnostic(code, severity, key, message, help, origin, fix=dict(fix))
-        if problem not in self.document.problems:
-            self.document.problems.append(problem)
+        self.document.problems.append(Diagnostic(code, severity, key, message, help, origin))
+
+    def _origin(self, key: str) -> Origin:
+        origins = self.document.origins
+        inside = (origin for inner, origin in origins.items() if inner.startswith(f"{key}."))
+        return origins.get(key) or next(inside, FROM_DICT)

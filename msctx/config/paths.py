@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from msctx.config.config import Config
-from msctx.config.tree import entries
+from msctx.config.tree import entries, lookup
 
 # Where a job writes, apart from `output_dir`. `*` stands for any one level.
 WRITTEN = (
@@ -63,7 +63,7 @@ def redirections(tree: Mapping[Any, Any], folder: str) -> dict[str, str]:
 
 def model_folder(config: Config) -> Path | None:
     """`pretrained_model_dir`: from the working folder, as MindFormers reads it; failing that, beside the config."""
-    if not (name := config["pretrained_model_dir"]):
+    if not (name := lookup(config.tree, "pretrained_model_dir")):
         return None
     beside = Path(config.path or ".").parent / name
     return beside if not os.path.exists(name) and os.path.exists(beside) else Path(name)

@@ -74,7 +74,7 @@ def _with_value(container: Any, names: list[str], value: Any, key: str) -> Any:
     if not names:
         return value
     name, *rest = names
-    if not isinstance(container, list | tuple):
+    if not isinstance(container, list | tuple) or not (container or name.isdecimal()):
         section = dict(container) if isinstance(container, Mapping) else {}
         section[name] = _with_value(section.get(name), rest, value, key)
         return section

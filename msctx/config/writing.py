@@ -14,12 +14,12 @@ from msctx.config import text as yaml_text
 from msctx.config.config import Config
 from msctx.config.document import read_document, read_text
 from msctx.config.loading import read_config
-from msctx.config.options import OPTIONS
 from msctx.config.paths import model_folder, moved_paths, read_paths
 from msctx.config.sources import from_file
 from msctx.config.tree import Tree, lookup, nested, thaw
 from msctx.diagnostics import ConfigError, SetupError, spell
 from msctx.files import replacing
+from msctx.schema.options import OPTIONS
 
 KeyPath = tuple[Any, ...]
 

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -56,14 +57,19 @@ def read_rank_table(path: str | Path) -> RankTable:
     if stated_count != len(servers):
         raise refusal(f"`server_count` is {stated_count}, but it lists {len(servers)} servers")
     servers.sort(key=lambda server: sorted(server[1]))
+    if contradiction := next(_contradictions(servers), None):
+        raise refusal(contradiction)
+    return RankTable(tuple(Server(address, dict(sorted(devices))) for address, devices in servers))
+
+
+def _contradictions(servers: list[tuple[str, list[tuple[int, int]]]]) -> Iterator[str]:
     ranks = [rank for _, devices in servers for rank, _ in sorted(devices)]
     if not ranks or ranks != list(range(len(ranks))) or not all(devices for _, devices in servers):
-        raise refusal("its ranks must count from 0, once each, server after server")
+        yield "its ranks must count from 0, once each, server after server"
     for address, devices in servers:
         device, uses = Counter(device for _, device in devices).most_common(1)[0]
         if uses > 1:
-            raise refusal(f"server {address} gives device {device} to {uses} ranks")
-    return RankTable(tuple(Server(address, dict(sorted(devices))) for address, devices in servers))
+            yield f"server {address} gives device {device} to {uses} ranks"
 
 
 def _servers(table: Any) -> list[tuple[str, list[tuple[int, int]]]]:

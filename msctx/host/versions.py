@@ -8,7 +8,10 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from msctx.config.options import RELEASES, Release
+from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
+
+from msctx.schema.options import RELEASES, Release
 
 
 def package_version(*names: str) -> str | None:
@@ -21,8 +24,10 @@ def package_version(*names: str) -> str | None:
 
 
 def _numbers(version: str | None) -> Release:
-    match = re.match(r"\d+(\.\d+)+", version or "")
-    return tuple(map(int, match[0].split("."))) if match else ()
+    try:
+        return Version(version or "").release
+    except InvalidVersion:  # CANN's have forms such as 8.2.RC1.alpha001
+        return _numbers(version.rpartition(".")[0]) if version else ()
 
 
 def _series(version: str | None) -> Release:
@@ -62,8 +67,9 @@ def version_problems(versions: Mapping[str, str | None]) -> Iterator[str]:
     if _series(versions["NumPy"]) >= (2, 0):
         yield f"MindSpore fails on the first tensor with NumPy {versions['NumPy']}; pip install 'numpy<2'"
     if versions["MindFormers"]:
-        pins = (re.match(r"mindspore\s*[~=]=\s*([\d.]+)", pin) for pin in metadata.requires("mindformers") or ())
-        if (wanted := next((pin[1] for pin in pins if pin), None)) and _series(wanted) != mindspore:
+        needed = (each for each in map(Requirement, metadata.requires("mindformers") or ()) if each.name == "mindspore")
+        pins = (clause.version for each in needed for clause in each.specifier if clause.operator in ("==", "~="))
+        if (wanted := next(pins, None)) and _series(wanted) != mindspore:
             yield f"MindFormers {versions['MindFormers']} needs MindSpore {wanted}, not {versions['MindSpore']}"
     if versions["CANN"] and (known := _cann_releases()) and _series(versions["CANN"]) not in map(_series, known):
         yield f"MindSpore {versions['MindSpore']} is built for CANN {' or '.join(known)}, not {versions['CANN']}"

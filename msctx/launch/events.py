@@ -7,6 +7,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from msctx.diagnostics import SetupError
 from msctx.launch.warden import SCRIPT_FINISHED, STARTED
@@ -29,6 +30,8 @@ class Events:
         self.wardens: dict[Rank, int] = {}  # their process ids
         self.statuses: dict[Rank, int] = {}  # of those that have ended or failed, earliest first
         self.finished: set[Rank] = set()  # their scripts ended well; the shutdown may still fail
+        self.barriers: dict[int, int] = {}  # how many each rank has entered
+        self._left_after: dict[int, int] = {}
 
     def update(self) -> None:
         # Look for the dead first: whatever they reported before their end is then in the channel.
@@ -43,16 +46,27 @@ class Events:
         self._reader.close()
         shutil.rmtree(os.path.dirname(self.channel), ignore_errors=True)
 
+    def first_to_leave(self) -> tuple[int, int] | None:
+        """Of the ranks whose scripts ended well, the fewest barriers that one had entered, and that rank."""
+        ended_well = self.finished | {rank for rank, status in self.statuses.items() if status == 0}
+        return min(((count, rank) for rank, count in self._left_after.items() if rank in ended_well), default=None)
+
     def _take(self, lines: bytes) -> None:
-        if not lines:
-            return
-        with suppress(OSError), self._copy.open("ab") as file:
-            file.write(lines)
-        for event in map(json.loads, lines.splitlines()):
-            rank, status = event["rank"], event["status"]
-            if status == STARTED:
-                self.wardens[rank] = event["pid"]
-            elif status == SCRIPT_FINISHED:
-                self.finished.add(rank)
+        for line in lines.splitlines(keepends=True):
+            event = json.loads(line)
+            if "entered" in event:
+                self.barriers[event["rank"]] = event["entered"]
+            elif "left_after" in event:
+                self._left_after[event["rank"]] = event["left_after"]
             else:
-                self.statuses.setdefault(rank, status)
+                self._take_status(event["rank"], event["status"], event["pid"])
+                with suppress(OSError), self._copy.open("ab") as file:
+                    file.write(line)
+
+    def _take_status(self, rank: Rank, status: Any, pid: int) -> None:
+        if status == STARTED:
+            self.wardens[rank] = pid
+        elif status == SCRIPT_FINISHED:
+            self.finished.add(rank)
+        else:
+            self.statuses.setdefault(rank, status)

@@ -21,9 +21,9 @@ def refuse_unfit_host(job: Job | None, cluster: Cluster, *, dry_run: bool) -> No
     """A dry run may be made on a laptop, for another host: what only that host has is not asked for."""
     problems = list(preflight.launcher_problems(os.environ))
     host = discover()
-    wants_devices = job.config["context.device_target"] == "Ascend" if job else bool(host.devices)
+    wants_devices = job.device.target.value == "Ascend" if job else bool(host.devices)
     if wants_devices and (host.devices or not dry_run):
-        limit = memory_limit_mib(job.config) if job else None
+        limit = memory_limit_mib(job) if job else None
         problems += preflight.device_problems(host, os.environ, cluster.local_workers, limit)
     if problems:
         raise SetupError("\n  ".join(["this host cannot start the job:", *problems]))
@@ -54,7 +54,7 @@ def prepare(
         rank_table and os.path.abspath(rank_table),
         tuple(flags),
         has_config=job is not None,
-        communicates=job.config["use_parallel"] if job else cluster.workers > 1,
+        communicates=job.parallelism.enabled.value if job else cluster.workers > 1,
     )
     if job and not dry_run:
         write_text(launch.config, snapshot(job.config))

@@ -26,7 +26,6 @@ _ECHO_SECONDS = 0.2  # in which an earlier failure may still be recorded
 _REGISTERED = re.compile(r"The new node: (\d+)\(role: MS_WORKER\).* is registered successfully")
 _CLUSTER_IS_UP = "Cluster is successfully initialized"
 _CLUSTER_DID_NOT_FORM = re.compile("Failed to initialize distributed job cluster|could not join a dynamic cluster")
-_LEFT_BARRIER = re.compile(r"SetupError: rank (\d+) has ended without reaching this barrier")
 _WAITED_IN_VAIN = re.compile(
     r"Failed to wait for receiving|Launch kernel failed.*(AllReduce|AllGather|Broadcast)|EI0002"
 )
@@ -75,7 +74,7 @@ class _Watch:
     def until_the_end(self, peers: Peers | None) -> Outcome:
         msrun = self._start_msrun()
         while True:
-            outcome = self._ending(msrun)
+            outcome = self._ending(msrun) or self._abandoned_barrier(peers)
             if outcome:
                 return outcome
             if peers and (news := peers.news()):
@@ -123,6 +122,18 @@ class _Watch:
             return Outcome(1, headline, tuple(last_words(last_lines(log))), str(log))
         return None
 
+    def _abandoned_barrier(self, peers: Peers | None) -> Outcome | None:
+        first_to_leave = self.events.first_to_leave()
+        if peers:
+            first_to_leave = peers.first_to_leave(first_to_leave)
+        if first_to_leave is None:
+            return None
+        barriers, leaver = first_to_leave
+        waiting = [rank for rank, entered in self.events.barriers.items() if entered > barriers]
+        if not waiting:
+            return None
+        return self._left_early(leaver, f"while rank {format_list(waiting)} waited for it in a barrier")
+
     def _all_have_started(self) -> bool:
         return self.events.wardens.keys() >= set(self.ranks)
 
@@ -164,8 +175,6 @@ class _Watch:
         timed_out = time.monotonic() - self.started >= self.launch.timeout
         if timed_out and (rank is None or _CLUSTER_DID_NOT_FORM.search(text)) and (absent := self._absentees()):
             return Outcome(1, f"{absent} within {self.launch.timeout} s", (), str(log.path))
-        if left := _LEFT_BARRIER.search(text):
-            return self._left_early(int(left[1]), f"while rank {rank} waited for it in a barrier")
         gone = [other for other in self.ranks if other in self.events.finished and other != rank]
         if gone and _WAITED_IN_VAIN.search(text):
             return self._left_early(gone[0], f"while rank {rank} waited for it in a collective")

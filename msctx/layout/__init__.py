@@ -1,1 +1,1 @@
-"""The arithmetic of a job: the mesh of ranks, the model's shape, layers per stage, batches."""
+"""The typed job, and its arithmetic: the mesh of ranks, layers per stage, batches."""

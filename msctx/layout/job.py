@@ -1,4 +1,4 @@
-"""A config, and the facts about its run that the config does not hold."""
+"""The typed job: a config's sections, the facts about its run that the config does not hold, and what follows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,80 +6,101 @@ from functools import cached_property
 from math import gcd, lcm
 from typing import Any
 
-from msctx.config import Config, ParallelMode
-from msctx.config.options import Release
-from msctx.layout.mesh import COMPILER_ORDER, DEGREE_KEYS, INFERENCE_ORDER, Mesh
-from msctx.layout.model import Model
+from msctx.config import Config, ParallelMode, read_config
+from msctx.dialects import Legacy, Mcore, dialect_of
+from msctx.layout.mesh import COMPILER_ORDER, INFERENCE_ORDER, Mesh
 from msctx.layout.stages import Chunks, layers_per_chunk
+from msctx.schema.options import OPTIONS, Option, Release
+from msctx.sections import Setting, Strategy
 
-PYNATIVE_DEGREE_KEYS = {
-    "mp": "parallelism.tensor_parallel",
-    "cp": "parallelism.context_parallel",
-    "pp": "parallelism.pipeline_parallel",
-    "ep": "parallelism.expert_parallel",
-}
+_INFERENCE_JIT = {"jit_level": "O0", "infer_boost": "on"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     config: Config
     ranks: int | None = None  # None: as many as the config implies
     mindspore: Release | None = None
     on_its_host: bool = False  # whether the files that the config names must exist here
+    uses_every_section: bool = False  # False: its script may read no more than `build_context` does
+
+    def __post_init__(self) -> None:
+        self.dialect = dialect = dialect_of(self.config)
+        self.task = dialect.task()
+        self.device = dialect.device()
+        self.parallelism = dialect.parallelism()
+        self.pipeline = dialect.pipeline()
+        self.batch = dialect.batch()
+        self.recompute = dialect.recompute()
+        self.optimizer = dialect.optimizer()
+        self.data = dialect.data()
+        self.model = dialect.hyperparameters.model(self.data.sequence)
+        self.checkpoints = dialect.checkpoints()
+        self.hardware = dialect.hardware()
+        self.own = dialect.own()
 
     def with_values(self, values: Mapping[str, Any]) -> "Job":
-        return replace(self, config=self.config.with_values(values))
+        return replace(self, config=read_config(self.config, values))
 
     @cached_property
-    def model(self) -> Model:
-        return Model(self.config)
+    def given_options(self) -> list[tuple[Option, Setting[Any]]]:
+        return [(option, self.dialect.option(key)) for key, option in OPTIONS.items() if key in self.config]
+
+    @property
+    def is_mindformers(self) -> bool:
+        """Whether MindFormers' graph-mode trainer builds the model."""
+        return self.dialect.has_trainer
+
+    @property
+    def is_mcore(self) -> bool:
+        return isinstance(self.dialect, Mcore)
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether the rules about models have been confirmed on this kind."""
+        return self.is_mcore or (isinstance(self.dialect, Legacy) and self.model.family.is_tested)
 
     @cached_property
     def world_size(self) -> int:
         if self.ranks is not None:
             return self.ranks
-        if not self.config["use_parallel"]:
+        if not self.parallelism.enabled.value:
             return 1
         written = self._written_degrees()
-        if self.config.is_pynative_file:
-            shards = max(self.config["parallelism.data_parallel_shard"], 1)
-            return written.pp * lcm(shards * written.mp * written.cp, written.ep)
-        return written.size
+        if not self.dialect.derives_dp:
+            return written.size
+        shards = max(self.parallelism.weight_shards.value, 1)
+        return written.pp * lcm(shards * written.mp * written.cp, written.ep)
 
     @cached_property
     def degrees(self) -> Mesh:
         """The degrees that the config asks for, with `auto` resolved. They may not fit the world."""
         degrees = self._written_degrees()
-        automatic = [axis for axis in ("mp", "cp") if self.config[DEGREE_KEYS[axis]] == "auto"]
         free = max(self.world_size // (degrees.dp * degrees.pp), 1)
-        if self.config["msctx.reduce_degrees"] and not self.trains_explicitly:
+        if self.own.reduce_degrees.value and not self.task.trains_explicitly:
             mp = gcd(degrees.mp, free)
             degrees = replace(degrees, mp=mp, cp=gcd(degrees.cp, free // mp))
         rest = max(free // (degrees.mp * degrees.cp), 1)
-        if automatic:
-            degrees = replace(degrees, mp=rest) if automatic[0] == "mp" else replace(degrees, cp=rest)
-        return degrees
+        if self.parallelism.mp.value == "auto":
+            return replace(degrees, mp=rest)
+        return replace(degrees, cp=rest) if self.parallelism.cp.value == "auto" else degrees
 
     @cached_property
     def mesh(self) -> Mesh:
         """The mesh that runs: the data axis takes the ranks that the other axes leave."""
-        if not self.config["use_parallel"]:
+        if not self.parallelism.enabled.value:
             return Mesh()
         dp, left_over = divmod(self.world_size, self.degrees.size // self.degrees.dp)
-        runs_anyway = self.parallel_mode is ParallelMode.AUTO_PARALLEL or "world-size" in self.config.ignored
-        if not self.degrees_apply or (
-            left_over and (runs_anyway or not (self.compiler_shards and self.is_mindformers))
-        ):
+        if not self.degrees_apply:
             return Mesh(dp=self.world_size)
-        if left_over:  # the job will be refused, and its other mistakes should be found too
-            return self.degrees
+        if left_over:  # where the job will be refused, its other mistakes should be found too
+            return self.degrees if self._must_fit_exactly() else Mesh(dp=self.world_size)
         stand_alone = self.is_mindformers and self.parallel_mode is ParallelMode.STAND_ALONE
         return replace(self.degrees, dp=dp, order=INFERENCE_ORDER if stand_alone else COMPILER_ORDER)
 
     @property
     def parallel_mode(self) -> ParallelMode:
-        mode: ParallelMode = self.config["parallel.parallel_mode"]
-        return mode if self.config["use_parallel"] else ParallelMode.STAND_ALONE
+        return self.parallelism.mode.value if self.parallelism.enabled.value else ParallelMode.STAND_ALONE
 
     @property
     def compiler_shards(self) -> bool:
@@ -88,64 +109,69 @@ class Job:
     @property
     def degrees_apply(self) -> bool:
         """MindFormers' trainer resets every degree to 1 unless the compiler does the sharding."""
-        resets = self.is_mindformers and not self.compiler_shards and self.config["run_mode"] != "predict"
-        return bool(self.config["use_parallel"]) and not resets
+        resets = self.is_mindformers and not self.compiler_shards and not self.task.predicts
+        return self.parallelism.enabled.value and not resets
 
     @property
-    def is_mindformers(self) -> bool:
-        """Whether MindFormers' graph-mode trainer builds the model."""
-        return self.model.is_described and not self.config.is_pynative_file
-
-    @property
-    def is_mcore(self) -> bool:
-        return self.is_mindformers and not self.config["use_legacy"]
-
-    @property
-    def trains(self) -> bool:
-        return self.trains_explicitly or self.config["run_mode"] is None
-
-    @property
-    def trains_explicitly(self) -> bool:
-        return self.config["run_mode"] in ("train", "finetune")
-
-    @property
-    def infers(self) -> bool:
-        return self.config["run_mode"] in ("predict", "eval")
+    def weight_copies(self) -> int:
+        """Where the trainer derives dp, it is copies of the weights, each shared among some ranks."""
+        shards = self.parallelism.weight_shards.value
+        return 1 if shards < 0 else max(self.mesh.dp // shards, 1)
 
     @property
     def layers(self) -> int:
-        """The layers that are dealt out to stages. Legacy DeepSeek deals its extra prediction with them."""
-        extra = 0 if self.is_mcore else min(self.model.count("extra_predictions", 0), 8)
-        return self.model.count("layers") + extra
+        """The layers that are dealt out to stages. Legacy DeepSeek deals its MTP layers with them."""
+        return self.model.layers.value + (0 if self.is_mcore else self.model.mtp_layers.value)
 
     @property
     def interleave(self) -> int:
-        interleaved = self.config["parallel.pipeline_config.pipeline_interleave"]
-        return self.model.count("pp_interleave_num", 1) if interleaved else 1
+        return self.pipeline.chunks.value if self.pipeline.interleaved.value else 1
 
     @property
     def micro_batches(self) -> int:
         """Forward passes in one step."""
         if self.mesh.pp > 1:
-            return int(self.config["parallel_config.micro_batch_num"])
-        return int(self.config["runner_config.gradient_accumulation_steps"]) if self.compiler_shards else 1
+            return self.batch.micro_batches.value
+        return self.batch.accumulation.value if self.compiler_shards else 1
 
     @property
     def micro_batch_size(self) -> int:
-        copies = self.config["micro_batch_interleave_num"] if self.compiler_shards else 1
-        return int(self.config["runner_config.batch_size"] * copies)
+        copies = self.batch.interleaved_copies.value if self.compiler_shards else 1
+        return self.batch.size.value * copies
 
     @property
     def global_batch(self) -> int:
         return self.micro_batch_size * self.micro_batches * self.mesh.dp
 
+    @property
+    def full_batch(self) -> bool | None:
+        """True only where the compiler splits the batch. For one's own network, a strategy beats the default."""
+        splits = self.batch.strategy.value not in (None, "full_batch")
+        outranked = splits and not self.batch.full_batch.given and not self.is_mindformers
+        return self.batch.full_batch.value and self.compiler_shards and not outranked
+
+    @property
+    def dataset_strategy(self) -> Strategy:
+        """The strategy that reaches MindSpore. `full_batch` alone says whether the batch is whole."""
+        strategy = self.batch.strategy.value
+        return None if self.full_batch or strategy == "full_batch" else strategy
+
+    def jit_value(self, setting: Setting[str | None]) -> str | None:
+        """`jit_level` or `infer_boost`, with MindFormers' default for inference."""
+        boosts = self.task.infers and (self.is_mindformers or self.device.target.value == "Ascend")
+        return setting.value or (_INFERENCE_JIT[setting.name] if boosts else None)
+
     def chunks(self) -> Chunks:
         """Layers per chunk of each stage; raises ValueError where the offsets are wrong."""
-        return layers_per_chunk(self.layers, self.mesh.pp, self.interleave, self.model.value("offset", 0))
+        return layers_per_chunk(self.layers, self.mesh.pp, self.interleave, self.pipeline.offset.value)
+
+    def _must_fit_exactly(self) -> bool:
+        is_semi_auto = self.parallel_mode is ParallelMode.SEMI_AUTO_PARALLEL
+        return is_semi_auto and self.is_mindformers and "world-size" not in self.config.ignored
 
     def _written_degrees(self) -> Mesh:
-        keys = PYNATIVE_DEGREE_KEYS if self.config.is_pynative_file else DEGREE_KEYS
-        values = {axis: self.config[key] for axis, key in keys.items()}
-        if values["pp"] == 1:
-            values["pp"] = self.config["parallel.pipeline_stages"] or 1
-        return Mesh(**{axis: value for axis, value in values.items() if value != "auto"})
+        values = {axis: setting.value for axis, setting in self.parallelism.degrees.items()}
+        numbers: dict[str, Any] = {axis: value for axis, value in values.items() if value != "auto"}
+        if numbers["pp"] == 1:
+            numbers["pp"] = self.parallelism.mindspore_stages.value or 1
+        return Mesh(**numbers)

@@ -5,14 +5,6 @@ from math import isqrt, prod
 
 AXES = ("dp", "mp", "cp", "pp", "ep")
 
-DEGREE_KEYS = {
-    "dp": "parallel_config.data_parallel",
-    "mp": "parallel_config.model_parallel",
-    "cp": "parallel_config.context_parallel",
-    "pp": "parallel_config.pipeline_stage",
-    "ep": "parallel_config.expert_parallel",
-}
-
 # From the axis whose neighbours are adjacent ranks, outwards.
 COMPILER_ORDER = ("mp", "cp", "dp", "pp")
 INFERENCE_ORDER = ("mp", "cp", "pp", "dp")  # of the groups that MindFormers makes in stand-alone mode
@@ -70,3 +62,13 @@ class Mesh:
 def divisors(number: int) -> list[int]:
     small = [factor for factor in range(1, isqrt(number) + 1) if number % factor == 0]
     return sorted({*small, *(number // factor for factor in small)})
+
+
+def resplit(strategy: tuple[tuple[int, ...], ...], dp: int) -> list[list[int]]:
+    """A dataset strategy for another data-parallel degree."""
+    return [[dp, *column[1:]] for column in strategy]
+
+
+def is_device_count(devices: int) -> bool:
+    """Whether MindSpore's compiler can shard over so many."""
+    return devices in (1, 2, 4) or devices % 8 == 0

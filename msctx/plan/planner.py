@@ -38,7 +38,7 @@ class Plan:
     @property
     def rank(self) -> int:
         """In a job without `use_parallel`, every process is rank 0 of its own world."""
-        return self.process.rank if self.job.config["use_parallel"] else 0
+        return self.process.rank if self.job.parallelism.enabled.value else 0
 
 
 def make_plan(job: Job, process: Process, environ: Mapping[str, str]) -> Plan:
@@ -48,21 +48,24 @@ def make_plan(job: Job, process: Process, environ: Mapping[str, str]) -> Plan:
     setup = [
         *binding_steps(job, process, environ),
         *_dump_steps(context, process, environ),
-        *steps_for(context),
+        *steps_for("context", context),
         *_inference_steps(job, environ),
     ]
-    parallel: dict[str, Any] = {"parallel.parallel_mode": "stand_alone", "parallel.device_num": 1}
+    parallel: dict[str, Any] = {"parallel_mode": "stand_alone", "device_num": 1}
     joined: list[Step] = []
-    if job.config["use_parallel"]:
+    if job.parallelism.enabled.value:
         parallel = values.parallel_values(job, process, output_dir)
+        if job.device.target.value == "CPU" and not process.is_scheduler and "MS_NODE_TIMEOUT" not in environ:
+            # A CPU collective would give up on a rank that is 30 s late. On Ascend it waits half an hour.
+            setup.append(step("os.environ.update", MS_NODE_TIMEOUT="1800"))
         setup.append(step(INIT))
         joined = [] if process.is_scheduler else _parallel_steps(job, process, parallel)
     return Plan(
         job,
         process,
         output_dir,
-        context=freeze(nested(context)["context"]),
-        auto_parallel=freeze(nested(parallel)["parallel"]),
+        context=freeze(nested(context)),
+        auto_parallel=freeze(nested(parallel)),
         setup=tuple(setup),
         joined=tuple(joined),
         notes=tuple(values.device_notes(job, process)),
@@ -73,10 +76,10 @@ def _parallel_steps(job: Job, process: Process, parallel: values.Values) -> list
     has_peers = job.world_size > 1 and process.launcher is not Launcher.DRY_RUN
     searches = job.parallel_mode is ParallelMode.AUTO_PARALLEL
     return [
-        *([step(COMPARE)] if has_peers and job.config["msctx.compare_ranks"] else []),
-        step("os.makedirs", os.path.dirname(parallel["parallel.strategy_ckpt_save_file"]), exist_ok=True),
+        *([step(COMPARE)] if has_peers and job.own.compare_ranks.value else []),
+        step("os.makedirs", os.path.dirname(parallel["strategy_ckpt_save_file"]), exist_ok=True),
         step("mindspore.reset_auto_parallel_context"),
-        *steps_for(parallel),
+        *steps_for("parallel", parallel),
         step(
             "mindspore.parallel.set_algo_parameters",
             elementwise_op_strategy_follow=not searches,
@@ -88,12 +91,12 @@ def _parallel_steps(job: Job, process: Process, parallel: values.Values) -> list
 
 def _dump_steps(context: values.Values, process: Process, environ: Mapping[str, str]) -> list[Step]:
     """MindSpore takes a dump's settings only from a file. One that the user has named already is kept."""
-    if not context.get("context.enable_dump") or "MINDSPORE_DUMP_CONFIG" in environ:
+    if not context.get("enable_dump") or "MINDSPORE_DUMP_CONFIG" in environ:
         return []
-    folder = os.path.abspath(context["context.save_dump_path"])
+    folder = os.path.abspath(context["save_dump_path"])
     path = os.path.join(folder, f"settings_{process.rank}_{process.local_rank}.json")
     common = {"path": folder, "net_name": "net", "iteration": "0", "dump_mode": 0, "op_debug_mode": 0, "kernels": []}
-    common |= {"saved_data": "tensor" if context["context.device_target"] == "CPU" else "statistic"}
+    common |= {"saved_data": "tensor" if context["device_target"] == "CPU" else "statistic"}
     common |= {"input_output": 0, "support_device": list(range(16))}
     settings = {"common_dump_settings": common, "e2e_dump_settings": {"enable": True, "trans_flag": True}}
     return [
@@ -104,7 +107,7 @@ def _dump_steps(context: values.Values, process: Process, environ: Mapping[str, 
 
 def _inference_steps(job: Job, environ: Mapping[str, str]) -> list[Step]:
     steps = []
-    if job.config["run_mode"] == "predict" and (exact := values.precision_sync(job)) is not None:
+    if job.task.predicts and (exact := values.precision_sync(job)) is not None:
         variables = {"CUSTOM_MATMUL_SHUFFLE": "off" if exact else "on", "LCCL_DETERMINISTIC": str(int(exact))}
         steps.append(step("os.environ.update", **variables))
     if (text := environ.get("EXPERIMENTAL_KERNEL_LAUNCH_GROUP")) is not None:

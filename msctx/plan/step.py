@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from msctx.config.options import OPTIONS, SECTION_CALLS
 from msctx.config.tree import nested
+from msctx.schema.options import OPTIONS, SECTION_CALLS
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,13 @@ def step(call: str, *args: Any, **kwargs: Any) -> Step:
     return Step(call, args, kwargs)
 
 
-def steps_for(values: Mapping[str, Any]) -> list[Step]:
-    """The calls that carry these options to MindSpore, in the table's order. The variables go first."""
+def steps_for(section: str, values: Mapping[str, Any]) -> list[Step]:
+    """The calls that carry a section's options to MindSpore, in the table's order. The variables go first."""
     variables: dict[str, str] = {}
     calls: dict[str, Step] = {}
-    routes = {key: option.via for key, option in OPTIONS.items() if key in values}
-    routes |= {key: SECTION_CALLS[key.partition(".")[0]] for key in values if key not in OPTIONS}
+    table = {key.removeprefix(f"{section}."): row.via for key, row in OPTIONS.items() if key.startswith(f"{section}.")}
+    routes = {name: via for name, via in table.items() if name in values}
+    routes |= {name: SECTION_CALLS[section] for name in values if name not in table}
     for key, via in routes.items():
         if not via:
             continue
@@ -45,7 +46,7 @@ def steps_for(values: Mapping[str, Any]) -> list[Step]:
         elif keyword == "?":
             calls |= {call: step(call)} if value else {}
         elif keyword:
-            name = key.partition(".")[2] if keyword == "*" else keyword
+            name = key if keyword == "*" else keyword
             calls[call] = Step(call, (), nested({name: value}, onto=calls.get(call, step(call)).kwargs))
         else:
             calls[call] = step(call, value)

@@ -5,11 +5,10 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-from msctx.config.options import OPTIONS
 from msctx.config.tree import leaves
+from msctx.dialects.model import ALIASES
 from msctx.layout.job import Job
-from msctx.layout.mesh import DEGREE_KEYS
-from msctx.layout.model import ALIASES
+from msctx.schema.options import OPTIONS
 
 _MOST_LINES = 6
 _LOGGED_ERROR = re.compile(r"\[ERROR\] (?:PARALLEL|PIPELINE|OPTIMIZER|DEVICE)\(.*?\] \w+\] (.*)")
@@ -20,16 +19,6 @@ _NOT_THE_USERS = (
     str(Path(__file__).parents[1]),
     "<",
 )
-# What the stack calls a setting where that is not the setting's name.
-_OTHER_NAMES = {
-    "tensor_parallel": DEGREE_KEYS["mp"],
-    "tensor_model_parallel_size": DEGREE_KEYS["mp"],
-    "expert_model_parallel_size": DEGREE_KEYS["ep"],
-    "device_num": DEGREE_KEYS["dp"],
-    "sequence parallelism": "parallel_config.use_seq_parallel",
-    "Offset": "model.model_config.offset",
-    "pipeline_scheduler": "parallel.pipeline_config",
-}
 
 
 def summarise(error: str, log: Sequence[str]) -> str:
@@ -49,14 +38,28 @@ def source_line(error: str, frames: Sequence[Sequence[object]]) -> str | None:
 
 def config_key(cause: str, job: Job) -> str | None:
     """The setting that the cause mentions first, among those that the config gives."""
-    given = [key for key, _ in leaves(job.config.tree) if key in OPTIONS or key.startswith(("model.", "parallel."))]
-    names = {key.rpartition(".")[2]: key for key in given} | _OTHER_NAMES
-    names |= {alias: job.model.key(name) for name, aliases in ALIASES.items() for alias in aliases}
-    mentions = (
+    given = [key for key, _ in leaves(job.config.tree) if key in OPTIONS or key.split(".")[0] in ("model", "parallel")]
+    names = {key.rpartition(".")[2]: key for key in given} | _other_names(job)
+    mentions = [
         (match.start(), key)
         for name, key in names.items()
-        if key in job.config
-        and (name not in ("type", "mode"))
-        and (match := re.search(rf"\b{re.escape(name)}\b", cause))
-    )
-    return min(mentions, default=(0, None))[1]
+        if key in job.config and name not in ("type", "mode") and (match := re.search(rf"\b{re.escape(name)}\b", cause))
+    ]
+    return min(mentions)[1] if mentions else None
+
+
+def _other_names(job: Job) -> dict[str, str]:
+    """What the stack calls a setting where that is not the setting's name."""
+    parallelism = job.parallelism
+    settings = {
+        "tensor_parallel": parallelism.mp,
+        "tensor_model_parallel_size": parallelism.mp,
+        "expert_model_parallel_size": parallelism.ep,
+        "device_num": parallelism.dp,
+        "sequence parallelism": parallelism.sequence_parallel,
+        "Offset": job.pipeline.offset,
+        "pipeline_scheduler": job.pipeline.section,
+    }
+    for name, aliases in ALIASES.items():
+        settings |= dict.fromkeys((name, *aliases), job.dialect.hyperparameters.setting(name))
+    return {name: setting.key for name, setting in settings.items()}

@@ -97,7 +97,7 @@ def _script(rehearsal: Rehearsal) -> list[str]:
         if not words[0].endswith(".py"):
             raise SetupError(f"a rehearsal runs a Python script, not {rehearsal.script[0]}: write `-- train.py ARGS`")
         return words
-    if not job.is_mindformers or not job.trains:
+    if not job.is_mindformers or not job.task.trains:
         raise SetupError("this is no graph-mode training job of MindFormers; name your script: `-- train.py ARGS`")
     if not find_spec("mindformers"):
         raise SetupError("without a script, a rehearsal needs MindFormers: pip install 'msctx[mindformers]'")
@@ -123,7 +123,7 @@ class _Child:
         variables["GLIBC_TUNABLES"] = ":".join(filter(None, (_FASTER_MALLOC, environ.get("GLIBC_TUNABLES"))))
         writes_to = (REHEARSAL_VARIABLE, "LOCAL_DEFAULT_PATH", "MS_OM_PATH", "MS_COMPILER_CACHE_PATH")
         variables |= dict.fromkeys((*writes_to, "LOG_MF_PATH", "ASCEND_PROCESS_LOG_PATH"), str(self.folder))
-        arguments = [str(self.report_path), cluster_of(rehearsal.job.config).device, str(rehearsal.steps), *script]
+        arguments = [str(self.report_path), cluster_of(rehearsal.job).device, str(rehearsal.steps), *script]
         self.started = time.monotonic()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -181,7 +181,7 @@ class _Child:
         if moments := sum(map(prod, states)) * 4 // 2**20:
             note = f"a dry run holds Adam's moments only while it updates them: expect up to {moments:,} MiB more"
             result = replace(result, note=note)
-        if reserved <= (cap := memory_cap_mib(self.rehearsal.job.config)):
+        if reserved <= (cap := memory_cap_mib(self.rehearsal.job)):
             return replace(result, passed=True)
         error = f"out of memory: the peak with fragments is {reserved:,} MiB, and the limit {cap:,.0f} MiB"
-        return replace(result, error=error, key="context.max_device_memory")
+        return replace(result, error=error, key=self.rehearsal.job.device.max_memory.key)

@@ -2,63 +2,76 @@
 
 import os
 from glob import escape, glob
+from typing import Any
 
+from msctx.dialects import GRAPH_TRAINER
 from msctx.layout.job import Job
 from msctx.rules.rule import Finding, Findings, nearest_divisors, rule
-
-_LOAD = "load_checkpoint"
-_RESHARD = "auto_trans_ckpt"
-_SOURCE_STRATEGY = "src_strategy_path_or_dir"
-_PROCESSES = "transform_process_num"
+from msctx.sections import Setting
 
 
-def _path(job: Job, key: str) -> str:
-    value = job.config[key]
-    return value if isinstance(value, str) and value.isprintable() else ""
+def _path(setting: Setting[Any]) -> str:
+    return setting.value if isinstance(setting.value, str) and setting.value.isprintable() else ""
 
 
-@rule("warning", bad={_LOAD: "qwen/model.safetensors"}, good={_LOAD: "qwen", _RESHARD: True})
+@rule(
+    "warning",
+    bad={"load_checkpoint": "weights/model.safetensors"},
+    good={"load_checkpoint": "weights", "auto_trans_ckpt": True},
+    dialects=GRAPH_TRAINER,
+)
 def checkpoint_layout(job: Job) -> Findings:
     """A safetensors checkpoint must suit the job.
 
     One file is for one device, `rank_*` folders are for a cluster, and a folder of whole weights needs
     `auto_trans_ckpt` on a cluster. A folder is looked into only where it exists.
     """
-    path, parallel = _path(job, _LOAD), job.config["use_parallel"]
-    if not job.is_mindformers or not path:
+    load, reshard, parallel = job.checkpoints.load, job.checkpoints.reshard, job.parallelism.enabled
+    if not (path := _path(load)):
         return
     folder = os.path.dirname(path)
     if path.endswith(".safetensors"):
-        if parallel and not os.path.basename(folder).startswith("rank_"):
-            yield Finding(_LOAD, "a cluster cannot load a single file", {_LOAD: folder or ".", _RESHARD: True})
+        if parallel.value and not os.path.basename(folder).startswith("rank_"):
+            yield Finding(load, "a cluster cannot load a single file", {load: folder or ".", reshard: True})
     elif glob(f"{escape(path)}/rank_*/*.safetensors"):
-        if not parallel:
-            yield Finding(_LOAD, "this checkpoint is split by rank", {"use_parallel": True})
-    elif glob(f"{escape(path)}/*.safetensors") and parallel and not job.config[_RESHARD]:
-        yield Finding(_RESHARD, "whole weights must be resharded for a cluster", {_RESHARD: True})
+        if not parallel.value:
+            yield Finding(load, "this checkpoint is split by rank", {parallel: True})
+    elif glob(f"{escape(path)}/*.safetensors") and parallel.value and not reshard.value:
+        yield Finding(reshard, "whole weights must be resharded for a cluster", {reshard: True})
 
 
-@rule("warning", bad={_RESHARD: True, _SOURCE_STRATEGY: "./output/strategy"}, good={_SOURCE_STRATEGY: "./kept"})
+@rule(
+    "warning",
+    bad={"auto_trans_ckpt": True, "src_strategy_path_or_dir": "./output/strategy"},
+    good={"src_strategy_path_or_dir": "./kept"},
+    dialects=GRAPH_TRAINER,
+)
 def checkpoint_wiped(job: Job) -> Findings:
     """Resharding empties three folders of `output_dir` first, so its inputs must lie elsewhere."""
-    if not job.is_mindformers or not job.config[_RESHARD]:
+    if not job.checkpoints.reshard.value:
         return
-    output = job.config["output_dir"]
-    wiped = [
-        os.path.realpath(f"{output}/{name}") for name in ("strategy", "transformed_checkpoint", "unified_checkpoint")
-    ]
-    for key in (_LOAD, _SOURCE_STRATEGY):
-        path = _path(job, key)
-        if path and any(f"{os.path.realpath(path)}/".startswith(f"{folder}/") for folder in wiped):
+    output = job.task.output_dir.value
+    names = ("strategy", "transformed_checkpoint", "unified_checkpoint")
+    wiped = tuple(os.path.realpath(f"{output}/{name}") + "/" for name in names)
+    for setting in (job.checkpoints.load, job.checkpoints.source_strategy):
+        path = _path(setting)
+        if path and f"{os.path.realpath(path)}/".startswith(wiped):
             advice = f"copy it out of {output}, and name the copy"
-            yield Finding(key, f"`auto_trans_ckpt` would delete {path} before reading it", advice=advice)
+            yield Finding(setting, f"`auto_trans_ckpt` would delete {path} before reading it", advice=advice)
 
 
-@rule("warning", bad={_RESHARD: True, _PROCESSES: 3}, good={_PROCESSES: 2})
+@rule(
+    "warning",
+    bad={"auto_trans_ckpt": True, "transform_process_num": 3},
+    good={"transform_process_num": 2},
+    dialects=GRAPH_TRAINER,
+)
 def transform_processes(job: Job) -> Findings:
     """The ranks that reshard a checkpoint take equal shares of the job's ranks."""
-    if job.is_mindformers and job.config[_RESHARD]:
-        processes, world = min(job.config[_PROCESSES], job.world_size), job.world_size
-        if processes < 1 or world % processes:
-            message = f"{processes} processes cannot share out {world} ranks"
-            yield Finding(_PROCESSES, message, {_PROCESSES: nearest_divisors(world, processes)[0]})
+    if not job.checkpoints.reshard.value:
+        return
+    setting, world = job.checkpoints.reshard_processes, job.world_size
+    processes = min(setting.value, world)
+    if processes < 1 or world % processes:
+        message = f"{processes} processes cannot share out {world} ranks"
+        yield Finding(setting, message, {setting: nearest_divisors(world, processes)[0]}, safe=True)

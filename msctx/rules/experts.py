@@ -1,65 +1,82 @@
-"""Mixtures of experts."""
+"""Mixtures of experts (MoE)."""
 
 from math import gcd
 
 from msctx.config import ParallelMode
+from msctx.dialects import GRAPH_TRAINER, Mcore, PyNative
 from msctx.layout.job import Job
-from msctx.rules.keys import DP, EP, MODEL, MP, SEQUENCE_PARALLEL, SHARD_OPTIMIZER
+from msctx.rules.examples import DP, EP, LAYERS, MODEL, MP, SEQUENCE_PARALLEL, SHARD_OPTIMIZER
 from msctx.rules.rule import Finding, Findings, nearest_divisors, rule
 
-_EXPERTS = f"{MODEL}.num_experts"
-_DISPATCHER = f"{MODEL}.moe_token_dispatcher_type"
 
-
-def _trains_mcore(job: Job) -> bool:
-    return job.is_mcore and not job.infers
-
-
-@rule("error", bad={DP: 4, MP: 2}, good={SEQUENCE_PARALLEL: True}, example="moe")
+@rule("error", bad={DP: 4, MP: 2}, good={SEQUENCE_PARALLEL: True}, example="moe", dialects=GRAPH_TRAINER)
 def experts_need_sequence_parallel(job: Job) -> Findings:
     """Training a mixture of experts with tensor parallelism needs sequence parallelism.
 
     MindFormers words this as a hint about speed, but raises it.
     """
-    applies = job.is_mindformers and job.compiler_shards and not job.infers and job.mesh.mp > 1
-    if applies and not job.config[SEQUENCE_PARALLEL] and job.model.experts():
-        message = "experts with tensor parallelism need sequence parallelism"
-        yield Finding(SEQUENCE_PARALLEL, message, {SEQUENCE_PARALLEL: True})
+    setting = job.parallelism.sequence_parallel
+    splits_tensors = job.compiler_shards and not job.task.infers and job.mesh.mp > 1
+    if splits_tensors and not setting.value and job.model.expert_count:
+        yield Finding(setting, "experts with tensor parallelism need sequence parallelism", {setting: True}, safe=True)
 
 
-@rule("error", bad={DP: 4, EP: 8}, good={EP: 4}, example="moe")
+@rule(
+    "error",
+    bad={DP: 4, EP: 8},
+    good={EP: 4},
+    example="moe",
+    dialects=GRAPH_TRAINER,
+    also={PyNative: "pynative-expert-degree"},
+)
 def expert_degree(job: Job) -> Findings:
-    """The expert degree regroups a stage's data- and tensor-parallel ranks, so it must divide dp x mp."""
-    mesh = job.mesh
-    if job.is_mindformers and mesh.dp * mesh.mp % mesh.ep:
-        ranks = mesh.dp * mesh.mp
-        fix = {EP: nearest_divisors(gcd(ranks, job.model.count("experts", 0)), mesh.ep)[0]}
+    """The expert degree regroups a stage's data- and tensor-parallel ranks, so it must divide dp x mp.
+
+    In a PyNative file it regroups the ranks that share one copy of a stage's weights, which counts cp too.
+    """
+    mesh, setting = job.mesh, job.parallelism.ep
+    ranks, description = mesh.dp * mesh.mp, f"dp {mesh.dp} x mp {mesh.mp}"
+    if job.dialect.derives_dp:
+        ranks = ranks * mesh.cp // job.weight_copies
+        description = f"the {ranks} ranks that share a copy"
+    if ranks % mesh.ep:
+        fix = {setting: nearest_divisors(gcd(ranks, job.model.experts.count.otherwise(0)), mesh.ep)[0]}
         confirmed = job.is_mcore or job.parallel_mode is ParallelMode.STAND_ALONE
-        message = f"expert_parallel {mesh.ep} does not divide dp {mesh.dp} x mp {mesh.mp}"
-        yield Finding(EP, message, fix, confirmed=confirmed)
+        message = f"expert_parallel {mesh.ep} does not divide {description}"
+        yield Finding(setting, message, fix, confirmed=confirmed, safe=True)
 
 
-@rule("error", bad={EP: 8, _EXPERTS: 4}, good={EP: 4}, example="moe")
+@rule("error", bad={EP: 8, f"{MODEL}.num_experts": 4}, good={EP: 4}, example="moe", dialects=GRAPH_TRAINER)
 def experts_per_rank(job: Job) -> Findings:
     """Each expert-parallel rank takes whole experts, and mcore refuses the degree in a dense model."""
-    if not job.is_mindformers or (ep := job.mesh.ep) == 1:
+    setting, ep = job.parallelism.ep, job.mesh.ep
+    if ep == 1:
         return
-    experts = job.model.experts()
+    experts = job.model.expert_count
     if not experts and job.is_mcore:
-        yield Finding(EP, f"expert_parallel is {ep}, but the model has no experts", {EP: 1})
+        yield Finding(setting, f"expert_parallel is {ep}, but the model has no experts", {setting: 1}, safe=True)
     elif experts % ep:
-        fix = {EP: nearest_divisors(gcd(experts, job.mesh.dp * job.mesh.mp), ep)[0]}
-        yield Finding(EP, f"{experts} experts do not split over {ep} ranks", fix, confirmed=job.is_mcore)
+        fix = {setting: nearest_divisors(gcd(experts, job.mesh.dp * job.mesh.mp), ep)[0]}
+        message = f"{experts} experts do not split over {ep} ranks"
+        yield Finding(setting, message, fix, confirmed=job.is_mcore, safe=True)
 
 
-@rule("error", bad={EP: 4, _DISPATCHER: "alltoall_deredundency"}, good={_DISPATCHER: "alltoall"}, example="moe")
+@rule(
+    "error",
+    bad={EP: 4, f"{MODEL}.moe_token_dispatcher_type": "alltoall_deredundency"},
+    good={f"{MODEL}.moe_token_dispatcher_type": "alltoall"},
+    example="moe",
+    dialects=(Mcore,),
+)
 def expert_dispatcher(job: Job) -> Findings:
     """`alltoall_deredundency` sends tokens host by host, so the expert degree must cover a host."""
-    if job.is_mcore and job.config[_DISPATCHER] == "alltoall_deredundency":
-        per_host = job.model.count("npu_nums_per_device", 8)
-        if job.mesh.ep < per_host:
-            message = f"this dispatcher needs expert_parallel of {per_host} or more, not {job.mesh.ep}"
-            yield Finding(_DISPATCHER, message, {_DISPATCHER: "alltoall"})
+    dispatcher = job.model.experts.dispatcher
+    if dispatcher.otherwise(None) != "alltoall_deredundency":
+        return
+    per_host = job.model.experts.devices_per_host.value
+    if job.mesh.ep < per_host:
+        message = f"this dispatcher needs expert_parallel of {per_host} or more, not {job.mesh.ep}"
+        yield Finding(dispatcher, message, {dispatcher: "alltoall"}, safe=True)
 
 
 @rule(
@@ -67,45 +84,44 @@ def expert_dispatcher(job: Job) -> Findings:
     bad={f"{MODEL}.n_group": 3, f"{MODEL}.topk_group": 2},
     good={f"{MODEL}.n_group": 4},
     example="latent",
+    dialects=(Mcore,),
 )
 def router_groups(job: Job) -> Findings:
     """A router that picks groups first needs equal groups, and as many experts from each that it picks."""
-    if not _trains_mcore(job) or not (chosen := job.model.count("chosen_groups", 0)):
+    experts = job.model.experts
+    if job.task.infers or not (chosen := experts.groups_per_token.value):
         return
-    model = job.model
-    groups, experts, per_token = model.count("expert_groups"), model.experts(), model.count("chosen_experts")
-    if experts % groups:
-        key = model.key("expert_groups")
-        message = f"{experts} experts do not form {groups} equal groups"
-        yield Finding(key, message, {key: max(nearest_divisors(experts, groups))})
+    groups, count, per_token = experts.groups.value, job.model.expert_count, experts.per_token.value
+    if not groups or count % groups:
+        message = f"{count} experts do not form {groups} equal groups"
+        yield Finding(experts.groups, message, {experts.groups: max(nearest_divisors(count, groups))})
     elif chosen > groups or per_token % chosen:
-        key = model.key("chosen_groups")
         message = f"a token cannot take {per_token} experts evenly from {chosen} of {groups} groups"
-        yield Finding(key, message, {key: gcd(per_token, min(chosen, groups))})
+        yield Finding(
+            experts.groups_per_token, message, {experts.groups_per_token: gcd(per_token, min(chosen, groups))}
+        )
 
 
 @rule(
     "error",
-    bad={f"{MODEL}.num_hidden_layers": 2, f"{MODEL}.first_k_dense_replace": 3},
+    bad={LAYERS: 2, f"{MODEL}.first_k_dense_replace": 3},
     good={f"{MODEL}.first_k_dense_replace": 1},
     example="latent",
+    dialects=(Mcore,),
 )
 def expert_layers(job: Job) -> Findings:
-    """The pattern of dense and expert layers must fit the model, which has one extra prediction at most."""
-    if not _trains_mcore(job):
+    """The pattern of dense and expert layers must fit the model, which has at most one MTP layer."""
+    if job.task.infers:
         return
-    model = job.model
-    if model.count("extra_predictions", 0) > 1:
-        key = model.key("extra_predictions")
-        yield Finding(key, "MindFormers predicts one extra token at most", {key: 1})
-    dense, pattern = model.value("dense_layers"), model.value("moe_layer_freq")
-    if isinstance(dense, int) and dense > 0 and dense > (layers := model.count("layers")):
-        key = model.key("dense_layers")
-        yield Finding(key, f"the model has {layers} layers, fewer than {dense} dense ones", {key: layers - 1})
-    if isinstance(pattern, list | tuple) and len(pattern) != (layers := model.count("layers")):
-        key = model.key("moe_layer_freq")
-        message = f"`moe_layer_freq` lists {len(pattern)} layers, but the model has {layers}"
-        yield Finding(key, message, {key: [*pattern, *[1] * layers][:layers]})
+    model, dense, pattern = job.model, job.model.experts.dense_layers, job.model.experts.layer_pattern
+    if model.mtp_layers.value > 1:
+        yield Finding(model.mtp_layers, "MindFormers takes at most one MTP layer", {model.mtp_layers: 1})
+    if dense.value > 0 and dense.value > (layers := model.layers.value):
+        message = f"the model has {layers} layers, fewer than {dense.value} dense ones"
+        yield Finding(dense, message, {dense: layers - 1})
+    if isinstance(pattern.value, list) and len(pattern.value) != (layers := model.layers.value):
+        message = f"`moe_layer_freq` lists {len(pattern.value)} layers, but the model has {layers}"
+        yield Finding(pattern, message, {pattern: [*pattern.value, *[1] * layers][:layers]})
 
 
 @rule(
@@ -113,11 +129,12 @@ def expert_layers(job: Job) -> Findings:
     bad={f"{MODEL}.print_expert_load": True, SHARD_OPTIMIZER: True},
     good={f"{MODEL}.print_expert_load": False},
     example="moe",
+    dialects=(Mcore,),
 )
 def expert_balancing(job: Job) -> Findings:
     """Moving experts, or printing their load, works only with AdamW and without optimizer sharding."""
-    obstacle = job.config[SHARD_OPTIMIZER] or job.config["optimizer.type"] not in ("AdamW", None)
-    for name in ("enable_expert_relocation", "print_expert_load"):
-        if obstacle and _trains_mcore(job) and job.model.flag(name):
-            message = f"`{name}` needs AdamW without optimizer sharding"
-            yield Finding(job.model.key(name), message, {job.model.key(name): False})
+    is_plain_adamw = not job.optimizer.sharded.value and job.optimizer.name.value in ("AdamW", None)
+    for setting in job.model.experts.load_balancing:
+        if not is_plain_adamw and not job.task.infers and setting.value:
+            message = f"`{setting.name}` needs AdamW without optimizer sharding"
+            yield Finding(setting, message, {setting: False}, safe=True)

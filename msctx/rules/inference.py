@@ -1,54 +1,64 @@
 """Prediction and evaluation through MindFormers."""
 
+from msctx.dialects import GRAPH_TRAINER
 from msctx.layout.job import Job
-from msctx.layout.settings import full_batch
-from msctx.rules.keys import CP, DP, FULL_BATCH, MODEL, MP, PP
+from msctx.rules.examples import DP, FLASH, MODEL, MP, PP
 from msctx.rules.rule import Finding, Findings, round_up, rule
 
-_PAST = f"{MODEL}.use_past"
-_FLASH = f"{MODEL}.use_flash_attention"
-_BATCH = f"{MODEL}.batch_size"
 
-
-@rule("error", bad={"run_mode": "predict", _PAST: False, _FLASH: True}, good={_PAST: True}, example="legacy")
+@rule(
+    "error",
+    bad={"run_mode": "predict", f"{MODEL}.use_past": False, FLASH: True},
+    good={f"{MODEL}.use_past": True},
+    example="legacy",
+    dialects=GRAPH_TRAINER,
+)
 def flash_without_cache(job: Job) -> Findings:
-    """In prediction, flash attention needs the key-value cache."""
-    if job.config["run_mode"] == "predict" and job.config[_PAST] is False and job.config[_FLASH] is True:
-        yield Finding(_PAST, "flash attention in prediction needs `use_past`", {_PAST: True})
+    """In prediction, MindFormers' trainer allows flash attention only with the key-value cache."""
+    cache = job.model.kv_cache
+    if job.task.predicts and cache.given and not cache.value and job.model.flash_attention.value:
+        advice = "use_past: true; or, if no Trainer builds the model, add this rule to `msctx.ignore`"
+        yield Finding(cache, "flash attention in prediction needs `use_past`", {cache: True}, advice, safe=True)
 
 
-@rule("error", bad={"run_mode": "eval", DP: 4, PP: 2}, good={DP: 8, PP: 1}, example="legacy")
+@rule("error", bad={"run_mode": "eval", DP: 4, PP: 2}, good={DP: 8, PP: 1}, example="legacy", dialects=GRAPH_TRAINER)
 def training_only_degree(job: Job) -> Findings:
     """MindFormers cannot evaluate with a pipeline or with context parallelism.
 
     Nor can it predict with a pipeline that the compiler builds, except as `predict_with_train_model`.
     """
-    if not job.is_mindformers or not job.infers or not job.compiler_shards:
+    if not job.task.infers or not job.compiler_shards:
         return
-    mesh, evaluates = job.mesh, job.config["run_mode"] == "eval"
-    for key, degree in {PP: mesh.pp, CP: mesh.cp if evaluates else 1}.items():
+    for axis in ("pp",) if job.task.predicts else ("pp", "cp"):
+        setting, degree = job.parallelism.degrees[axis], job.mesh.degree(axis)
         if degree > 1:
-            message = f"run_mode {job.config['run_mode']} cannot use `{key.rpartition('.')[2]}`"
-            yield Finding(key, message, {key: 1, DP: mesh.dp * degree})
+            message = f"run_mode {job.task.run_mode.value} cannot use `{setting.name}`"
+            yield Finding(setting, message, {setting: 1, job.parallelism.dp: job.mesh.dp * degree})
 
 
-@rule("error", bad={"run_mode": "predict_with_train_model", DP: 2, MP: 2}, good={DP: 1, MP: 4})
+@rule("error", bad={"run_mode": "predict_with_train_model", DP: 2, MP: 2}, good={DP: 1, MP: 4}, dialects=GRAPH_TRAINER)
 def predict_with_train_model(job: Job) -> Findings:
     """The training model predicts one whole batch, so it takes no data parallelism."""
-    if not job.is_mindformers or job.config["run_mode"] != "predict_with_train_model":
+    if job.task.run_mode.value != "predict_with_train_model" or not job.compiler_shards:
         return
-    if job.compiler_shards and job.degrees.dp > 1:
-        fix = {DP: 1, MP: job.degrees.mp * job.degrees.dp}
-        yield Finding(DP, "predict_with_train_model needs `data_parallel: 1`", fix)
-    if job.compiler_shards and not full_batch(job):
-        yield Finding(FULL_BATCH, "predict_with_train_model needs the full batch", {FULL_BATCH: True})
+    dp, mp, full_batch = job.parallelism.dp, job.parallelism.mp, job.batch.full_batch
+    if job.degrees.dp > 1:
+        fix = {dp: 1, mp: job.degrees.mp * job.degrees.dp}
+        yield Finding(dp, "predict_with_train_model needs `data_parallel: 1`", fix)
+    if not job.full_batch:
+        yield Finding(full_batch, "predict_with_train_model needs the full batch", {full_batch: True}, safe=True)
 
 
-@rule("warning", bad={"run_mode": "predict", DP: 8, _BATCH: 4}, good={_BATCH: 8}, example="legacy")
+@rule(
+    "warning",
+    bad={"run_mode": "predict", DP: 8, f"{MODEL}.batch_size": 4},
+    good={f"{MODEL}.batch_size": 8},
+    example="legacy",
+    dialects=GRAPH_TRAINER,
+)
 def generation_batch(job: Job) -> Findings:
     """Text generation splits the model's batch over the data-parallel ranks."""
-    if job.is_mindformers and job.infers and job.compiler_shards and _BATCH in job.config:
-        batch, dp = job.model.count("batch_size"), job.mesh.dp
-        if batch % dp:
-            message = f"a batch of {batch} does not split over {dp} data-parallel ranks"
-            yield Finding(_BATCH, message, {_BATCH: round_up(batch, dp)})
+    batch = job.model.generation_batch
+    if job.task.infers and job.compiler_shards and batch.given and batch.value % job.mesh.dp:
+        message = f"a batch of {batch.value} does not split over {job.mesh.dp} data-parallel ranks"
+        yield Finding(batch, message, {batch: round_up(batch.value, job.mesh.dp)})

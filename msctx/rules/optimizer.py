@@ -2,14 +2,14 @@
 
 from math import gcd
 
+from msctx.dialects import Mcore
 from msctx.layout.job import Job
-from msctx.layout.settings import optimizer_shard_size
-from msctx.rules.keys import DP, SHARD_OPTIMIZER, SHARD_SIZE
+from msctx.rules.examples import DP, SHARD_OPTIMIZER, SHARD_SIZE
 from msctx.rules.rule import Finding, Findings, nearest_divisors, rule
 
 
 def _shards(job: Job) -> bool:
-    return job.compiler_shards and bool(job.config[SHARD_OPTIMIZER])
+    return job.compiler_shards and bool(job.optimizer.sharded.value)
 
 
 @rule("error", bad={DP: 8, SHARD_OPTIMIZER: True, SHARD_SIZE: 16}, good={SHARD_SIZE: 8})
@@ -19,26 +19,34 @@ def shard_size(job: Job) -> Findings:
     A size that does not divide the ranks holding one slice compiles, but is not the size that is used:
     that is a warning.
     """
-    key, size = optimizer_shard_size(job.config)
+    setting = job.optimizer.shard_size
+    size = setting.value or -1
     if not _shards(job) or size < 1:
         return
     holders = job.mesh.dp * job.mesh.cp
-    fix = {key: nearest_divisors(holders, size)[0]}
+    fix = {setting: nearest_divisors(holders, size)[0]}
     if size > job.world_size:
-        yield Finding(key, f"{size} ranks cannot share a weight in a job of {job.world_size}", fix)
+        yield Finding(setting, f"{size} ranks cannot share a weight in a job of {job.world_size}", fix, safe=True)
     elif holders % size:
         message = f"{size} does not divide the {holders} ranks that hold each slice of a weight"
-        yield Finding(key, message, fix, confirmed=False)
+        yield Finding(setting, message, fix, confirmed=False, safe=True)
 
 
-@rule("warning", bad={"optimizer.type": "Muon", SHARD_OPTIMIZER: True}, good={SHARD_SIZE: 8}, example="moe")
+@rule(
+    "warning",
+    bad={"optimizer.type": "Muon", SHARD_OPTIMIZER: True},
+    good={SHARD_SIZE: 8},
+    example="latent",
+    dialects=(Mcore,),
+)
 def muon_sharding(job: Job) -> Findings:
     """Muon needs a shard size of dp at most, which with the expert degree divides the experts."""
-    if not job.is_mcore or not _shards(job) or job.config["optimizer.type"] != "Muon":
+    if not _shards(job) or job.optimizer.name.value != "Muon":
         return
-    (key, size), mesh = optimizer_shard_size(job.config), job.mesh
-    experts_here = job.model.experts() // mesh.ep
+    setting, mesh = job.optimizer.shard_size, job.mesh
+    size = setting.value or -1
+    experts_here = job.model.expert_count // mesh.ep
     holders = max(mesh.dp * mesh.mp // mesh.ep, 1)
     if not 1 <= size <= mesh.dp or experts_here % min(size, holders):
         message = f"Muon cannot use a shard size of {size} here"
-        yield Finding(key, message, {key: gcd(mesh.dp, experts_here)})
+        yield Finding(setting, message, {setting: gcd(mesh.dp, experts_here)}, safe=True)

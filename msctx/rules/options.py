@@ -1,17 +1,13 @@
 """Options that MindSpore refuses, alone or together."""
 
 import os
+from typing import Any
 
-from msctx.config.options import OPTIONS, needs_ascend, release_name
 from msctx.layout.job import Job
-from msctx.layout.settings import STRATEGY_SPELLINGS, jit_setting, strategy_file
-from msctx.rules.keys import INTERLEAVE, SCHEDULER
+from msctx.rules.examples import INTERLEAVE, SCHEDULER, SHARD_ACCUMULATOR, SHARD_LEVEL, SPEED_UP_FILE
 from msctx.rules.rule import Finding, Findings, rule
-
-_SPEED_UP_FILE = "context.ascend_config.parallel_speed_up_json_path"
-_LEVEL = "parallel.parallel_optimizer_config.optimizer_level"
-_SHARD_ACCUMULATOR = "parallel.parallel_optimizer_config.gradient_accumulation_shard"
-_AFFINITY = "context.affinity_config"
+from msctx.schema.options import OPTIONS, needs_ascend, release_name
+from msctx.sections import Setting
 
 
 @rule("error", bad={"context.memory_offload": "ON"}, good={"context.memory_offload": None}, mindspore=(2, 9))
@@ -22,65 +18,68 @@ def not_in_release(job: Job) -> Findings:
     """
     if job.mindspore is None:
         return
-    release = release_name(job.mindspore)
-    for key, option in OPTIONS.items():
-        if option.removed_in and job.mindspore >= option.removed_in and key in job.config:
+    release, affinity = release_name(job.mindspore), job.device.affinity
+    for option, setting in job.given_options:
+        if option.removed_in and job.mindspore >= option.removed_in:
             advice = f"remove it, or use a release before {release_name(option.removed_in)}"
-            yield Finding(key, f"{release} has no `{key}`", {key: None}, advice)
-    if job.mindspore < (2, 9) and isinstance(job.config[_AFFINITY], str):
+            yield Finding(setting, f"{release} has no `{setting.key}`", {setting: None}, advice)
+    if job.mindspore < (2, 9) and isinstance(affinity.value, str):
         advice = "list the CPUs under `affinity_config`, or use MindSpore 2.9"
-        yield Finding(_AFFINITY, f"{release} cannot read a bind file", {_AFFINITY: None}, advice)
+        yield Finding(affinity, f"{release} cannot read a bind file", {affinity: None}, advice)
 
 
-@rule("error", bad={_SPEED_UP_FILE: "absent.json"}, good={_SPEED_UP_FILE: None}, on_its_host=True)
+@rule("error", bad={SPEED_UP_FILE: "absent.json"}, good={SPEED_UP_FILE: None}, on_its_host=True)
 def missing_file(job: Job) -> Findings:
     """A file that MindSpore must read is not there. Paths are relative to the job's working folder.
 
     It stops `build_context` on every rank. `check` only warns, since it may run on another machine.
     """
-    keys = [_AFFINITY, *(STRATEGY_SPELLINGS["load"] if job.config["use_parallel"] else ())]
-    if job.config["context.device_target"] == "Ascend":
-        keys += [_SPEED_UP_FILE, "context.ascend_config.op_precision_mode"]
-    for key in keys:
-        path = job.config[key]
+    settings: list[Setting[Any]] = [job.device.affinity]
+    if job.parallelism.enabled.value:
+        settings += [job.checkpoints.loaded_strategy.nested, job.checkpoints.loaded_strategy.flat]
+    if job.device.target.value == "Ascend":
+        settings += [job.device.speed_up_file, job.device.precision_file]
+    for setting in settings:
+        path = setting.value
         if path and isinstance(path, str) and not os.path.isfile(path):
             advice = "correct the path, or remove the key"
-            yield Finding(key, f"there is no file {path}", {key: None}, advice, confirmed=job.on_its_host)
+            yield Finding(setting, f"there is no file {path}", {setting: None}, advice, confirmed=job.on_its_host)
 
 
 @rule("error", bad={INTERLEAVE: False}, good={SCHEDULER: "1f1b"})
 def pipeline_config(job: Job) -> Findings:
     """`pipeline_config` needs both of its keys, and every scheduler but `1f1b` needs interleaving."""
-    interleave, scheduler = job.config[INTERLEAVE], job.config[SCHEDULER]
-    if not job.config["use_parallel"] or (interleave is None and scheduler is None):
+    section, interleaved, scheduler = job.pipeline.section, job.pipeline.interleaved, job.pipeline.scheduler
+    if (interleaved.value is None and scheduler.value is None) or not job.parallelism.enabled.value:
         return
-    if scheduler is None:
-        yield Finding("parallel.pipeline_config", "`pipeline_config` names no scheduler", {SCHEDULER: "1f1b"})
-    elif interleave is None:
+    if scheduler.value is None:
+        yield Finding(section, "`pipeline_config` names no scheduler", {scheduler: "1f1b"}, safe=True)
+    elif interleaved.value is None:
         message = "`pipeline_config` lacks `pipeline_interleave`"
-        yield Finding("parallel.pipeline_config", message, {INTERLEAVE: scheduler != "1f1b"})
-    elif scheduler != "1f1b" and not interleave:
-        yield Finding(INTERLEAVE, f"the {scheduler} scheduler needs interleaving", {INTERLEAVE: True})
+        yield Finding(section, message, {interleaved: scheduler.value != "1f1b"}, safe=True)
+    elif scheduler.value != "1f1b" and not interleaved.value:
+        message = f"the {scheduler.value} scheduler needs interleaving"
+        yield Finding(interleaved, message, {interleaved: True}, safe=True)
 
 
-@rule("error", bad={_LEVEL: "level3", _SHARD_ACCUMULATOR: True}, good={_SHARD_ACCUMULATOR: None})
+@rule("error", bad={SHARD_LEVEL: "level3", SHARD_ACCUMULATOR: True}, good={SHARD_ACCUMULATOR: None})
 def optimizer_level(job: Job) -> Findings:
     """`optimizer_level` decides whether gradients are sharded, so only level2 may stand beside the flag."""
-    level = job.config[_LEVEL]
-    if job.config["use_parallel"] and level not in (None, "level2") and _SHARD_ACCUMULATOR in job.config:
+    level, flag = job.optimizer.level.value, job.optimizer.shard_accumulator
+    if job.parallelism.enabled.value and level not in (None, "level2") and flag.given:
         message = f"MindSpore refuses `gradient_accumulation_shard` beside {level}"
-        yield Finding(_SHARD_ACCUMULATOR, message, {_SHARD_ACCUMULATOR: None}, "remove it")
+        yield Finding(flag, message, {flag: None}, "remove it", safe=True)
 
 
 @rule("error", bad={"parallel.auto_pipeline": True}, good={"parallel.auto_pipeline": False})
 def withdrawn_option(job: Job) -> Findings:
     """MindFormers has no automatic pipeline, and MindSpore no longer accumulates gradients by itself."""
-    if job.is_mindformers and job.config["parallel.auto_pipeline"]:
-        key = "parallel.auto_pipeline"
-        yield Finding(key, "MindFormers cannot choose the stages by itself", {key: False})
-    if job.config["use_parallel"] and (job.config[key := "parallel.grad_accumulation_step"] or 1) > 1:
+    automatic, accumulation = job.pipeline.automatic, job.batch.mindspore_accumulation
+    if job.is_mindformers and automatic.value:
+        yield Finding(automatic, "MindFormers cannot choose the stages by itself", {automatic: False}, safe=True)
+    if job.parallelism.enabled.value and (accumulation.value or 1) > 1:
         advice = "remove it, and set `runner_config.gradient_accumulation_steps`"
-        yield Finding(key, "MindSpore refuses `grad_accumulation_step` above 1", {key: None}, advice)
+        yield Finding(accumulation, "MindSpore refuses `grad_accumulation_step` above 1", {accumulation: None}, advice)
 
 
 @rule(
@@ -90,11 +89,13 @@ def withdrawn_option(job: Job) -> Findings:
 )
 def jit_level(job: Job) -> Findings:
     """`infer_boost` needs `jit_level: O0`. MindFormers turns it on for inference, where it also refuses O1."""
-    (key, level), (_, boost) = jit_setting(job, "jit_level"), jit_setting(job, "infer_boost")
-    if level == "O1" and job.infers and job.is_mindformers:
-        yield Finding(key, "MindFormers refuses jit_level O1 in inference", {key: "O0"})
+    setting = job.device.jit_level
+    level, boost = job.jit_value(setting), job.jit_value(job.device.infer_boost)
+    if level == "O1" and job.task.infers and job.is_mindformers:
+        yield Finding(setting, "MindFormers refuses jit_level O1 in inference", {setting: "O0"}, safe=True)
     elif boost == "on" and level not in (None, "O0"):
-        yield Finding(key, f"`infer_boost` is on, which needs jit_level O0, not {level}", {key: "O0"})
+        message = f"`infer_boost` is on, which needs jit_level O0, not {level}"
+        yield Finding(setting, message, {setting: "O0"}, safe=True)
 
 
 @rule(
@@ -104,17 +105,24 @@ def jit_level(job: Job) -> Findings:
 )
 def strategy_spellings(job: Job) -> Findings:
     """A strategy file is named twice, differently. The one under `strategy_ckpt_config` is used."""
-    for purpose, (_, flat) in STRATEGY_SPELLINGS.items():
-        used = strategy_file(job.config, purpose)
-        if job.config[flat] not in (used, "", OPTIONS[flat].default):
-            yield Finding(flat, f"`strategy_ckpt_config` names {used} instead", {flat: None}, "keep one")
+    for file in (job.checkpoints.saved_strategy, job.checkpoints.loaded_strategy):
+        if file.flat.value not in (file.path, "", OPTIONS[file.flat.key].default):
+            yield Finding(file.flat, f"`strategy_ckpt_config` names {file.path} instead", {file.flat: None}, "keep one")
+
+
+@rule("warning", bad={"parallel_config.model_parallel": 2}, good={"parallel_config": None}, example="pynative")
+def stray_section(job: Job) -> Findings:
+    """MindFormers' graph mode and its PyNative mode have different sections, and neither reads the other's."""
+    for section in job.dialect.strays():
+        message = f"`{section.key}` is not read in a {job.dialect.name} config"
+        yield Finding(section, message, {section: None}, "move its settings to this file's own sections, and remove it")
 
 
 @rule("note", bad={"context.enable_graph_kernel": True}, good={"context.enable_graph_kernel": None})
 def no_effect(job: Job) -> Findings:
     """The option is known, but does nothing in this job. The note gives the reason."""
-    target = job.config["context.device_target"]
-    for key, option in OPTIONS.items():
-        reason = option.inert or (f"the device is a {target}" if needs_ascend(option) and target != "Ascend" else "")
-        if reason and key in job.config:
-            yield Finding(key, f"`{key}` has no effect: {reason}", {key: None}, "remove it")
+    target = job.device.target.value
+    for option, setting in job.given_options:
+        reason = f"the device is a {target}" if needs_ascend(option) and target != "Ascend" else ""
+        if reason := option.inert or reason:
+            yield Finding(setting, f"`{setting.key}` has no effect: {reason}", {setting: None}, "remove it")

@@ -1,65 +1,74 @@
 """Values that are changed instead of refused."""
 
-from msctx.layout import settings
+from collections.abc import Iterator
+from typing import Any
+
+from msctx.dialects import GRAPH_TRAINER, Custom
 from msctx.layout.job import Job
-from msctx.layout.mesh import DEGREE_KEYS
-from msctx.rules.keys import (
-    ACCUMULATION,
-    DATASET_STRATEGY,
-    DP,
-    FULL_BATCH,
-    INTERLEAVE,
-    MICRO_BATCHES,
-    MODEL,
-    MP,
-    PARALLEL_MODE,
-)
+from msctx.rules.examples import DATASET_STRATEGY, DP, FULL_BATCH, MICRO_BATCHES, MP, PARALLEL_MODE
 from msctx.rules.rule import Finding, Findings, rule
+from msctx.sections import Setting
+
+Override = tuple[Setting[Any], object, str]  # a setting, the value that is used, and why
+
+_NOT_COMPILED = "the mode is neither semi-auto nor auto"
 
 
-@rule("note", bad={PARALLEL_MODE: "DATA_PARALLEL", DP: 4, MP: 2}, good={PARALLEL_MODE: "SEMI_AUTO_PARALLEL"})
+@rule(
+    "note",
+    bad={PARALLEL_MODE: "DATA_PARALLEL", DP: 4, MP: 2},
+    good={PARALLEL_MODE: "SEMI_AUTO_PARALLEL"},
+    dialects=(*GRAPH_TRAINER, Custom),
+)
 def degrees_ignored(job: Job) -> Findings:
     """Without `use_parallel` no degree applies. Outside semi-auto and auto mode, MindFormers' trainer
     resets them all and trains whole copies of the model.
     """
-    ignored = [key for axis, key in DEGREE_KEYS.items() if axis != "dp" and job.degrees.degree(axis) > 1]
-    if ignored and not job.degrees_apply and not job.config.is_pynative_file:
-        names = ", ".join(f"`{key.rpartition('.')[2]}`" for key in ignored)
-        fix = {PARALLEL_MODE: "SEMI_AUTO_PARALLEL"} if job.config["use_parallel"] else {"use_parallel": True}
-        yield Finding(ignored[0], f"{names} will be 1: every rank holds the whole model", fix)
+    parallelism = job.parallelism
+    ignored = [each for axis, each in parallelism.degrees.items() if axis != "dp" and job.degrees.degree(axis) > 1]
+    if ignored and not job.degrees_apply:
+        names = ", ".join(f"`{setting.name}`" for setting in ignored)
+        setting, value = (
+            (parallelism.mode, "SEMI_AUTO_PARALLEL") if parallelism.enabled.value else (parallelism.enabled, True)
+        )
+        yield Finding(ignored[0], f"{names} will be 1: every rank holds the whole model", {setting: value})
 
 
 @rule("note", bad={MICRO_BATCHES: 4}, good={MICRO_BATCHES: 1})
 def value_overridden(job: Job) -> Findings:
     """Another setting overrules this one. The note gives the value that is used, and why."""
-    config, mesh, trainer = job.config, job.mesh, job.is_mindformers and job.trains
-    parallel, not_compiled = config["use_parallel"], "the mode is neither semi-auto nor auto"
-    overrides = {
-        FULL_BATCH: (parallel and not job.compiler_shards, False, not_compiled),
-        "parallel.device_num": (parallel, job.world_size, "that is the size of the cluster"),
-        "parallel.pipeline_stages": (mesh.pp > 1, mesh.pp, "`pipeline_stage` decides"),
-        MICRO_BATCHES: (trainer and job.degrees.pp == 1, 1, "there is no pipeline"),
-        ACCUMULATION: (
-            trainer and (mesh.pp > 1 or not job.compiler_shards),
-            1,
-            "a pipeline accumulates over `micro_batch_num`" if mesh.pp > 1 else not_compiled,
-        ),
-        "parallel_config.vocab_emb_dp": (
-            trainer and mesh.mp > 1 and (mesh.pp > 1 or job.is_mcore),
-            False,
-            "mcore and pipelines always split the embedding",
-        ),
-        f"{MODEL}.pp_interleave_num": (trainer and not config[INTERLEAVE], 1, "`pipeline_interleave` is off"),
-        f"{MODEL}.use_past": (trainer and job.trains_explicitly, False, "training keeps no cache"),
-        MP: (
-            config["msctx.reduce_degrees"] and config[MP] != "auto",
-            job.degrees.mp,
-            "there are no more devices",
-        ),
-    }
-    for key, (applies, value, reason) in overrides.items():
-        if applies and key in config and config[key] != value:
-            yield Finding(key, f"`{key}` becomes {str(value).lower()}: {reason}", {key: value})
+    by_trainer = _trainers_overrides(job) if job.is_mindformers and job.task.trains else ()
+    for setting, value, reason in (*_setups_overrides(job), *by_trainer):
+        if setting.given and setting.value != value:
+            yield Finding(setting, f"`{setting.key}` becomes {str(value).lower()}: {reason}", {setting: value})
+
+
+def _setups_overrides(job: Job) -> Iterator[Override]:
+    parallelism = job.parallelism
+    if parallelism.enabled.value:
+        if not job.compiler_shards:
+            yield job.batch.full_batch, False, _NOT_COMPILED
+        yield parallelism.device_num, job.world_size, "that is the size of the cluster"
+    if job.mesh.pp > 1:
+        yield parallelism.mindspore_stages, job.mesh.pp, "`pipeline_stage` decides"
+    if job.own.reduce_degrees.value and parallelism.mp.value != "auto":
+        yield parallelism.mp, job.degrees.mp, "there are no more devices"
+
+
+def _trainers_overrides(job: Job) -> Iterator[Override]:
+    mesh = job.mesh
+    if job.degrees.pp == 1:
+        yield job.batch.micro_batches, 1, "there is no pipeline"
+    if mesh.pp > 1:
+        yield job.batch.accumulation, 1, "a pipeline accumulates over `micro_batch_num`"
+    elif not job.compiler_shards:
+        yield job.batch.accumulation, 1, _NOT_COMPILED
+    if mesh.mp > 1 and (mesh.pp > 1 or job.is_mcore):
+        yield job.parallelism.whole_embedding, False, "mcore and pipelines always split the embedding"
+    if not job.pipeline.interleaved.value:
+        yield job.pipeline.chunks, 1, "`pipeline_interleave` is off"
+    if job.task.trains_explicitly:
+        yield job.model.kv_cache, False, "training keeps no cache"
 
 
 @rule("note", bad={FULL_BATCH: True, DATASET_STRATEGY: [[8, 1]] * 4}, good={FULL_BATCH: False})
@@ -68,9 +77,9 @@ def strategy_beside_full_batch(job: Job) -> Findings:
 
     MindFormers' trainer later switches to a listed strategy, and then `full_batch` is the one without effect.
     """
-    strategy, whole = job.config[DATASET_STRATEGY], bool(settings.full_batch(job))
-    if job.compiler_shards and strategy and whole != (strategy == "full_batch"):
+    strategy, whole = job.batch.strategy, bool(job.full_batch)
+    if job.compiler_shards and strategy.value and whole != (strategy.value == "full_batch"):
         message = f"`dataset_strategy` is left out, because `full_batch` is {str(whole).lower()}"
-        if whole and job.is_mindformers and job.trains:
+        if whole and job.is_mindformers and job.task.trains:
             message = "`full_batch` becomes false when the trainer starts, because there is a `dataset_strategy`"
-        yield Finding(DATASET_STRATEGY, message, {FULL_BATCH: not whole})
+        yield Finding(strategy, message, {job.batch.full_batch: not whole})

@@ -6,10 +6,12 @@ from typing import Any
 
 import yaml
 
-from msctx.config.options import OPTIONS, Option, release_name
 from msctx.config.tree import nested, thaw
 from msctx.diagnostics import spell
+from msctx.dialects import DIALECTS
 from msctx.rules import FAMILIES, READING_CODES, RULES
+from msctx.rules.rule import Rule
+from msctx.schema.options import OPTIONS, Option, release_name
 
 _EXAMPLE_JOBS = {
     "dense": "an mcore model in semi-auto mode",
@@ -20,20 +22,36 @@ _EXAMPLE_JOBS = {
 }
 
 
+def severity(code: str) -> str:
+    return READING_CODES[code][0] if code in READING_CODES else _rules_called(code)[0].severity
+
+
 def summary(code: str) -> str:
-    text = READING_CODES[code] if code in READING_CODES else RULES[code].explanation
+    text = READING_CODES[code][1] if code in READING_CODES else _rules_called(code)[0].explanation
     return " ".join(text.split("\n\n")[0].split())
 
 
 def explanation(code: str) -> str:
     if code in READING_CODES:
-        return f"### {code} (error)\n\n{READING_CODES[code]}\n"
-    rule = RULES[code]
+        return f"### {code} ({severity(code)})\n\n{READING_CODES[code][1]}\n"
+    return "\n".join(map(_rule_explanation, _rules_called(code)))
+
+
+def _rules_called(code: str) -> list[Rule]:
+    return [rule for rule in RULES.values() if code in (rule.code, *rule.other_codes.values())]
+
+
+def _rule_explanation(rule: Rule) -> str:
+    scope = "" if rule.dialects == DIALECTS else f" For {', '.join(each.name for each in rule.dialects)} configs."
+    scope += "".join(f" In {each.name} configs its code is `{code}`." for each, code in rule.other_codes.items())
     ranks = f" on {rule.facts['ranks']} ranks" if "ranks" in rule.facts else ""
     mended = {key: value for key, value in {**rule.bad, **rule.good}.items() if value is not None}
     good = _yaml(mended) if mended else "# remove the key\n"
     examples = f"```yaml\n# bad, for {_EXAMPLE_JOBS[rule.example]}{ranks}\n{_yaml(rule.bad)}---\n# good\n{good}```"
-    return f"### {code} ({rule.severity})\n\n{rule.explanation}\n\n{examples}\n"
+    return (
+        "\n\n".join(filter(None, (f"### {rule.code} ({rule.severity})", rule.explanation, scope.strip(), examples)))
+        + "\n"
+    )
 
 
 def rule_reference() -> str:
@@ -51,7 +69,7 @@ def rule_reference() -> str:
 
 
 def option_reference() -> str:
-    lines = ["# Options\n\nMade by `msctx explain --reference options`; edit the table in `msctx/config/options.py`."]
+    lines = ["# Options\n\nMade by `msctx explain --reference options`; edit the table in `msctx/schema/options.py`."]
     for section, options in groupby(OPTIONS.values(), key=lambda row: "." in row.key and row.key.split(".")[0]):
         lines += [f"\n## {section or 'Top level'}\n", "| key | meaning | values | default | set through |"]
         lines += ["| --- | --- | --- | --- | --- |", *map(_option_row, options)]

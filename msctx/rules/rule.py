@@ -5,29 +5,33 @@ from dataclasses import dataclass, field
 from inspect import cleandoc
 from typing import Any
 
-from msctx.diagnostics import Severity, spell
+from msctx.diagnostics import Fix, Severity
+from msctx.dialects import DIALECTS, Dialect
 from msctx.layout.job import Job
 from msctx.layout.mesh import divisors
+from msctx.sections import Setting
+
+Place = Setting[Any] | str  # a dotted key serves in a rule of your own
 
 
 @dataclass(frozen=True)
 class Finding:
-    key: str
+    key: Place
     message: str
-    fix: Mapping[str, Any] = field(default_factory=dict)
+    fix: Mapping[Any, Any] = field(default_factory=dict)  # the new value of each Place; None deletes
     advice: str = ""  # shown in place of the fix
     label: str = ""
     confirmed: bool = True  # False lowers an error to a warning: this case has not been seen to fail
+    safe: bool = False  # whether the fix changes neither the model nor the training
 
-    @property
-    def help(self) -> str:
-        def name(key: str) -> str:
-            return key.rpartition(".")[2] if key == self.key else key
-
-        return self.advice or ", ".join(f"{name(key)}: {spell(value)}" for key, value in self.fix.items())
+    def edits(self) -> Fix:
+        if isinstance(self.fix, Fix):
+            return self.fix
+        return Fix({key_of(place): value for place, value in self.fix.items()}, safe=self.safe)
 
 
 Findings = Iterator[Finding]
+Find = Callable[[Job], Findings]
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,14 @@ class Rule:
     code: str
     severity: Severity
     explanation: str
-    find: Callable[[Job], Findings]
+    find: Find
     bad: Mapping[str, Any]
     good: Mapping[str, Any]
     example: str
     facts: Mapping[str, Any]  # arguments of Job that the example needs
+    dialects: tuple[type[Dialect], ...]
+    other_codes: Mapping[type[Dialect], str]  # under which some dialects report it
+    after_setup: bool  # it fails only after `build_context`, in a step that the job's script may never take
 
     @property
     def family(self) -> str:
@@ -57,16 +64,27 @@ def rule(
     bad: Mapping[str, Any],
     good: Mapping[str, Any],
     example: str = "dense",
+    dialects: tuple[type[Dialect], ...] = DIALECTS,
+    also: Mapping[type[Dialect], str] | None = None,
+    after_setup: bool = False,
     **facts: Any,
-) -> Callable[[Callable[[Job], Findings]], Callable[[Job], Findings]]:
-    """Register a function as a rule. Its name is the rule's, and its docstring the explanation."""
+) -> Callable[[Find], Find]:
+    """Register a function as a rule. Its name is the rule's, and its docstring the explanation.
 
-    def register(find: Callable[[Job], Findings]) -> Callable[[Job], Findings]:
-        code = find.__name__.replace("_", "-")
-        RULES[code] = Rule(code, severity, cleandoc(find.__doc__ or ""), find, bad, good, example, facts)
+    `also` adds dialects that report the rule under a code of their own.
+    """
+
+    def register(find: Find) -> Find:
+        code, explanation = find.__name__.replace("_", "-"), cleandoc(find.__doc__ or "")
+        scope = (*dialects, *(also or {}))
+        RULES[code] = Rule(code, severity, explanation, find, bad, good, example, facts, scope, also or {}, after_setup)
         return find
 
     return register
+
+
+def key_of(place: Place) -> str:
+    return place if isinstance(place, str) else place.key
 
 
 def nearest_divisors(number: int, wanted: int) -> list[int]:

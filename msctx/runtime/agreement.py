@@ -4,26 +4,13 @@ import json
 from hashlib import sha256
 
 from msctx.config import Config
-from msctx.config.options import OPTIONS
 from msctx.config.tree import leaves, thaw
 from msctx.diagnostics import SetupError, spell
 from msctx.host.cpulist import format_list
 from msctx.plan import Plan
 from msctx.runtime.collectives import gather_bytes, sum_over_ranks
+from msctx.schema.options import OPTIONS, SHARED_OPTIONS, SHARED_SECTIONS
 
-_SHARED_OPTIONS = (  # beginnings of keys
-    *("run_mode", "use_legacy", "micro_batch_interleave_num", "context.mode", "context.device_target", "context.jit_"),
-    *(
-        "parallel.",
-        "parallel_config.",
-        "parallelism.",
-        "recompute_config.",
-        "runner_config.",
-        "training.",
-        "msctx.sharding",
-    ),
-)
-_SHARED_SECTIONS = ("model", "moe_config", "optimizer", "lr_schedule")
 _DIGEST_BITS = 128
 
 
@@ -40,9 +27,10 @@ def compare_ranks(plan: Plan) -> None:
 
 
 def shared_settings(config: Config) -> dict[str, str]:
-    values = {key: config[key] for key in OPTIONS if key.startswith(_SHARED_OPTIONS)}
-    values |= leaves({name: config[name] for name in _SHARED_SECTIONS})
-    values.pop("parallel.global_rank")
+    values = {
+        key: config[key] for key, option in OPTIONS.items() if key.startswith(SHARED_OPTIONS) and not option.inert
+    }
+    values |= leaves({name: config[name] for name in SHARED_SECTIONS})
     plain = (str, int, float, list, dict)  # any other object would differ by its address alone
     return {
         key: spell(thaw(value))

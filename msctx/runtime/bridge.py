@@ -12,9 +12,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from msctx.config import Config, ParallelMode
-from msctx.config.options import OPTIONS
 from msctx.config.tree import lookup, nested, thaw
-from msctx.layout.mesh import DEGREE_KEYS
+from msctx.layout.job import Job
+from msctx.schema.options import OPTIONS
 
 if TYPE_CHECKING:
     from msctx.runtime.context import Context
@@ -37,15 +37,16 @@ def hand_over(context: "Context", source: object, overrides: Mapping[str, Any]) 
     if "mindformers" not in sys.modules:
         return
     if isinstance(source, import_module("mindformers").MindFormerConfig):
-        _respell(source, resolved(context), overrides)
+        _respell(source, context.plan.job, resolved(context), overrides)
     if not _builder().Context.is_exists():
         _fill_singleton(context)
 
 
 def resolved(context: "Context") -> Config:
     """The config with numbers in place of degrees that were `auto` or reduced."""
-    degrees = {DEGREE_KEYS[axis]: context.plan.job.degrees.degree(axis) for axis in ("mp", "cp")}
-    return context.config.with_values({key: n for key, n in degrees.items() if key in context.config})
+    job = context.plan.job
+    degrees = {job.parallelism.mp: job.degrees.mp, job.parallelism.cp: job.degrees.cp}
+    return context.config.with_values({setting.key: degree for setting, degree in degrees.items() if setting.given})
 
 
 def _builder() -> Any:
@@ -62,10 +63,10 @@ def _settings_operator(config: Config) -> Any:
     return operator
 
 
-def _respell(source: Any, config: Config, overrides: Mapping[str, Any]) -> None:
+def _respell(source: Any, job: Job, config: Config, overrides: Mapping[str, Any]) -> None:
     """The trainer must see the job that was set up, and it would take "4" for text and "false" for true."""
     source.setdefault("parallel_config", type(source)())
-    trainer_reads = [key for key in OPTIONS if not key.startswith("context.") and key != "parallel.parallel_mode"]
+    trainer_reads = [key for key in OPTIONS if key.partition(".")[0] != "context" and key != job.parallelism.mode.key]
     for key in (*(key for key in trainer_reads if isinstance(lookup(source, key), str | int)), *overrides):
         if lookup(source, key) != thaw(config[key]):
             key = re.split(r"\.\d+(?:\.|$)", key)[0]  # MindFormers cannot reach into a list, so it gets all of it
@@ -74,17 +75,18 @@ def _respell(source: Any, config: Config, overrides: Mapping[str, Any]) -> None:
 
 def _fill_singleton(context: "Context") -> None:
     builder, plan = _builder(), context.plan
+    mode, full_batch = plan.job.parallelism.mode, plan.job.batch.full_batch
     final = {
-        "context.mode": plan.context["mode"],
-        "parallel.parallel_mode": context.config["parallel.parallel_mode"].value,
+        plan.job.device.mode.key: plan.context["mode"],
+        mode.key: mode.value.value,
+        full_batch.key: plan.auto_parallel.get("full_batch", full_batch.value),
     }
-    final["parallel.full_batch"] = plan.auto_parallel.get("full_batch", context.config["parallel.full_batch"])
     tree = nested(final, onto={"parallel_config": {}, **resolved(context).to_dict()})
     config = import_module("mindformers").MindFormerConfig(**tree)
 
     applier = builder._MSContextApplier()
     vars(applier).update(thaw(plan.context))
-    speed_up = applier._read_speed_up_json(lookup(plan.context, "ascend_config.parallel_speed_up_json_path"))
+    speed_up = applier._read_speed_up_json(plan.context.get("ascend_config", {}).get("parallel_speed_up_json_path"))
     if "dataset_broadcast_opt_level" not in plan.context:
         applier.dataset_broadcast_opt_level = int(speed_up.get("dataset_broadcast_opt_level") or 0)
     mindspore_operator = object.__new__(builder.MSContextOperator)

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from msctx.config import Config, Source, load_config, read_config
-from msctx.config.paths import redirections
 from msctx.diagnostics import MsctxError, SetupError, raise_errors, spell
+from msctx.dialects.rehearsal import rehearsal_overrides
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Process, detect_process
 from msctx.host.versions import mindspore_release
 from msctx.layout.job import Job
@@ -69,17 +69,12 @@ def _launched_config() -> str:
 
 
 def _rehearsal_overrides(config: Config) -> dict[str, Any]:
-    """Whichever config a rehearsed script brings, it writes to the rehearsal's folder and obeys its flags."""
     if not (folder := os.environ.get(REHEARSAL_VARIABLE)):
         return {}
     for notify in BEFORE_BUILDING:
         notify(config.tree)
-    overrides = {**redirections(config.tree, folder), "context.device_target": "Ascend"}
-    overrides |= {f"context.{key}": f"{folder}/debug" for key in ("save_graphs_path", "save_dump_path")}
-    # With room to spare, a job that is too large still shows by how much.
-    overrides |= {"context.max_device_memory": "1000GB"} if os.environ["MS_SIMULATION_LEVEL"] != "0" else {}
-    ignored = (*config.ignored, *read_config(_launched_config()).ignored, "memory-limit", "will-not-fit")
-    return {**overrides, "msctx.ignore": sorted(set(ignored))}
+    plans_memory, ignored = os.environ["MS_SIMULATION_LEVEL"] != "0", read_config(_launched_config()).ignored
+    return rehearsal_overrides(config, folder, plans_memory=plans_memory, ignore=ignored)
 
 
 def _checked_plan(config: Config, process: Process) -> Plan:
@@ -87,7 +82,7 @@ def _checked_plan(config: Config, process: Process) -> Plan:
     job = Job(config, ranks, mindspore_release(), on_its_host=True)
     diagnostics = check_job(job).diagnostics
     raise_errors(diagnostics)
-    if config["use_parallel"] and process.launcher is Launcher.NONE:
+    if job.parallelism.enabled.value and process.launcher is Launcher.NONE:
         raise SetupError(
             "`use_parallel` is true, but no launcher started this process: run it with "
             "`msctx launch FILE -- SCRIPT`, msrun or mpirun, or set `use_parallel: false`"

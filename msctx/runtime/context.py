@@ -40,8 +40,7 @@ class Context:
         self.output_dir: str = plan.output_dir
         self.shard_summary = ""  # of the last call of `shard`
         self._groups: set[str] = set()
-        on_cpu = plan.context["device_target"] == "CPU"
-        self._barrier = Barrier(self.rank_id, self.device_num, on_cpu=on_cpu) if self._has_peers else None
+        self._barrier = Barrier(self.rank_id) if self._has_peers else None
 
     def __repr__(self) -> str:
         return f"<msctx.Context: rank {self.rank_id} of {self.device_num}, {self.mesh}>"
@@ -88,18 +87,18 @@ class Context:
                 f"no engine shards in graph mode with {job.parallel_mode.name}; "
                 "set `parallel_mode: SEMI_AUTO_PARALLEL`, or `mode: PYNATIVE_MODE`"
             )
-        treatments = assign(net, policy, mesh, "eager" if self._is_eager else "graph")
-        shapes = split_shapes(treatments, mesh)
+        cell_plans = assign(net, policy, mesh, "eager" if self._is_eager else "graph")
+        shapes = split_shapes(cell_plans, mesh)
         if self._is_eager:
             self._start_alike(net)
-            engines.shard_eagerly(treatments, mesh, self._axis)
+            engines.shard_eagerly(cell_plans, mesh, self._axis)
             self._arrange_gradients(net, splits)
         else:
-            engines.shard_for_compiler(net, treatments, policy, mesh)
+            engines.shard_for_compiler(net, cell_plans, policy, mesh)
             if not job.compiler_shards:
                 self._start_alike(net)
                 self._arrange_gradients(net, splits)
-        self.shard_summary = summary(treatments, shapes)
+        self.shard_summary = summary(cell_plans, shapes)
         if self.is_main_process:
             logger.info("sharded %s over %s\n%s", type(net).__name__, mesh, self.shard_summary)
         return net
@@ -121,7 +120,6 @@ class Context:
                 checkpoint.write_checkpoint(tensors, path)
                 written = True
         finally:
-            self.barrier()  # a large file takes longer than a collective waits
             failures = sum_over_ranks([not written])[0] if self._has_peers else 0
         if failures:
             raise SetupError(f"rank 0 could not write {path}; its log has the cause")
@@ -132,7 +130,7 @@ class Context:
 
     @property
     def _is_eager(self) -> bool:
-        return self.config["context.mode"] is Mode.PYNATIVE_MODE
+        return self.plan.job.device.mode.value is Mode.PYNATIVE_MODE
 
     def _group(self, purpose: str, ranks: list[int]) -> str:
         if len(ranks) == self.device_num:
@@ -163,10 +161,11 @@ class Context:
             )
 
     def _configured_policy(self, name: str | None) -> Policy:
-        section = self.config["msctx.sharding"] or {}
+        setting = self.plan.job.own.sharding
+        section = setting.value or {}
         if name is not None:
-            section = section.get("networks", {}).get(name)
+            section = (section.get("networks") or {}).get(name) or {}
         if not section or set(section) == {"networks"}:
-            key = "msctx.sharding" if name is None else f"msctx.sharding.networks.{name}"
+            key = setting.key if name is None else f"{setting.key}.networks.{name}"
             raise PolicyError(f"the config has no policy under `{key}`; add one, or pass a Policy")
         return Policy.from_mapping(section)

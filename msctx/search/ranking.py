@@ -2,19 +2,18 @@
 
 from bisect import insort
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
 
-from msctx.config import read_config
 from msctx.layout.job import Job
+from msctx.layout.layout import Layout
 from msctx.layout.mesh import Mesh
 from msctx.rules import check_job
 from msctx.search.space import Space
 from msctx.search.tuning import Tuned, tune
 from msctx.sizing.cluster import cluster_of, memory_cap_mib
 from msctx.sizing.estimate import Estimate, estimate
-from msctx.sizing.layout import Layout
 from msctx.sizing.memory import MIB, MemoryModel
 from msctx.sizing.speed import TimeModel
 
@@ -37,7 +36,7 @@ class Ranking:
 
 def rank(space: Space, world_size: int, top: int, *, prune: bool = True) -> Ranking:
     """Layouts are tuned in the order of a lower bound on their time, until none left can enter the top."""
-    cap = memory_cap_mib(space.job.config) * MIB
+    cap = memory_cap_mib(space.job) * MIB
     bounds = sorted(
         ((times.at_least(), times.layout) for times in _models(space, space.meshes(world_size))), key=_first
     )
@@ -64,7 +63,7 @@ def rank(space: Space, world_size: int, top: int, *, prune: bool = True) -> Rank
 
 def smallest_cluster(space: Space, more_than: int) -> Candidate | None:
     """A layout that fits on the fewest devices above `more_than`."""
-    cap = memory_cap_mib(space.job.config) * MIB
+    cap = memory_cap_mib(space.job) * MIB
     meshes = sorted((mesh for mesh in space.meshes(None) if mesh.size > more_than), key=lambda mesh: mesh.size)
     # Larger micro batches and interleaving only ever cost memory, so one of each is enough.
     tried = (tune(space, _model(space, layout), cap) for mesh in meshes for layout in _leanest(space, mesh))
@@ -84,7 +83,7 @@ def _first_accepted(space: Space, tuned: Iterable[Tuned]) -> Candidate | None:
 def _checked(space: Space, tuned: Tuned) -> Candidate | str:
     """The candidate, or the first error that `check` would give for it."""
     settings = space.settings(tuned.layout, tuned.chunks, tuned.stages)
-    job = Job(read_config(space.job.config, settings), tuned.layout.mesh.size)
+    job = replace(space.job, ranks=tuned.layout.mesh.size).with_values(settings)
     if errors := check_job(job, ignore=["will-not-fit"]).errors:
         return str(errors[0])
     return Candidate(tuned.layout, settings, job, estimate(job))
@@ -95,7 +94,7 @@ def _models(space: Space, meshes: Iterable[Mesh]) -> Iterator[TimeModel]:
 
 
 def _model(space: Space, layout: Layout) -> TimeModel:
-    return TimeModel(MemoryModel(space.shape, layout), cluster_of(space.job.config))
+    return TimeModel(MemoryModel(space.shape, layout), cluster_of(space.job))
 
 
 def _first(pair: tuple[float, Any]) -> float:

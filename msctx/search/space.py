@@ -1,44 +1,46 @@
 """The layouts that a search considers, and the settings that describe one."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from math import gcd
 from typing import Any
 
 from msctx.config.tree import thaw
 from msctx.layout.job import Job
-from msctx.layout.mesh import DEGREE_KEYS, Mesh, divisors
-from msctx.layout.settings import optimizer_shard_size, resplit
+from msctx.layout.layout import Changes, Layout, changes_for, layout_of
+from msctx.layout.mesh import Mesh, divisors, is_device_count
 from msctx.layout.stages import Chunks, offset_for
-from msctx.rules import keys
-from msctx.rules.world import is_device_count
+from msctx.sections import Setting
 from msctx.sizing.cluster import memory_cap_mib, memory_limit_mib
-from msctx.sizing.layout import Layout, Stage, layout_of
 from msctx.sizing.shape import Shape, shape_of
-
-BATCH_SIZE = "runner_config.batch_size"
-OFFSET = f"{keys.MODEL}.offset"
-CHUNKS = f"{keys.MODEL}.pp_interleave_num"
-LEVEL = "parallel.parallel_optimizer_config.optimizer_level"
-_SHARD_ACCUMULATOR = "parallel.parallel_optimizer_config.gradient_accumulation_shard"
+from msctx.sizing.stages import Stage
 
 _MOST_CHUNKS = 4
 _MOST_SAMPLES = 8
 _LEAST_TOKENS = 2048  # of a sequence on one context-parallel rank
 
 # What can be held fixed, by a short name.
-DIMENSIONS = {
-    **DEGREE_KEYS,
-    "interleave": CHUNKS,
-    "micro-batch-size": BATCH_SIZE,
-    "micro-batches": keys.MICRO_BATCHES,
-    "sequence-parallel": keys.SEQUENCE_PARALLEL,
-    "recompute": keys.RECOMPUTE,
-    "optimizer-sharding": keys.SHARD_OPTIMIZER,
-    "optimizer-level": LEVEL,
-    "offset": OFFSET,
+DIMENSIONS: dict[str, Callable[[Job], Setting[Any]]] = {
+    "dp": lambda job: job.parallelism.dp,
+    "mp": lambda job: job.parallelism.mp,
+    "cp": lambda job: job.parallelism.cp,
+    "pp": lambda job: job.parallelism.pp,
+    "ep": lambda job: job.parallelism.ep,
+    "interleave": lambda job: job.pipeline.chunks,
+    "micro-batch-size": lambda job: job.batch.size,
+    "micro-batches": lambda job: job.batch.micro_batches,
+    "sequence-parallel": lambda job: job.parallelism.sequence_parallel,
+    "recompute": lambda job: job.recompute.layers,
+    "optimizer-sharding": lambda job: job.optimizer.sharded,
+    "optimizer-level": lambda job: job.optimizer.level,
+    "offset": lambda job: job.pipeline.offset,
 }
+
+
+def searched_settings(job: Job) -> list[Setting[Any]]:
+    return [*(pick(job) for pick in DIMENSIONS.values()), job.batch.accumulation, job.optimizer.shard_size]
 
 
 @dataclass(frozen=True)
@@ -46,114 +48,91 @@ class Space:
     job: Job
     shape: Shape
     global_batch: int
-    fixed: Mapping[str, Any]  # by dotted key
+    fixed: Changes
 
     @classmethod
     def of(cls, job: Job, global_batch: int, held: Iterable[str] = ()) -> "Space":
         """`held` names the keys that keep the job's values."""
-        unset = {OFFSET: 0, CHUNKS: 1, LEVEL: "level1", keys.SHARD_OPTIMIZER: False}
-        values = {key: unset.get(key) if job.config[key] is None else job.config[key] for key in held}
-        values |= {CHUNKS: job.model.count("pp_interleave_num", 1)} if CHUNKS in values else {}
-        return cls(job, shape_of(job), global_batch, values)
+        keys = set(held)
+        unset = {job.optimizer.level: "level1", job.optimizer.sharded: False, job.optimizer.shard_size: -1}
+        settings = (setting for setting in searched_settings(job) if setting.key in keys)
+        fixed = {setting: unset.get(setting) if setting.value is None else setting.value for setting in settings}
+        return cls(job, shape_of(job), global_batch, fixed)
 
     def meshes(self, world_size: int | None) -> Iterator[Mesh]:
         """Those of one size, or of every size that the global batch allows."""
-        shape, experts = self.shape, self.shape.experts
+        shape, parallelism = self.shape, self.job.parallelism
         tensor = gcd(shape.heads, shape.ffn, shape.heads if shape.latent else shape.kv_heads)
         tensor = gcd(tensor, shape.vocab if shape.mcore else tensor)
         pieces = [cp for cp in divisors(shape.sequence) if cp == 1 or shape.sequence // cp >= _LEAST_TOKENS]
-        degrees = product(
-            self._choices(keys.MP, divisors(tensor)),
-            self._choices(keys.CP, pieces if self.job.model.flag("use_flash_attention") else [1]),
-            self._choices(keys.PP, range(1, shape.layers + 1)),
-        )
-        data_degrees = self._choices(keys.DP, divisors(self.global_batch))
-        for mp, cp, pp in degrees:
-            for dp in data_degrees:
-                size = dp * mp * cp * pp
-                if size == (world_size or size) and is_device_count(size):
-                    spread = divisors(gcd(experts.count, dp * mp)) if experts else [1]
-                    yield from (Mesh(dp, mp, cp, pp, ep) for ep in self._choices(keys.EP, spread))
+        for mp, cp, pp, dp in product(
+            self._choices(parallelism.mp, divisors(tensor)),
+            self._choices(parallelism.cp, pieces if self.job.model.flash_attention.value else [1]),
+            self._choices(parallelism.pp, range(1, shape.layers + 1)),
+            self._choices(parallelism.dp, divisors(self.global_batch)),
+        ):
+            size = dp * mp * cp * pp
+            if size == (world_size or size) and is_device_count(size):
+                spread = divisors(gcd(shape.experts.count, dp * mp)) if shape.experts else [1]
+                yield from (Mesh(dp, mp, cp, pp, ep) for ep in self._choices(parallelism.ep, spread))
 
     def layouts(self, mesh: Mesh) -> Iterator[Layout]:
-        samples, left_over = divmod(self.global_batch, mesh.dp)
-        base = layout_of(self.job)
-        sizes = [size for size in divisors(samples) if size <= _MOST_SAMPLES]
-        count = self.fixed.get(keys.MICRO_BATCHES, self.fixed.get(keys.ACCUMULATION))
-        chunks = range(1, min(_MOST_CHUNKS, self.shape.layers // mesh.pp) + 1) if mesh.pp > 1 else [1]
-        splits = mesh.mp > 1 and self.shape.sequence % (mesh.mp * mesh.cp) == 0
-        for size, interleave, level, sequence_parallel in product(
-            self._choices(BATCH_SIZE, sizes if count is None else [max(samples // count, 1)]),
-            self._choices(CHUNKS, chunks),
+        job, layers = self.job, self.shape.layers
+        shard_size, base = self.fixed.get(job.optimizer.shard_size, -1), self._own_layout
+        chunks = range(1, min(_MOST_CHUNKS, layers // mesh.pp) + 1) if mesh.pp > 1 else [1]
+        splits_sequence = mesh.mp > 1 and self.shape.sequence % (mesh.mp * mesh.cp) == 0
+        for (size, count), interleave, level, sequence_parallel in product(
+            self._micro_batches(mesh),
+            self._choices(job.pipeline.chunks, chunks),
             self._levels(mesh),
-            self._choices(keys.SEQUENCE_PARALLEL, [splits]),
+            self._choices(job.parallelism.sequence_parallel, [splits_sequence]),
         ):
-            batches, spare = divmod(samples, size)
-            # An interleaved schedule sends micro batches through in rounds, one for each stage.
-            fills = batches >= mesh.pp and (interleave == 1 or (mesh.pp > 1 and batches % mesh.pp == 0))
-            if left_over or spare or count not in (None, batches) or not (fills or (count and interleave == 1)):
-                continue
-            if mesh.pp * interleave <= self.shape.layers and (level != 2 or batches > 1 or LEVEL in self.fixed):
-                yield Layout(
-                    mesh,
-                    size,
-                    batches,
-                    interleave,
-                    sequence_parallel,
-                    level,
-                    shard_size=self.fixed.get(optimizer_shard_size(self.job.config)[0], -1),
-                    shard_threshold_kb=base.shard_threshold_kb,
-                    regathers=base.regathers,
-                )
+            has_accumulator = level != 2 or count > 1 or job.optimizer.level in self.fixed
+            if mesh.pp * interleave <= layers and has_accumulator and self._fills(mesh.pp, count, interleave):
+                choices = (mesh, size, count, interleave, sequence_parallel, level, shard_size)
+                yield Layout(*choices, shard_threshold_kb=base.shard_threshold_kb, regathers=base.regathers)
 
     def settings(self, layout: Layout, chunks: Chunks, stages: Sequence[Stage]) -> dict[str, Any]:
-        """The dotted keys that turn the job into this layout, with those that depend on them."""
-        config, mesh, piped = self.job.config, layout.mesh, layout.mesh.pp > 1
-        counts = [stage.recomputed for stage in stages]
+        """The dotted keys that turn the job into this layout."""
+        job, counts = self.job, [stage.recomputed for stage in stages]
         everything = all(stage.recomputed == stage.layers for stage in stages)
-        values: dict[str, Any] = {key: mesh.degree(axis) for axis, key in DEGREE_KEYS.items()}
-        values |= {
-            BATCH_SIZE: layout.micro_batch_size,
-            keys.MICRO_BATCHES: layout.micro_batches if piped else 1,
-            keys.ACCUMULATION: 1 if piped else layout.micro_batches,
-            keys.SEQUENCE_PARALLEL: layout.sequence_parallel,
-            keys.SHARD_OPTIMIZER: layout.optimizer_level > 0,
-            keys.RECOMPUTE: self.fixed.get(keys.RECOMPUTE, everything or (any(counts) and counts)),
-            OFFSET: offset_for(chunks),
-        }
-        interleaving = {CHUNKS: layout.interleave, keys.INTERLEAVE: layout.interleave > 1, keys.SCHEDULER: "1f1b"}
-        values |= interleaving if layout.interleave > 1 or "parallel.pipeline_config" in config else {}
-        if layout.optimizer_level > 1 or LEVEL in config:
-            values[LEVEL] = f"level{max(layout.optimizer_level, 1)}"
-        # Settings that would otherwise make the job differ from the one that was sized.
-        neutral = {
-            "use_parallel": True,
-            "micro_batch_interleave_num": 1,
-            "recompute_config.select_recompute": False,
-            "recompute_config.select_comm_recompute": False,
-            "parallel_config.context_parallel_algo": "colossalai_cp",
-        }
-        neutral |= {} if self.shape.mcore else {"parallel_config.vocab_emb_dp": False}
-        values |= {key: value for key, value in neutral.items() if config[key] != value}
-        stale: dict[str, Any] = {"parallel.pipeline_stages": mesh.pp, "parallel.device_num": mesh.size}
-        stale |= {CHUNKS: layout.interleave, optimizer_shard_size(config)[0]: layout.shard_size}
-        stale |= {_SHARD_ACCUMULATOR: None if LEVEL in values else False}
-        stale |= {} if layout.sequence_parallel else {f"{keys.MODEL}.fine_grain_interleave": 1}
-        values |= {key: value for key, value in stale.items() if key in config}
-        if config[keys.PARALLEL_MODE].name != "SEMI_AUTO_PARALLEL":
-            values[keys.PARALLEL_MODE] = "SEMI_AUTO_PARALLEL"
-        if (cap := memory_cap_mib(config)) < (memory_limit_mib(config) or 0):
-            values["context.max_device_memory"] = f"{cap / 1024:g}GB"
-        if isinstance(strategy := config[keys.DATASET_STRATEGY], tuple):
-            values[keys.DATASET_STRATEGY] = resplit(strategy, mesh.dp)
-        return dict(thaw(values))
+        changes = changes_for(job, layout)
+        changes[job.recompute.layers] = self.fixed.get(job.recompute.layers, everything or (any(counts) and counts))
+        changes[job.pipeline.offset] = offset_for(chunks)
+        if (cap := memory_cap_mib(job)) < (memory_limit_mib(job) or 0):
+            changes[job.device.max_memory] = f"{cap / 1024:g}GB"
+        return {setting.key: thaw(value) for setting, value in changes.items()}
 
-    def _choices(self, key: str, options: Sequence[Any]) -> Sequence[Any]:
-        return [self.fixed[key]] if key in self.fixed else options
+    @cached_property
+    def _own_layout(self) -> Layout:
+        return layout_of(self.job)
+
+    @property
+    def _fixed_count(self) -> int | None:
+        count: int | None = self.fixed.get(self.job.batch.micro_batches, self.fixed.get(self.job.batch.accumulation))
+        return count
+
+    def _micro_batches(self, mesh: Mesh) -> list[tuple[int, int]]:
+        """Each size and number of micro batches that gives the global batch."""
+        samples, fixed_count = self.global_batch // mesh.dp, self._fixed_count
+        usual = [size for size in divisors(samples) if size <= _MOST_SAMPLES]
+        sizes = self._choices(self.job.batch.size, [max(samples // fixed_count, 1)] if fixed_count else usual)
+        pairs = ((size, fixed_count or samples // size) for size in sizes)
+        return [(size, count) for size, count in pairs if size * count * mesh.dp == self.global_batch]
+
+    def _fills(self, stages: int, micro_batches: int, interleave: int) -> bool:
+        """An interleaved schedule sends micro batches through in rounds, one for each stage."""
+        if interleave > 1:
+            return stages > 1 and micro_batches % stages == 0
+        return micro_batches >= stages or self._fixed_count is not None
+
+    def _choices(self, setting: Setting[Any], options: Sequence[Any]) -> Sequence[Any]:
+        return [self.fixed[setting]] if setting in self.fixed else options
 
     def _levels(self, mesh: Mesh) -> list[int]:
-        levels = [int(level[-1]) for level in self._choices(LEVEL, ["level3", "level2", "level1"])]
-        wanted = self.fixed.get(keys.SHARD_OPTIMIZER, True if LEVEL in self.fixed else None)
+        optimizer = self.job.optimizer
+        levels = [int(level[-1]) for level in self._choices(optimizer.level, ["level3", "level2", "level1"])]
+        wanted = self.fixed.get(optimizer.sharded, True if optimizer.level in self.fixed else None)
         if wanted is None:
             return [*levels, 0] if mesh.dp * mesh.cp > 1 else [0]
         return levels if wanted else [0]

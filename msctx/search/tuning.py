@@ -2,15 +2,16 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from heapq import heapify, heapreplace
 from math import inf
 
+from msctx.layout.layout import Layout
 from msctx.layout.stages import Chunks, layers_per_chunk
-from msctx.rules.keys import RECOMPUTE
-from msctx.search.space import OFFSET, Space
-from msctx.sizing.layout import Layout, Stage, stages_of
+from msctx.search.space import Space
 from msctx.sizing.speed import TimeModel
+from msctx.sizing.stages import Stage, stages_of
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,8 @@ def tune(space: Space, times: TimeModel, cap: float, to_beat: float = inf) -> Tu
 
     A split that takes `to_beat` seconds even without recomputation is not looked at.
     """
-    splits = (
-        (chunks, stages_of(space.shape, chunks, space.fixed.get(RECOMPUTE, False))) for chunks in _splits(space, times)
-    )
+    recompute = space.fixed.get(space.job.recompute.layers, False)
+    splits = ((chunks, stages_of(space.shape, chunks, recompute)) for chunks in _splits(space, times))
     tried = [
         _fitted(space, times, chunks, stages, cap) for chunks, stages in splits if times.step(stages).total < to_beat
     ]
@@ -39,13 +39,11 @@ def tune(space: Space, times: TimeModel, cap: float, to_beat: float = inf) -> Tu
 def _splits(space: Space, times: TimeModel) -> Iterator[Chunks]:
     """One split evens out the stages' time, and one their weights."""
     layers, layout, memory = space.shape.layers, times.layout, times.memory
-    if OFFSET in space.fixed:
-        try:
-            yield layers_per_chunk(layers, layout.mesh.pp, layout.interleave, space.fixed[OFFSET])
-        except ValueError:
-            return
+    if (offset := space.job.pipeline.offset) in space.fixed:
+        with suppress(ValueError):
+            yield layers_per_chunk(layers, layout.mesh.pp, layout.interleave, offset.value)
         return
-    extra = space.shape.extra_predictions
+    extra = space.shape.mtp_layers
     layer_seconds, layer_bytes = 3 * times.forward[1][0] + 2 * times.forward[1][1], memory.layer_weights[1].bytes
     by_time = _dealt(layers, layout, 0, (1 + extra) * times.head / layer_seconds + extra)
     by_size = _dealt(layers, layout, memory.embedding.bytes / layer_bytes, memory.head.bytes / layer_bytes + extra)
@@ -73,7 +71,7 @@ def _fitted(space: Space, times: TimeModel, chunks: Chunks, stages: list[Stage],
         return times.memory.memory(stage).needed
 
     def with_enough_recomputed(stage: Stage) -> Stage:
-        if RECOMPUTE in space.fixed or needed(stage) <= cap:
+        if space.job.recompute.layers in space.fixed or needed(stage) <= cap:
             return stage
         count = bisect_left(range(stage.layers), True, key=lambda n: needed(replace(stage, recomputed=n)) <= cap)
         return replace(stage, recomputed=count)

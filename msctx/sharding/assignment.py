@@ -16,7 +16,7 @@ DONE = "msctx_sharded"  # set on a cell that has its styles
 
 
 @dataclass
-class Treatment:
+class CellPlan:
     cell: Cell
     styles: list[Style] = field(default_factory=list)
     recomputed: bool = False
@@ -24,11 +24,11 @@ class Treatment:
     is_unit: bool = False
 
 
-def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, Treatment]:
+def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, CellPlan]:
     """By path, in the network's order. Raises PolicyError, and never changes the network."""
     cells = dict(_walk(net, ""))
-    by_cell = {id(cell): Treatment(cell) for cell in cells.values()}
-    treatments = {path: by_cell[id(cell)] for path, cell in cells.items()}
+    by_cell = {id(cell): CellPlan(cell) for cell in cells.values()}
+    plans = {path: by_cell[id(cell)] for path, cell in cells.items()}
     problems: list[str] = []
 
     def selected(selector: Selector) -> list[str]:
@@ -38,27 +38,36 @@ def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, Trea
 
     for selector, style in policy.styles:
         for path in selected(selector):
-            styles = treatments[path].styles
+            styles = plans[path].styles
             styles += [] if style in styles else [style]
     for selector in policy.recompute:
         for path in selected(selector):
-            treatments[path].recomputed = True
+            plans[path].recomputed = True
     units = [path for selector in policy.units for path in selected(selector)]
     for path in units:
-        treatments[path].is_unit = True
+        plans[path].is_unit = True
     problems += _state_problems(policy, units, engine)
     if policy.stages and (lists := selected(policy.stages)):
-        problems += _assign_stages(lists, treatments, policy, mesh, engine)
+        problems += _assign_stages(lists, plans, policy, mesh, engine)
 
-    first_paths = {id(treatment): path for path, treatment in reversed(treatments.items())}
-    treatments = {path: each for path, each in treatments.items() if first_paths[id(each)] == path}
-    for path, treatment in treatments.items():
-        problems += (f"{path or 'the network'}: {problem}" for problem in _style_problems(treatment, mesh, engine))
+    plans = _by_first_path(plans)
+    problems += _cell_problems(plans, mesh, engine)
     if not problems and engine == "eager" and mesh.mp > 1:
-        problems += _sharing_problems(treatments)
+        problems += _sharing_problems(plans)
     if problems:
         raise PolicyError("\n  ".join(["the policy cannot be applied:", *dict.fromkeys(problems)]))
-    return treatments
+    return plans
+
+
+def _by_first_path(plans: Mapping[str, CellPlan]) -> dict[str, CellPlan]:
+    """A cell that stands at several paths is treated once."""
+    first_paths = {id(plan): path for path, plan in reversed(list(plans.items()))}
+    return {path: plan for path, plan in plans.items() if first_paths[id(plan)] == path}
+
+
+def _cell_problems(plans: Mapping[str, CellPlan], mesh: Mesh, engine: str) -> Iterator[str]:
+    for path, plan in plans.items():
+        yield from (f"{path or 'the network'}: {problem}" for problem in _style_problems(plan, mesh, engine))
 
 
 def _walk(cell: Cell, path: str, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Cell]]:
@@ -74,26 +83,26 @@ def _no_match(selector: Selector, cells: Mapping[str, Cell]) -> str:
     return f"{selector} matches no cell" + (f"; did you mean {', '.join(near)}?" if near else "")
 
 
-def _style_problems(treatment: Treatment, mesh: Mesh, engine: str) -> Iterator[str]:
-    if len(exclusive := [style for style in treatment.styles if style.exclusive]) > 1:
+def _style_problems(plan: CellPlan, mesh: Mesh, engine: str) -> Iterator[str]:
+    if len(exclusive := [style for style in plan.styles if style.exclusive]) > 1:
         yield f"it has two styles, {exclusive[0].name} and {exclusive[1].name}; narrow one pattern"
         return
-    if treatment.styles and hasattr(treatment.cell, DONE):
+    if plan.styles and hasattr(plan.cell, DONE):
         yield "it is sharded already; shard each network once"
         return
-    for style in treatment.styles:
+    for style in plan.styles:
         degree = mesh.degree(style.axis)
-        yield from (f"{style.name}: {problem}" for problem in style.problems(treatment.cell, degree))
+        yield from (f"{style.name}: {problem}" for problem in style.problems(plan.cell, degree))
         if degree > 1 and not hasattr(style, engine):
             mode = "PyNative" if engine == "graph" else "semi-auto graph"
             yield f"the {engine} engine has no style {style.name}; it needs {mode} mode"
 
 
-def _sharing_problems(treatments: Mapping[str, Treatment]) -> Iterator[str]:
+def _sharing_problems(plans: Mapping[str, CellPlan]) -> Iterator[str]:
     users: dict[int, tuple[str, int | None]] = {}
-    for path, treatment in treatments.items():
-        dims = {name: dim for style in treatment.styles for name, dim in style.split_dims(treatment.cell).items()}
-        for name, parameter in treatment.cell._params.items():
+    for path, plan in plans.items():
+        dims = {name: dim for style in plan.styles for name, dim in style.split_dims(plan.cell).items()}
+        for name, parameter in plan.cell._params.items():
             other, dim = users.setdefault(id(parameter), (path, dims.get(name)))
             if parameter is not None and dim != dims.get(name):
                 yield f"{path} and {other} share {name}, but split it differently; give them matching styles"
@@ -109,10 +118,10 @@ def _state_problems(policy: Policy, units: list[str], engine: str) -> Iterator[s
 
 
 def _assign_stages(
-    lists: list[str], treatments: Mapping[str, Treatment], policy: Policy, mesh: Mesh, engine: str
+    lists: list[str], plans: Mapping[str, CellPlan], policy: Policy, mesh: Mesh, engine: str
 ) -> Iterator[str]:
     """Cells that are declared before the list go to the first stage, and those after it to the last."""
-    path, layers = lists[0], treatments[lists[0]].cell
+    path, layers = lists[0], plans[lists[0]].cell
     if len(lists) > 1 or not isinstance(layers, nn.CellList | nn.SequentialCell):
         yield f"`stages` must name one CellList or SequentialCell, and {policy.stages} does not"
         return
@@ -130,12 +139,12 @@ def _assign_stages(
         yield f"{path}: offset {policy.offset}: {error}"
         return
     stages, outside = iter(stage_of_each_layer(counts)), 0
-    for other, treatment in treatments.items():
+    for other, plan in plans.items():
         parent = other.rpartition(".")[0]
         if other and parent == path:
-            treatment.stage, outside = next(stages), mesh.pp - 1
-        elif not _leads_to(other, path) and _leads_to(parent, path) and treatment.stage is None:
-            treatment.stage = outside
+            plan.stage, outside = next(stages), mesh.pp - 1
+        elif not _leads_to(other, path) and _leads_to(parent, path) and plan.stage is None:
+            plan.stage = outside
 
 
 def _leads_to(ancestor: str, path: str) -> bool:

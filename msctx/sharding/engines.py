@@ -8,7 +8,7 @@ import mindspore as ms
 from mindspore import ops
 
 from msctx.layout.mesh import Mesh
-from msctx.sharding.assignment import DONE, Treatment
+from msctx.sharding.assignment import DONE, CellPlan
 from msctx.sharding.axis import Axis
 from msctx.sharding.checkpoint import WHOLE_SHAPE
 from msctx.sharding.policy import Policy, PolicyError
@@ -20,11 +20,11 @@ _units = count(2)  # MindSpore fuses the collectives of parameters with one numb
 _levels_in_use: set[str] = set()
 
 
-def shard_eagerly(treatments: Mapping[str, Treatment], mesh: Mesh, axis_of: Callable[[str], Axis]) -> None:
+def shard_eagerly(plans: Mapping[str, CellPlan], mesh: Mesh, axis_of: Callable[[str], Axis]) -> None:
     parts: dict[int, tuple[Any, Any]] = {}  # so that a parameter which two cells share stays shared
-    for treatment in reversed(list(treatments.values())):  # inner cells first: outer styles see their final weights
-        cell = treatment.cell
-        for style in sorted(treatment.styles, key=lambda style: style.exclusive):
+    for plan in reversed(list(plans.values())):  # inner cells first: outer styles see their final weights
+        cell = plan.cell
+        for style in sorted(plan.styles, key=lambda style: style.exclusive):
             if isinstance(style, Replace):
                 style.eager(cell, None)
             elif mesh.degree(style.axis) > 1:
@@ -33,7 +33,7 @@ def shard_eagerly(treatments: Mapping[str, Treatment], mesh: Mesh, axis_of: Call
                     _, part = parts.setdefault(id(whole), (whole, axis_of(style.axis).sliced(whole, dim)))
                     setattr(cell, name, part)
                 style.eager(cell, axis_of(style.axis))  # type: ignore[attr-defined]
-    _finish(treatments)
+    _finish(plans)
 
 
 def start_alike(net: Cell) -> None:
@@ -57,7 +57,7 @@ def average_gradients(net: Cell, axis: Axis) -> None:
             parameter.register_hook(average)
 
 
-def shard_for_compiler(net: Cell, treatments: Mapping[str, Treatment], policy: Policy, mesh: Mesh) -> None:
+def shard_for_compiler(net: Cell, plans: Mapping[str, CellPlan], policy: Policy, mesh: Mesh) -> None:
     if level := OPTIMIZER_LEVELS.get(policy.state or ""):
         if others := _levels_in_use - {level}:
             raise PolicyError(
@@ -71,23 +71,23 @@ def shard_for_compiler(net: Cell, treatments: Mapping[str, Treatment], policy: P
         setattr(parameter, WHOLE_SHAPE, parameter.shape)
         if policy.state:
             parameter.parallel_optimizer = level is not None
-    for path, treatment in treatments.items():
-        cell: Any = treatment.cell
-        for style in treatment.styles:
+    for path, plan in plans.items():
+        cell: Any = plan.cell
+        for style in plan.styles:
             if isinstance(style, Replace) or mesh.degree(style.axis) > 1:
                 style.graph(cell, mesh)  # type: ignore[attr-defined]
-        if treatment.stage is not None:
-            cell.pipeline_stage = treatment.stage
-        treatment.is_unit |= policy.state == "model" and not policy.units and bool(path) and "." not in path
-        if treatment.is_unit:
+        if plan.stage is not None:
+            cell.pipeline_stage = plan.stage
+        plan.is_unit |= policy.state == "model" and not policy.units and bool(path) and "." not in path
+        if plan.is_unit:
             cell.set_comm_fusion(next(_units))
-    _finish(treatments)
+    _finish(plans)
 
 
-def _finish(treatments: Mapping[str, Treatment]) -> None:
+def _finish(plans: Mapping[str, CellPlan]) -> None:
     """Recomputation comes last: it takes hold of a cell's method as it then is."""
-    for treatment in treatments.values():
-        if treatment.styles:
-            override(treatment.cell, DONE, True)
-        if treatment.recomputed:
-            treatment.cell.recompute()
+    for plan in plans.values():
+        if plan.styles:
+            override(plan.cell, DONE, True)
+        if plan.recomputed:
+            plan.cell.recompute()

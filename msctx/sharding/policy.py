@@ -8,9 +8,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from msctx.diagnostics import MsctxError, nearest
+from msctx.schema.sharding import POLICY_ARGUMENTS, STATE_MODES
 from msctx.sharding.style import STYLES, Style
-
-STATE_MODES = ("no_shard", "zero2", "zero3", "model")
 
 Target = str | type
 
@@ -78,11 +77,10 @@ class Policy:
     @classmethod
     def from_mapping(cls, section: Mapping[str, Any]) -> "Policy":
         """From `msctx.sharding`. A key that is none of the arguments above is a path or a class's name."""
-        arguments = ("styles", "recompute", "stages", "offset", "state", "units")
         styles: dict[Target, Any] = {
-            key: value for key, value in section.items() if key not in (*arguments, "networks")
+            key: value for key, value in section.items() if key not in (*POLICY_ARGUMENTS, "networks")
         }
-        options = {name: section[name] for name in arguments[1:] if name in section}
+        options = {name: section[name] for name in POLICY_ARGUMENTS[1:] if name in section}
         return cls({**styles, **section.get("styles", {})}, **options)
 
     def under(self, *prefixes: str) -> "Policy":

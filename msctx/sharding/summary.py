@@ -3,28 +3,28 @@
 from collections.abc import Mapping
 
 from msctx.layout.mesh import Mesh
-from msctx.sharding.assignment import Treatment
+from msctx.sharding.assignment import CellPlan
 from msctx.tables import format_table
 
 
-def split_shapes(treatments: Mapping[str, Treatment], mesh: Mesh) -> dict[str, str]:
+def split_shapes(plans: Mapping[str, CellPlan], mesh: Mesh) -> dict[str, str]:
     """Each sliced cell's first parameter, whole and on one rank. Take it before the network is changed."""
     shapes = {}
-    for path, treatment in treatments.items():
-        for style in treatment.styles:
-            for name, dim in list(style.split_dims(treatment.cell).items())[:1]:
-                whole = list(getattr(treatment.cell, name).shape)
+    for path, plan in plans.items():
+        for style in plan.styles:
+            for name, dim in list(style.split_dims(plan.cell).items())[:1]:
+                whole = list(getattr(plan.cell, name).shape)
                 local = [size // mesh.degree(style.axis) if at == dim else size for at, size in enumerate(whole)]
                 shapes[path] = " -> ".join("x".join(map(str, shape)) for shape in (whole, local))
     return shapes
 
 
-def summary(treatments: Mapping[str, Treatment], shapes: Mapping[str, str]) -> str:
+def summary(plans: Mapping[str, CellPlan], shapes: Mapping[str, str]) -> str:
     rows = []
-    for path, treatment in treatments.items():
-        done = [style.name for style in treatment.styles]
-        done += ["recomputed"] * treatment.recomputed + ["unit"] * treatment.is_unit
-        done += [] if treatment.stage is None else [f"stage {treatment.stage}"]
+    for path, plan in plans.items():
+        done = [style.name for style in plan.styles]
+        done += ["recomputed"] * plan.recomputed + ["unit"] * plan.is_unit
+        done += [] if plan.stage is None else [f"stage {plan.stage}"]
         if done:
-            rows.append((path or "(network)", type(treatment.cell).__name__, ", ".join(done), shapes.get(path, "")))
+            rows.append((path or "(network)", type(plan.cell).__name__, ", ".join(done), shapes.get(path, "")))
     return format_table(("cell", "class", "done", "weight"), rows)

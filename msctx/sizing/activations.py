@@ -5,7 +5,7 @@ Each term is a tensor that MindSpore's memory tracker shows alive at that point;
 
 from dataclasses import dataclass
 
-from msctx.sizing.layout import Layout
+from msctx.layout.layout import Layout
 from msctx.sizing.shape import Shape
 
 FLOAT32 = 4
@@ -14,7 +14,7 @@ _COMPRESSED_MASK = 2048**2
 
 
 @dataclass(frozen=True)
-class Kept:
+class SavedActivations:
     """For one layer and one micro batch."""
 
     whole: float
@@ -32,7 +32,7 @@ class Activations:
         self.residual = self.own_tokens * shape.hidden * (FLOAT32 if shape.float32_residual else self.size)
         self.logits = self.tokens * shape.vocab / self.mp * FLOAT32
 
-    def layer(self, with_experts: bool) -> Kept:
+    def layer(self, with_experts: bool) -> SavedActivations:
         attention = self._attention()
         if with_experts:
             return self._expert_layer(attention)
@@ -41,7 +41,7 @@ class Activations:
         wide = width * (FLOAT32 if self.shape.float32_residual else self.size)
         activation = 0 if self.shape.fused_activation else wide
         feed_forward = self._norm(self.tokens) + 2 * wide + activation + width * self.size
-        return Kept(attention + feed_forward, self._never_recomputed(), wide, 2 * wide)
+        return SavedActivations(attention + feed_forward, self._never_recomputed(), wide, 2 * wide)
 
     def saved_by_selection(self) -> tuple[float, float]:
         """What a dense layer saves by recomputing its activation function, and by gathering its inputs again."""
@@ -50,15 +50,15 @@ class Activations:
         gathers = 2 * (self.tokens - self.own_tokens) * shape.hidden * self.size
         if shape.mcore:
             return wide * (not shape.fused_activation), gathers
-        return (2 * wide, gathers) if shape.frugal else (0, 0)
+        return (2 * wide, gathers) if shape.lower_bound else (0, 0)
 
     def loss(self) -> float:
-        """The log-softmax, the one-hot labels and two products of them; an extra prediction keeps three more."""
-        copies: float = (2 if self.shape.frugal else 4) + 3 * self.shape.extra_predictions
+        """The log-softmax, the one-hot labels and two products of them; an MTP layer keeps three more."""
+        copies: float = (2 if self.shape.lower_bound else 4) + 3 * self.shape.mtp_layers
         mesh = self.layout.mesh
         if self.shape.mcore and mesh.cp > 1 and mesh.dp * self.layout.micro_batch_size > 1:
             copies += 3 if self.mp > 1 else 1.5  # buffers of the collectives that lay the logits out anew
-        extra = self.shape.extra_predictions * 4 * self.own_tokens * self.shape.hidden * FLOAT32
+        extra = self.shape.mtp_layers * 4 * self.own_tokens * self.shape.hidden * FLOAT32
         return self._norm(self.tokens) + copies * self.logits + extra
 
     def mask(self) -> float:
@@ -91,7 +91,7 @@ class Activations:
         scores = _ATTENTION_STATISTICS if shape.flash_attention else shape.sequence * (FLOAT32 + self.size)
         return norms + kept + heads * scores
 
-    def _expert_layer(self, attention: float) -> Kept:
+    def _expert_layer(self, attention: float) -> SavedActivations:
         shape, experts = self.shape, self.shape.experts
         assert experts
         routed = self.own_tokens * experts.chosen * self.size
@@ -100,17 +100,17 @@ class Activations:
             buffers = self.tokens * experts.chosen * experts.capacity * self.size
             wide = buffers * experts.ffn / self.mp
             kept = self.residual + (self.own_tokens * FLOAT32 + buffers + routed) * shape.hidden + 4 * wide
-            return Kept(attention + kept, self.residual, wide, wide + 2 * buffers * shape.hidden)
+            return SavedActivations(attention + kept, self.residual, wide, wide + 2 * buffers * shape.hidden)
         dispatched = routed * shape.hidden
         norm_and_router = 2 * self.own_tokens * shape.hidden * FLOAT32
         shared = self.own_tokens * self.size * (4 * experts.shared_ffn + bool(experts.shared_ffn) * shape.hidden)
         # Tokens as they go to the experts and as they come back, and the first product of each expert.
         kept = attention + norm_and_router + shared + 2 * dispatched + 2 * routed * experts.ffn
         if self.layout.accumulates:
-            return Kept(kept, self._never_recomputed(), 7 * dispatched, 6 * dispatched)
+            return SavedActivations(kept, self._never_recomputed(), 7 * dispatched, 6 * dispatched)
         # In one graph the zeros of two gradients are made early, and what the experts exchange is never redone.
         kept += routed * experts.ffn + 2 * dispatched
-        return Kept(kept, self._never_recomputed() + 2 * dispatched, 2 * dispatched, 2 * dispatched)
+        return SavedActivations(kept, self._never_recomputed() + 2 * dispatched, 2 * dispatched, 2 * dispatched)
 
     def _never_recomputed(self) -> float:
         """A layer's input; and within one graph, the pieces into which latent attention cuts its projections."""

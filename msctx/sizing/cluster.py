@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from msctx.config import Config
-from msctx.config.kinds import mebibytes
 from msctx.diagnostics import SetupError
 from msctx.host.npu_smi import Device
+from msctx.layout.job import Job
+from msctx.schema.kinds import mebibytes
 
 # What CANN and HCCL keep outside MindSpore's pool: an idle card shows 2.6 to 3.3 GiB in use.
 SYSTEM_MIB = 4096
@@ -15,7 +15,7 @@ SYSTEM_MIB = 4096
 
 @dataclass(frozen=True)
 class Cluster:
-    """Figures for one rank. They come from Huawei's own models of its hardware, not from datasheets."""
+    """Specifications for one rank. They come from Huawei's own models of its hardware, not from datasheets."""
 
     device: str
     tflops: float  # dense bfloat16
@@ -44,14 +44,14 @@ CLUSTERS = {
 DEFAULT_DEVICE = "910B3"
 
 
-def cluster_of(config: Config) -> Cluster:
-    """The named device, with any figures that `msctx.cluster` gives in place of its own."""
-    cluster = CLUSTERS[config["msctx.cluster.device"] or DEFAULT_DEVICE]
-    names = ("tflops", "devices_per_node", "node_bandwidth", "network_bandwidth")
-    own = {name: config[key] for name in names if (key := f"msctx.cluster.{name}") in config}
-    if memory := config["msctx.cluster.memory"]:
-        own["memory_mib"] = mebibytes(memory)
-    return replace(cluster, **own)
+def cluster_of(job: Job) -> Cluster:
+    """The named device, with any specifications that the config gives in place of its own."""
+    hardware = job.hardware
+    settings = (hardware.tflops, hardware.devices_per_node, hardware.node_bandwidth, hardware.network_bandwidth)
+    own: dict[str, Any] = {setting.name: setting.value for setting in settings if setting.given}
+    if hardware.memory.value:
+        own["memory_mib"] = mebibytes(hardware.memory.value)
+    return replace(CLUSTERS[hardware.device.value or DEFAULT_DEVICE], **own)
 
 
 def detected_settings(devices: Sequence[Device]) -> dict[str, Any]:
@@ -61,27 +61,28 @@ def detected_settings(devices: Sequence[Device]) -> dict[str, Any]:
     chip = devices[0].name
     name = "A3" if chip == "Ascend910" else next((name for name in CLUSTERS if chip.startswith(name)), None)
     if name is None:
-        raise SetupError(f"there are no figures for a {chip}; give your own under `msctx.cluster`")
-    figures = {"device": name, "devices_per_node": len(devices), "memory": f"{devices[0].memory_mib}MB"}
-    return {f"msctx.cluster.{key}": value for key, value in figures.items()}
+        raise SetupError(f"there are no specifications for a {chip}; give your own under `msctx.cluster`")
+    return {"device": name, "devices_per_node": len(devices), "memory": f"{devices[0].memory_mib}MB"}
 
 
-def cluster_size(config: Config) -> int | None:
-    nodes: int | None = config["msctx.cluster.nodes"]
-    return nodes and nodes * cluster_of(config).devices_per_node
+def cluster_size(job: Job) -> int | None:
+    nodes = job.hardware.nodes.value
+    return nodes and nodes * cluster_of(job).devices_per_node
 
 
-def names_a_device(config: Config) -> bool:
-    return "msctx.cluster.device" in config or "msctx.cluster.memory" in config
+def names_a_device(job: Job) -> bool:
+    return job.hardware.device.given or job.hardware.memory.given
 
 
-def memory_limit_mib(config: Config) -> float | None:
+def memory_limit_mib(job: Job) -> float | None:
     """`max_device_memory`; MindSpore takes 1024GB to mean whatever the card has."""
-    limit = config["context.max_device_memory"]
+    limit = job.device.max_memory.value
     return None if limit == "1024GB" else mebibytes(limit)
 
 
-def memory_cap_mib(config: Config) -> float:
+def memory_cap_mib(job: Job) -> float:
     """What MindSpore's pool can grow to."""
-    limit, card = memory_limit_mib(config), cluster_of(config).usable_mib
-    return card if limit is None else min(limit, card) if names_a_device(config) else limit
+    limit, card = memory_limit_mib(job), cluster_of(job).usable_mib
+    if limit is None:
+        return card
+    return min(limit, card) if names_a_device(job) else limit

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from msctx.layout.layout import Layout
 from msctx.sizing.activations import FLOAT32, Activations
-from msctx.sizing.layout import Layout, Stage
 from msctx.sizing.shape import Shape
-from msctx.sizing.weights import Held, held, held_embedding, held_head, total
+from msctx.sizing.stages import Stage
+from msctx.sizing.weights import WeightShare, embedding_share, head_share, share_of, total
 
 MIB = 2**20
 FRAGMENTS = 0.10  # allowance on what is allocated anew in each step
@@ -46,14 +47,14 @@ class MemoryModel:
         self.shape, self.layout = shape, layout
         self.activations = Activations(shape, layout)
         kinds = (False, shape.experts is not None)
-        self.layer_weights = [held(shape.layer_weights(kind), shape, layout) for kind in kinds]
+        self.layer_weights = [share_of(shape.layer_weights(kind), shape, layout) for kind in kinds]
         self.kept = [self.activations.layer(kind) for kind in kinds]
-        self.embedding, self.head = held_embedding(shape, layout), held_head(shape, layout)
-        self.extra_weights = held(shape.extra_prediction_weights(), shape, layout)
+        self.embedding, self.head = embedding_share(shape, layout), head_share(shape, layout)
+        self.extra_weights = share_of(shape.mtp_weights(), shape, layout)
 
-    def weights(self, stage: Stage) -> Held:
+    def weights(self, stage: Stage) -> WeightShare:
         shape, is_first, is_last = self.shape, stage.index == 0, self._is_last(stage)
-        extra_layers = is_last * shape.extra_predictions
+        extra_layers = is_last * shape.mtp_layers
         return total(
             [
                 (self.layer_weights[0], stage.dense),
@@ -81,23 +82,23 @@ class MemoryModel:
         """The stage's layers in order, as runs of (count, kind, is recomputed)."""
         dense = min(stage.recomputed, stage.dense)
         experts = stage.recomputed - dense
-        rest = stage.with_experts - experts + self._is_last(stage) * self.shape.extra_predictions
+        rest = stage.with_experts - experts + self._is_last(stage) * self.shape.mtp_layers
         runs = [(dense, 0, True), (stage.dense - dense, 0, False), (experts, 1, True), (rest, 1, False)]
         return [run for run in runs if run[0]]
 
     def _saved(self, stage: Stage) -> float:
         activation, gathers = self.activations.saved_by_selection()
-        return stage.lightened * activation + stage.regathered * gathers
+        return stage.select_recomputed * activation + stage.regathered * gathers
 
-    def _cast(self, weights: Held) -> float:
+    def _cast(self, weights: WeightShare) -> float:
         """A layer computes on a copy of its weights, unless they are of the compute type and in one graph."""
         copies = self.shape.parameter_bytes != self.shape.compute_bytes or self.layout.accumulates
-        return weights.cast_values * self.shape.compute_bytes * (copies and not self.shape.frugal)
+        return weights.cast_values * self.shape.compute_bytes * (copies and not self.shape.lower_bound)
 
-    def _gathered(self, weights: Held) -> float:
+    def _gathered(self, weights: WeightShare) -> float:
         return weights.gathered_values * self.shape.compute_bytes
 
-    def _single_pass(self, stage: Stage, weights: Held) -> tuple[float, float]:
+    def _single_pass(self, stage: Stage, weights: WeightShare) -> tuple[float, float]:
         """One graph runs forwards, then backwards: layer by layer, activations give way to gradients."""
         level, runs = self.layout.optimizer_level, self._runs(stage)
 
@@ -106,7 +107,7 @@ class MemoryModel:
             gathered = 0 if level == 3 or (recomputed and self.layout.regathers) else self._gathered(own)
             return gathered + (self.kept[kind].recomputed if recomputed else self.kept[kind].whole + self._cast(own))
 
-        def gradients(own: Held) -> float:
+        def gradients(own: WeightShare) -> float:
             # What goes into a collective is not freed before the step's end.
             return own.shared_bytes + own.bytes
 
@@ -123,7 +124,7 @@ class MemoryModel:
             alive += count * change
         return loss, backward
 
-    def _accumulating_passes(self, stage: Stage, weights: Held) -> tuple[float, float]:
+    def _accumulating_passes(self, stage: Stage, weights: WeightShare) -> tuple[float, float]:
         """Sharded weights are gathered once for the step; all else is kept for each micro batch in flight."""
         layout, runs, is_last = self.layout, self._runs(stage), self._is_last(stage)
         level, size = layout.optimizer_level, self.shape.compute_bytes
@@ -157,7 +158,7 @@ class MemoryModel:
         ends += [weights.local_bytes + weights.bytes - one_pass] if level == 2 else []
         return loss, alive + max(working, *ends)
 
-    def _update(self, weights: Held) -> float:
+    def _update(self, weights: WeightShare) -> float:
         """MindFormers' AdamW is made of separate operators, and each runs across all weights before the next.
 
         So the clipped gradients and one product are alive for all weights at once. In a pipeline so are a second

@@ -1,15 +1,13 @@
-"""A transformer's figures, and the weights that follow from them."""
+"""A decoder with a gated feed-forward layer and RMS norms, as plain numbers, and the weights that follow."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from msctx.diagnostics import MsctxError, spell
 from msctx.layout.job import Job
-from msctx.layout.model import Model
+from msctx.models import FAMILIES
+from msctx.sections import Model, Setting
 
-# Decoders with a gated feed-forward layer and RMS norms, as MindFormers builds them.
-_MCORE_FAMILIES = ("qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "telechat3", "telechat3_moe", "glm4_moe", "llama")
-_LEGACY_FAMILIES = ("llama",)
 _BYTES = {"float32": 4, "fp32": 4, "float16": 2, "fp16": 2, "bfloat16": 2, "bf16": 2}
 
 
@@ -65,7 +63,7 @@ class Shape:
     compute_bytes: int
     latent: Latent | None = None
     experts: Experts | None = None
-    extra_predictions: int = 0
+    mtp_layers: int = 0
     tied: bool = False
     head_norms: bool = False
     qkv_bias: bool = False
@@ -76,7 +74,7 @@ class Shape:
     embedding_is_sharded: bool = True
     # Published runs of legacy models needed less than today's dry run plans: their releases copied no weights
     # for each micro batch, kept fewer logits, and honoured selective recomputation. This sizes such a run.
-    frugal: bool = False
+    lower_bound: bool = False
 
     def layer_weights(self, with_experts: bool) -> list[Weight]:
         norms = [Weight(self.hidden)] * 2
@@ -89,19 +87,19 @@ class Shape:
         shared_weights = _gated(self.hidden, shared, split=False, fused=True) if shared else []
         return [*norms, *self._attention_weights(), Weight(count, self.hidden), *routed, *shared_weights]
 
-    def extra_prediction_weights(self) -> list[Weight]:
-        """Beside its layer, an extra prediction has three norms and joins two hidden states."""
-        return [*[Weight(self.hidden)] * 3, Weight(self.hidden, 2 * self.hidden)] * self.extra_predictions
+    def mtp_weights(self) -> list[Weight]:
+        """Beside its layer, an MTP layer has three norms and joins two hidden states."""
+        return [*[Weight(self.hidden)] * 3, Weight(self.hidden, 2 * self.hidden)] * self.mtp_layers
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and (layer >= self.layers or self.experts.in_layer[layer])
 
     @property
     def parameters(self) -> int:
-        layers = range(self.layers + self.extra_predictions)
+        layers = range(self.layers + self.mtp_layers)
         weights = [weight for layer in layers for weight in self.layer_weights(self.has_experts(layer))]
         ends = self.vocab * self.hidden * (1 if self.tied else 2) + self.hidden
-        return ends + sum(weight.count for weight in weights + self.extra_prediction_weights())
+        return ends + sum(weight.count for weight in weights + self.mtp_weights())
 
     def _attention_weights(self) -> list[Weight]:
         hidden, heads = self.hidden, self.heads
@@ -130,87 +128,88 @@ def _gated(hidden: int, ffn: int, *, split: bool, fused: bool) -> list[Weight]:
 
 
 def shape_of(job: Job) -> Shape:
-    """Raises NotUnderstood for another kind of model or job, and UnknownValue where a figure is missing."""
+    """Raises NotUnderstood for another kind of model or job, and UnknownValue where a hyperparameter is missing."""
     _refuse_the_unknown(job)
     model, mcore = job.model, job.is_mcore
-    hidden, heads, layers = model.count("hidden"), model.heads(), model.count("layers")
-    experts = _experts(model, layers) if model.experts() else None
-    parameter_bytes = _bytes(model, "parameter_type", "float32" if mcore else "float16")
-    masks = ("use_attn_mask_compression", "use_eod_attn_mask_compression", "use_ring_attention")
+    hidden, heads, layers = model.hidden.value, model.heads.value, model.layers.value
+    experts = _experts(model) if model.expert_count else None
+    parameter_bytes = _bytes(model.parameter_dtype)
     return Shape(
         mcore=mcore,
         layers=layers,
         hidden=hidden,
         heads=heads,
-        kv_heads=model.kv_heads(),
-        head_size=model.count("head_size", 128 if model.family == "qwen3" else max(hidden // heads, 1)),
-        ffn=0 if experts and all(experts.in_layer) else model.ffn(),
-        vocab=model.count("vocab"),
-        sequence=model.sequence(),
+        kv_heads=model.kv_heads.value,
+        head_size=model.head_size.otherwise(max(hidden // heads, 1)),
+        ffn=0 if experts and all(experts.in_layer) else model.ffn.value,
+        vocab=model.vocab.value,
+        sequence=model.sequence.value,
         parameter_bytes=parameter_bytes,
-        embedding_bytes=_bytes(model, "embedding_init_type", f"float{8 * parameter_bytes}"),
-        compute_bytes=_bytes(model, "compute_dtype", "bfloat16"),
-        latent=_latent(model) if model.has_latent_attention else None,
+        embedding_bytes=_bytes(model.embedding_dtype) if model.embedding_dtype.given else parameter_bytes,
+        compute_bytes=_bytes(model.compute_dtype),
+        latent=_latent(model) if model.latent.enabled.value else None,
         experts=experts,
-        extra_predictions=min(model.count("extra_predictions", 0), 8),
-        tied=model.flag("tie_word_embeddings"),
-        head_norms=model.flag("qk_layernorm", model.family.startswith(("qwen3", "deepseek"))),
-        qkv_bias=any(map(model.flag, ("qkv_has_bias", "add_qkv_bias", "attention_bias"))) or model.family == "qwen2",
-        float32_residual=mcore and model.flag("fp32_residual_connection"),
-        fused_activation=any(map(model.flag, ("use_fused_swiglu", "bias_swiglu_fusion"))),
-        flash_attention=mcore or model.flag("use_flash_attention"),
-        compressed_mask=any(map(model.flag, masks)),
-        embedding_is_sharded=mcore or model.flag("parallel_optimizer"),
+        mtp_layers=model.mtp_layers.value,
+        tied=model.tied_embeddings.value,
+        head_norms=model.qk_norm.value,
+        qkv_bias=model.qkv_bias.value,
+        float32_residual=mcore and model.float32_residual.value,
+        fused_activation=model.fused_activation.value,
+        flash_attention=mcore or model.flash_attention.value,
+        compressed_mask=any(setting.value for setting in model.compressed_masks),
+        embedding_is_sharded=mcore or model.sharded_embedding.value,
     )
 
 
 def _refuse_the_unknown(job: Job) -> None:
-    model, config = job.model, job.config
-    families = _MCORE_FAMILIES if job.is_mcore else _LEGACY_FAMILIES
+    model, optimizer = job.model, job.optimizer
+    families = [family.name for family in FAMILIES.values() if job.dialect.name in family.sized_in]
+    has_legacy_experts = not job.is_mcore and model.experts.count.otherwise(0) > 1
     obstacles = {
         "the config describes no graph-mode model of MindFormers": not job.is_mindformers,
-        f"run_mode is {config['run_mode']}, and only training is modelled": not job.trains,
-        f"the model is {spell(model.family or 'unnamed')}, and only {', '.join(families)} are modelled here": (
-            model.family not in families
+        f"run_mode is {job.task.run_mode.value}, and only training is modelled": not job.task.trains,
+        f"the model is {spell(model.family.name or 'unnamed')}, and only {', '.join(families)} are modelled here": (
+            model.family.name not in families
         ),
-        "parameter-efficient tuning is not modelled": model.value("pet_config"),
+        "parameter-efficient tuning is not modelled": model.tuning.otherwise(None),
         "of the legacy routers, only TopkRouterV2 is modelled": (
-            not job.is_mcore and model.count("experts", 0) > 1 and config["moe_config.routing_policy"] != "TopkRouterV2"
+            has_legacy_experts and model.experts.routing_policy.otherwise(None) != "TopkRouterV2"
         ),
-        "sparse attention is not modelled": model.value("experimental_attention_variant"),
-        "swapping to the host is not modelled": config["swap_config.swap"] or config["optimizer.swap"],
-        "a sequence pipeline is not modelled": config["parallel_config.seq_split_num"] > 1,
-        f"the optimizer is {config['optimizer.type']}, and only Adam's state is modelled": (
-            "Adam" not in str(config["optimizer.type"] or "Adam")
+        "sparse attention is not modelled": model.sparse_attention.otherwise(None),
+        "swapping to the host is not modelled": job.recompute.swap.value or optimizer.swap.value,
+        "a sequence pipeline is not modelled": job.pipeline.sequence_splits.value > 1,
+        f"the optimizer is {spell(optimizer.name.value)}, and only Adam's state is modelled": (
+            "Adam" not in str(optimizer.name.value or "Adam")
         ),
     }
     if obstacle := next((reason for reason, present in obstacles.items() if present), None):
         raise NotUnderstood(f"no estimate: {obstacle}; `msctx rehearse --memory` measures it")
 
 
-def _bytes(model: Model, name: str, default: str) -> int:
-    dtype = str(model.value(name, default)).lower()
-    if dtype not in _BYTES:
-        raise NotUnderstood(f"no estimate: `{model.key(name)}` is {dtype}; expected one of {', '.join(_BYTES)}")
-    return _BYTES[dtype]
+def _bytes(dtype: Setting[Any]) -> int:
+    name = str(dtype.value).lower()
+    if name not in _BYTES:
+        raise NotUnderstood(f"no estimate: `{dtype.key}` is {spell(name)}; expected one of {', '.join(_BYTES)}")
+    return _BYTES[name]
 
 
 def _latent(model: Model) -> Latent:
-    sizes = map(model.count, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"))
-    return Latent(model.count("q_lora_rank", 0), *sizes)
+    latent = model.latent
+    sizes = (latent.query_rank, latent.kv_rank, latent.rotary_size, latent.plain_size, latent.value_size)
+    return Latent(*(size.value for size in sizes))
 
 
-def _experts(model: Model, layers: int) -> Experts:
-    ffn = model.count("expert_ffn") if model.value("expert_ffn") else model.ffn()
-    shared = model.count("shared_experts", 0)
-    pattern, dense = model.value("moe_layer_freq"), model.count("dense_layers", 0)
-    if isinstance(pattern, list | tuple) and len(pattern) == layers:
+def _experts(model: Model) -> Experts:
+    experts, layers = model.experts, model.layers.value
+    ffn = experts.ffn.otherwise(None) or model.ffn.value
+    pattern = experts.layer_pattern.value
+    if isinstance(pattern, int) and pattern:
+        in_layer = tuple(layer >= experts.dense_layers.value and layer % pattern == 0 for layer in range(layers))
+    elif pattern and len(pattern) == layers:
         in_layer = tuple(map(bool, pattern))
     else:
-        every = model.count("moe_layer_freq", 1)
-        in_layer = tuple(layer >= dense and layer % every == 0 for layer in range(layers))
-    shared_ffn = shared and model.count("moe_shared_expert_intermediate_size", shared * ffn)
-    capacity = model.value("capacity_factor", 1.1)
+        raise NotUnderstood(f"no estimate: `{experts.layer_pattern.key}` does not suit {layers} layers")
+    shared_ffn = experts.shared.value and experts.shared_ffn.otherwise(experts.shared.value * ffn)
     # At 0 or below the buffers follow the routing, which is taken to be even.
-    capacity = capacity if isinstance(capacity, int | float) and 0 < capacity < 100 else 1
-    return Experts(model.experts(), model.count("chosen_experts"), ffn, shared_ffn, in_layer, capacity)
+    capacity = experts.capacity.value if experts.capacity.value > 0 else 1
+    return Experts(model.expert_count, experts.per_token.value, ffn, shared_ffn, in_layer, capacity)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msctx.sizing.cluster import Cluster
-from msctx.sizing.layout import Stage
 from msctx.sizing.memory import MemoryModel
+from msctx.sizing.stages import Stage
 
 EFFICIENCY = 0.7  # of the peak, for compute and for links, as in Huawei's own model
 MEMORY_BANDWIDTH = 1.6e12  # bytes a second
@@ -40,7 +40,7 @@ class TimeModel:
 
     def micro_batch(self, stage: Stage) -> tuple[float, float]:
         is_last = stage.index == self.mesh.pp - 1
-        extra = is_last * self.shape.extra_predictions
+        extra = is_last * self.shape.mtp_layers
         again = min(stage.recomputed, stage.dense)
         passes = (_PASSES * stage.dense + again, _PASSES * (stage.with_experts + extra) + stage.recomputed - again)
         compute = sum(count * cost[0] for count, cost in zip(passes, self.forward, strict=True))

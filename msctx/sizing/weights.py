@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from msctx.sizing.layout import Layout
+from msctx.layout.layout import Layout
 from msctx.sizing.shape import Shape, Weight
 
 
 @dataclass(frozen=True)
-class Held:
+class WeightShare:
     """Bytes, or numbers of values where the name says so. "Local" is before the optimizer's sharding."""
 
     values: float = 0
@@ -22,7 +22,7 @@ class Held:
     largest_local_values: float = 0
 
 
-def total(parts: Iterable[tuple[Held, float]]) -> Held:
+def total(parts: Iterable[tuple[WeightShare, float]]) -> WeightShare:
     """The sum of each part, taken so many times."""
     values = size = local = gathered = cast = expert = shared = largest = largest_local = 0.0
     for part, times in parts:
@@ -36,22 +36,22 @@ def total(parts: Iterable[tuple[Held, float]]) -> Held:
             shared += times * part.shared_bytes
             largest = max(largest, part.largest_values)
             largest_local = max(largest_local, part.largest_local_values)
-    return Held(values, size, local, gathered, cast, expert, shared, largest, largest_local)
+    return WeightShare(values, size, local, gathered, cast, expert, shared, largest, largest_local)
 
 
-def held(weights: Iterable[Weight], shape: Shape, layout: Layout) -> Held:
+def share_of(weights: Iterable[Weight], shape: Shape, layout: Layout) -> WeightShare:
     mesh = layout.mesh
     parts = {"rows": mesh.mp, "columns": mesh.mp, "experts": mesh.ep, "experts and width": mesh.ep * mesh.mp, "none": 1}
     return total((_one(weight, parts[weight.split], shape.parameter_bytes, layout), 1) for weight in weights)
 
 
-def held_embedding(shape: Shape, layout: Layout) -> Held:
+def embedding_share(shape: Shape, layout: Layout) -> WeightShare:
     parts = _vocabulary_parts(shape, layout, layout.mesh.mp * (1 if shape.mcore else layout.mesh.cp))
     table = Weight(shape.vocab, shape.hidden, "rows")
     return _one(table, parts, shape.embedding_bytes, layout, may_shard=shape.embedding_is_sharded)
 
 
-def held_head(shape: Shape, layout: Layout) -> Held:
+def head_share(shape: Shape, layout: Layout) -> WeightShare:
     parts = _vocabulary_parts(shape, layout, layout.mesh.mp)
     return _one(Weight(shape.vocab, shape.hidden, "rows"), parts, shape.parameter_bytes, layout)
 
@@ -60,7 +60,7 @@ def _vocabulary_parts(shape: Shape, layout: Layout, parts: int) -> int:
     return 1 if layout.whole_vocabulary or shape.vocab % parts else parts
 
 
-def _one(weight: Weight, parts: int, size: int, layout: Layout, *, may_shard: bool = True) -> Held:
+def _one(weight: Weight, parts: int, size: int, layout: Layout, *, may_shard: bool = True) -> WeightShare:
     local = weight.count / parts
     holders = max(layout.mesh.size // layout.mesh.pp // parts, 1)
     group = layout.shard_size if layout.shard_size > 0 and holders % layout.shard_size == 0 else holders
@@ -69,7 +69,7 @@ def _one(weight: Weight, parts: int, size: int, layout: Layout, *, may_shard: bo
     if not (may_shard and layout.optimizer_level and is_large and rows % group == 0):
         group = 1
     matrix = local if weight.columns > 1 else 0
-    return Held(
+    return WeightShare(
         values=local / group,
         bytes=local * size / group,
         local_bytes=local * size,

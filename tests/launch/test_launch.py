@@ -129,9 +129,9 @@ def test_a_rank_that_leaves_while_others_wait_is_named_at_once(job, when, circum
 def test_the_others_wait_for_the_main_process_beyond_the_collectives_time_out(job):
     (job / "first.py").write_text(
         "import time, msctx\nctx = msctx.build_context()\n"
-        "with ctx.main_process_first():\n    time.sleep(11 * ctx.is_main_process)\n"
+        "with ctx.main_process_first():\n    time.sleep(33 * ctx.is_main_process)\n"
     )
-    result = msctx("launch", CPU, "--", "first.py", cwd=job, env={"MS_NODE_TIMEOUT": "9"})
+    result = msctx("launch", CPU, "--", "first.py", cwd=job)
     assert result.returncode == 0, output_of(result)
 
 
@@ -188,6 +188,11 @@ def test_a_failure_on_one_host_stops_the_other(job, hosts):
         assert status == 1
         assert "rank 1 on node 1 failed first" in output
         assert "ZeroDivisionError" in output
+
+
+def test_a_rank_that_leaves_another_hosts_barrier_is_named(job, hosts):
+    (first, status), _ = on_two_hosts(job, hosts, "after", "leaves")
+    assert (status, "rank 1 on node 1 left early" in first) == (1, True), first
 
 
 def test_a_crash_in_shutdown_leaves_the_other_host_alone(job, hosts):

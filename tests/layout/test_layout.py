@@ -50,14 +50,14 @@ def test_the_shape_comes_from_config_json_under_the_files_own_figures(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"n_layer": 7, "num_attention_heads": 4}))
     config = {"pretrained_model_dir": str(tmp_path), "model": {"model_config": {"num_heads": "8"}}}
     model = Job(load_config(config)).model
-    assert (model.count("layers"), model.heads(), model.kv_heads()) == (7, 8, 8)
+    assert (model.layers.value, model.heads.value, model.kv_heads.value) == (7, 8, 8)
     with pytest.raises(UnknownValue):
-        model.count("vocab")
+        _ = model.vocab.value
 
 
 def test_legacy_llama_derives_its_feed_forward_size():
     changes = {f"{MODEL}.intermediate_size": None, f"{MODEL}.hidden_size": 4096}
-    assert Job(load_config(small_job("legacy", changes))).model.ffn() == 11008
+    assert Job(load_config(small_job("legacy", changes))).model.ffn.value == 11008
 
 
 @pytest.mark.parametrize(

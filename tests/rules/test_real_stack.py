@@ -30,7 +30,7 @@ def test_real_stack_agrees(code, mended, tmp_path, driver_env):
         if "MINDFORMERS_2" not in os.environ:
             pytest.skip("MINDFORMERS_2 does not name a folder that holds MindFormers 2.1")
         env["PYTHONPATH"] += os.pathsep + os.environ["MINDFORMERS_2"]
-    if job.trains and not job.config.is_pynative_file:
+    if job.task.trains and not job.config.is_pynative_file:
         command = [SHARED / "tools/mindformers_dry_run.py", path, job.world_size, 0, 0]
     else:
         command = [Path(__file__).with_name("real_stack.py"), path, job.world_size]

@@ -9,17 +9,19 @@ from hypothesis import strategies as st
 
 import msctx
 from msctx.config import read_config
-from msctx.config.options import OPTIONS
-from msctx.config.schema import json_schema
+from msctx.config.json_schema import json_schema
 from msctx.config.tree import nested
+from msctx.dialects.model import ALIASES
 from msctx.layout.job import Job
-from msctx.layout.model import ALIASES
-from msctx.rules import RULES, check_job, keys
+from msctx.rules import RULES, check_job
+from msctx.rules import examples as keys
+from msctx.schema.options import OPTIONS
 from tests.support import MODEL, ROOT, SHARED, needs_shared, small_job, write_yaml
 
 
 def example(rule, tmp_path, *changes):
-    return Job(read_config(write_yaml(tmp_path / "job.yaml", small_job(rule.example, *changes))), **rule.facts)
+    config = read_config(write_yaml(tmp_path / "job.yaml", small_job(rule.example, *changes)))
+    return Job(config, **rule.facts, uses_every_section=True)
 
 
 def codes(report, *severities):
@@ -176,7 +178,7 @@ values = st.recursive(
     scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(scalars, inner, max_size=3), max_leaves=6
 )
 read_by_rules = {key for rule in RULES.values() for key in (*rule.bad, *rule.good)}
-read_by_rules |= {f"{MODEL}.{alias}" for aliases in ALIASES.values() for alias in aliases}
+read_by_rules |= {f"{MODEL}.{alias}" for name, aliases in ALIASES.items() for alias in (name, *aliases)}
 any_key = st.sampled_from(sorted({*OPTIONS, *read_by_rules, *(key.rpartition(".")[0] or key for key in read_by_rules)}))
 
 
@@ -187,7 +189,7 @@ any_key = st.sampled_from(sorted({*OPTIONS, *read_by_rules, *(key.rpartition("."
     st.none() | st.integers(1, 2**16),
 )
 def test_no_mapping_makes_check_raise(rule, changes, world_size):
-    report = msctx.check(nested(changes, onto=small_job(rule.example, rule.bad)), world_size=world_size)
+    report = msctx.check(small_job(rule.example, rule.bad), overrides=changes, world_size=world_size)
     assert all(str(each) and each.help for each in report.diagnostics)
 
 

@@ -4,7 +4,7 @@ import yaml
 import msctx
 from msctx.config.writing import write_config
 from msctx.layout.job import Job
-from msctx.rules import keys
+from msctx.rules import examples as keys
 from msctx.search.ranking import rank, smallest_cluster
 from msctx.search.space import Space
 from tests.support import MODEL, REFERENCES, ROOT, SHARED, needs_shared

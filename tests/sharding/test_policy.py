@@ -1,13 +1,17 @@
 """Policies against networks. Nothing here starts MindSpore's runtime."""
 
+from dataclasses import fields
+
 import pytest
 from mindspore import nn
 
 from msctx import Policy, PolicyError
 from msctx.layout.mesh import Mesh
+from msctx.schema.sharding import STYLE_OPTIONS
 from msctx.sharding import Column, Divide, Replace, Style, register_style
 from msctx.sharding.assignment import assign
 from msctx.sharding.engines import shard_eagerly
+from msctx.sharding.style import STYLES
 
 
 class Resnet(nn.Cell):
@@ -112,3 +116,8 @@ def test_a_replaced_method_and_a_style_of_ones_own():
     assert net.head.construct(1) == ("MP", 1)
     with pytest.raises(PolicyError, match="sharded already"):
         styled(policy, mesh, net=net)
+
+
+def test_checks_table_of_styles_is_current():
+    built_in = {name: style for name, style in STYLES.items() if style.__module__.startswith("msctx.")}
+    assert {name: tuple(field.name for field in fields(style)) for name, style in built_in.items()} == STYLE_OPTIONS

@@ -7,7 +7,7 @@ import yaml
 
 from msctx import load_config
 from msctx.layout.job import Job
-from msctx.layout.mesh import DEGREE_KEYS
+from msctx.rules.examples import CP, DP, EP, MP, PP
 from msctx.sizing.estimate import estimate
 from msctx.sizing.memory import MIB
 from tests.support import MODEL, REFERENCES, SHARED
@@ -29,7 +29,7 @@ def error_of(row):
 
 
 _COLUMNS = {
-    **dict(zip(("dp", "tp", "cp", "pp", "ep"), DEGREE_KEYS.values(), strict=True)),
+    **dict(zip(("dp", "tp", "cp", "pp", "ep"), (DP, MP, CP, PP, EP), strict=True)),
     "micro_batch": "runner_config.batch_size",
     "grad_accum": "runner_config.gradient_accumulation_steps",
     "micro_batch_num": "parallel_config.micro_batch_num",

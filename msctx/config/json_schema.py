@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from msctx.config.options import MINDFORMERS_CONTEXT_KEYS, OPTIONS, OWN_SECTIONS, Option
 from msctx.config.tree import thaw
+from msctx.schema.options import MINDFORMERS_CONTEXT_KEYS, OPTIONS, OWN_SECTIONS, Option
 
 
 def json_schema() -> dict[str, Any]:
@@ -30,6 +30,6 @@ def _section(top: str) -> dict[str, Any]:
 def _entry(option: Option) -> dict[str, Any]:
     if option.inert:
         return {"description": f"No effect: {option.inert}", "deprecated": True}
-    entry = {"description": option.about, "anyOf": [option.kind.adapter.json_schema(), {"type": "null"}]}
+    entry = {"description": option.about, "anyOf": [option.kind.json_schema, {"type": "null"}]}
     default = option.default if option.file_default is None else option.file_default
     return entry if default is None else entry | {"default": thaw(default)}

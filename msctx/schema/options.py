@@ -3,8 +3,8 @@
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from msctx.config import kinds
-from msctx.config.kinds import (
+from msctx.schema import kinds
+from msctx.schema.kinds import (
     COUNT,
     DEGREE,
     FLAG,
@@ -291,6 +291,19 @@ OPTIONS = {
     for option in rows
 }
 SECTIONS = {key[:end] for key in OPTIONS for end, char in enumerate(key) if char == "."}
+
+TOP_LEVEL_KEYS = frozenset(key.partition(".")[0] for key in OPTIONS) | {
+    *("seed", "load_checkpoint", "model", "trainer", "optimizer", "lr_schedule", "runner_wrapper", "callbacks"),
+    *("train_dataset", "eval_dataset", "processor", "moe_config", "swap_config", "monitor_config", "checkpoint"),
+}
+
+# Ranks compare the options whose keys begin so, and these whole sections.
+SHARED_OPTIONS = (
+    *("run_mode", "use_legacy", "micro_batch_interleave_num", "context.mode", "context.device_target", "context.jit_"),
+    *("parallel.", "parallel_config.", "parallelism.", "recompute_config.", "runner_config.", "training."),
+    "msctx.sharding",
+)
+SHARED_SECTIONS = ("model", "moe_config", "optimizer", "lr_schedule")
 
 # An unknown key is an error in these sections. In the others it belongs to someone else.
 OWN_SECTIONS = ("context", "parallel", "parallel_config", "msctx")

@@ -1,0 +1,144 @@
+"""Runs the rules over a job: one diagnostic for each cause, with a fix that is known to work."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from msctx.config import UnknownValue
+from msctx.config.loading import is_ignored
+from msctx.diagnostics import ConfigError, Diagnostic, Fix, Severity, nearest, raise_errors
+from msctx.layout.job import Job
+from msctx.rules.rule import RULES, Finding, Rule, key_of
+from msctx.sections import Setting
+
+# What is reported while a config is read or a rank is planned, by no rule's function.
+READING_CODES: dict[str, tuple[Severity, str]] = {
+    "unreadable-file": ("error", "The file, a `base_config` file or the model's config.json cannot be read as text."),
+    "empty-file": ("error", "The file holds no settings."),
+    "syntax": ("error", "The file is not YAML or JSON. Tabs, full-width colons and non-breaking spaces are named."),
+    "too-large": ("error", "The config is past a limit on size, nesting, alias expansion or `base_config` files."),
+    "cycle": ("error", "An alias contains itself, or `base_config` leads back to a file."),
+    "duplicate-key": ("error", "A key stands twice, so YAML would drop one value. With equal values it is a warning."),
+    "unknown-key": (
+        "error",
+        "A key of `context`, `parallel`, `parallel_config` or `msctx` that nothing reads. "
+        "Elsewhere, a near miss of a known key is a warning.",
+    ),
+    "no-known-key": ("warning", "No key of the file is one that msctx knows, so nothing in it was checked."),
+    "bad-value": ("error", "A value is not of the kind that its key takes."),
+    "unknown-rule": ("warning", "`msctx.ignore` names a rule that does not exist."),
+    "device-id": ("warning", "The launcher chooses the device, so the config's `device_id` is not used."),
+}
+_SEVERITIES = ("error", "warning", "note")
+_MOST_FOLLOW_UPS = 4
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    code: str
+    needs: str
+
+
+@dataclass(frozen=True)
+class Report:
+    path: str | None
+    diagnostics: tuple[Diagnostic, ...]
+    not_checked: tuple[NotChecked, ...] = ()
+
+    @property
+    def errors(self) -> tuple[Diagnostic, ...]:
+        return tuple(diagnostic for diagnostic in self.diagnostics if diagnostic.severity == "error")
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+
+def known_codes() -> list[str]:
+    other_codes = (code for rule in RULES.values() for code in rule.other_codes.values())
+    return list(dict.fromkeys([*READING_CODES, *RULES, *other_codes]))
+
+
+def check_job(job: Job, ignore: Iterable[str] = ()) -> Report:
+    ignored = (*job.config.ignored, *ignore)
+    problems = _reading_problems(job, ignored)
+    problems += [_unknown_rule(job, code) for code in ignored if code not in known_codes()]
+    found, not_checked = _run_rules(job, ignored)
+    known = {_identity(each) for each in found}
+    causes = []
+    while found:
+        cause, *found = found
+        if cause.fix and cause.severity != "note":
+            cause, remaining = _with_follow_ups(cause, job, ignored, known)
+            # One cause gives one diagnostic: whatever an error's fix would clear as well is left out.
+            found = [each for each in found if cause.severity != "error" or _identity(each) in remaining]
+        causes.append(cause)
+    ordered = sorted(problems + causes, key=lambda each: _SEVERITIES.index(each.severity))
+    return Report(job.config.path, tuple(ordered), tuple(not_checked))
+
+
+def raise_reading_errors(job: Job) -> None:
+    raise_errors(_reading_problems(job, job.config.ignored))
+
+
+def _reading_problems(job: Job, ignored: tuple[str, ...]) -> list[Diagnostic]:
+    return [problem for problem in (*job.config.problems, *job.dialect.problems) if not is_ignored(problem, ignored)]
+
+
+def _run_rules(job: Job, ignored: tuple[str, ...]) -> tuple[list[Diagnostic], list[NotChecked]]:
+    found: list[Diagnostic] = []
+    not_checked: dict[str, NotChecked] = {}
+    for rule in RULES.values():
+        code = rule.other_codes.get(type(job.dialect), rule.code)
+        if not isinstance(job.dialect, rule.dialects) or code in ignored or rule.code in ignored:
+            continue
+        try:
+            for finding in rule.find(job):
+                found.append(_diagnostic(code, rule, finding, job))
+        except UnknownValue as missing:
+            not_checked.setdefault(code, NotChecked(code, str(missing)))
+    return found, list(not_checked.values())
+
+
+def _diagnostic(code: str, rule: Rule, finding: Finding, job: Job) -> Diagnostic:
+    is_certain = finding.confirmed and (job.uses_every_section or not rule.after_setup)
+    severity = rule.severity if is_certain else "warning"
+    key, fix = key_of(finding.key), finding.edits()
+    origin = finding.key.origin if isinstance(finding.key, Setting) else job.config.origin(key)
+    help = finding.advice or fix.describe(key)
+    return Diagnostic(code, severity, key, finding.message, help, origin, finding.label, fix)
+
+
+def _with_follow_ups(
+    cause: Diagnostic, job: Job, ignored: tuple[str, ...], known: set[tuple[str, str]]
+) -> tuple[Diagnostic, set[tuple[str, str]]]:
+    """A fix can break something else, as a new `data_parallel` breaks `dataset_strategy`: add the fix for that.
+
+    Also returns what is still found after the fix.
+    """
+    fix = cause.fix
+    for _ in range(_MOST_FOLLOW_UPS):
+        try:
+            after = _run_rules(job.with_values(fix), ignored)[0]
+        except ConfigError:  # a list stands where the fix needs a section
+            return replace(cause, fix=Fix()), known
+        new_errors = [each for each in after if each.severity == "error" and _identity(each) not in known]
+        if not new_errors or not new_errors[0].fix:
+            break
+        fix = fix.followed_by(new_errors[0].fix)
+    added = Fix({key: value for key, value in fix.items() if key not in cause.fix})
+    if cause.help == cause.fix.describe(cause.key):
+        help = fix.describe(cause.key)
+    else:
+        help = f"{cause.help}; then {added.describe(cause.key)}" if added else cause.help
+    return replace(cause, fix=fix, help=help), {_identity(each) for each in after}
+
+
+def _identity(diagnostic: Diagnostic) -> tuple[str, str]:
+    return diagnostic.code, diagnostic.key
+
+
+def _unknown_rule(job: Job, code: str) -> Diagnostic:
+    near = nearest(code, known_codes())
+    help = f"did you mean {near}?" if near else "`msctx explain` lists the rules"
+    ignore = job.own.ignore
+    return Diagnostic("unknown-rule", "warning", ignore.key, f"no rule is called {code}", help, ignore.origin)

@@ -1,0 +1,68 @@
+"""The policies under `msctx.sharding`, as far as they can be judged without the network."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msctx.diagnostics import nearest, spell
+from msctx.layout.job import Job
+from msctx.rules.rule import Finding, Findings, rule
+from msctx.schema.sharding import POLICY_ARGUMENTS, STATE_MODES, STYLE_OPTIONS
+
+
+@rule("error", bad={"msctx.sharding.state": "zero9"}, good={"msctx.sharding.state": "zero3"}, after_setup=True)
+def sharding_policy(job: Job) -> Findings:
+    """`ctx.shard` would refuse or pass over this part of a policy.
+
+    A style that is not built in is a warning, since the script may register it; a near miss is an error.
+    """
+    section, key = job.own.sharding.value or {}, job.own.sharding.key
+    yield from _policy_findings({name: value for name, value in section.items() if name != "networks"}, key)
+    networks = section.get("networks") or {}
+    if not isinstance(networks, Mapping):
+        yield _not_a_section(f"{key}.networks", networks)
+        return
+    for name, policy in networks.items():
+        place = f"{key}.networks.{name}"
+        yield from _policy_findings(policy, place) if isinstance(policy, Mapping) else [_not_a_section(place, policy)]
+
+
+def _policy_findings(policy: Mapping[Any, Any], key: str) -> Findings:
+    if (state := policy.get("state")) not in (None, *STATE_MODES):
+        yield Finding(
+            f"{key}.state", f"there is no state {spell(state)}", advice=f"use one of {', '.join(STATE_MODES)}"
+        )
+    styles = policy.get("styles") or {}
+    if not isinstance(styles, Mapping):
+        yield _not_a_section(f"{key}.styles", styles)
+        return
+    places = {f"{key}.{name}": style for name, style in policy.items() if name not in POLICY_ARGUMENTS}
+    places |= {f"{key}.styles.{name}": style for name, style in styles.items()}
+    for place, style in places.items():
+        for each in style if isinstance(style, tuple) else [style]:
+            yield from _style_findings(each, place)
+
+
+def _style_findings(style: Any, key: str) -> Findings:
+    options = dict(style) if isinstance(style, Mapping) else {"style": style}
+    name = options.pop("style", None)
+    if not isinstance(name, str | Mapping | tuple | int | float | None):
+        return  # a Style, in a config made in Python
+    if isinstance(name, str) and name in STYLE_OPTIONS:
+        for option in (option for option in options if option not in STYLE_OPTIONS[name]):
+            advice = f"its options are: {', '.join(STYLE_OPTIONS[name]) or 'none'}"
+            yield Finding(f"{key}.{option}", f"the style {name} has no option {spell(option)}", advice=advice)
+        return
+    near_style = nearest(str(name), STYLE_OPTIONS, cutoff=0.75)
+    near_key = nearest(key.rpartition(".")[2], (*POLICY_ARGUMENTS, "networks"), cutoff=0.75)
+    if near := near_style or near_key:
+        advice = f"did you mean `{near}`?"
+    else:
+        advice = f"a key is one of {', '.join(POLICY_ARGUMENTS)}, or names cells for one of {', '.join(STYLE_OPTIONS)}"
+    confirmed = bool(near) or not isinstance(name, str)
+    yield Finding(
+        key, f"`{key}` is no setting, and {spell(style)[:60]} is no style", advice=advice, confirmed=confirmed
+    )
+
+
+def _not_a_section(key: str, value: object) -> Finding:
+    return Finding(key, f"`{key}` is {spell(value)[:60]}, not a section", advice="write `key: value` lines under it")

@@ -1,0 +1,215 @@
+"""The kinds of value that settings take, and the spellings that each accepts."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from enum import Enum, IntEnum
+from numbers import Real
+from typing import Any
+from unicodedata import normalize
+
+MAX_RANKS = 2**20
+_MAX_INT = 2**31 - 1
+_FLAGS = {"true": True, "yes": True, "on": True, "t": True, "y": True, "1": True, "1.0": True}
+_FLAGS |= {"false": False, "no": False, "off": False, "f": False, "n": False, "0": False, "0.0": False}
+
+
+class Mode(IntEnum):
+    GRAPH_MODE = 0
+    PYNATIVE_MODE = 1
+
+
+class ParallelMode(str, Enum):
+    """The values are MindSpore's; MindFormers numbers the first four from 0."""
+
+    DATA_PARALLEL = "data_parallel"
+    SEMI_AUTO_PARALLEL = "semi_auto_parallel"
+    AUTO_PARALLEL = "auto_parallel"
+    HYBRID_PARALLEL = "hybrid_parallel"
+    STAND_ALONE = "stand_alone"
+    MANUAL_PARALLEL = "stand_alone"  # noqa: PIE796 - MindFormers' other name for it
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """`convert` gives a value's normal form, or raises ValueError. `expects` describes the kind to a user."""
+
+    convert: Callable[[Any], Any]
+    expects: str
+    json_schema: Mapping[str, Any]
+    spellings: tuple[Any, ...] = ()
+
+    def parse(self, value: object) -> Any:
+        return self.convert(value.strip() if type(value) is str else value)
+
+    def called(self, expects: str) -> "Kind":
+        return replace(self, expects=expects)
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _as_float(value: Any) -> float:
+    _require(isinstance(value, str | Real) and not isinstance(value, bool) and len(str(value)) < 100)
+    return float(value)
+
+
+def whole(least: int, most: int = _MAX_INT) -> Kind:
+    def convert(value: object) -> int:
+        number = _as_float(value)
+        _require(least <= number <= most and number.is_integer())
+        return int(number)
+
+    bounds = f"from {least} to {most:,}" if most < _MAX_INT else f"of at least {least}"
+    return Kind(convert, f"a whole number {bounds}", {"type": "integer", "minimum": least, "maximum": most})
+
+
+def number(expects: str, accepts: Callable[[float], bool]) -> Kind:
+    def convert(value: object) -> float:
+        _require(accepts(_as_float(value)))
+        return _as_float(value)
+
+    return Kind(convert, expects, {"type": "number"})
+
+
+def choice(*names: Any, meanings: Mapping[Any, Any] | None = None) -> Kind:
+    """One of `names`, or of the keys of `meanings`, in any case or width."""
+    table = {name: name for name in names} | dict(meanings or {})
+    by_text = {str(name).lower(): meaning for name, meaning in table.items()}
+    switch = [True, False] if "on" in by_text else []  # YAML reads a bare `on` as true
+    if switch:
+        by_text |= {"true": by_text["on"], "false": by_text["off"]}
+
+    def convert(value: object) -> Any:
+        text = normalize("NFKC", str(value.value if isinstance(value, Enum) else value)).lower()
+        _require(text in by_text)
+        return by_text[text]
+
+    return Kind(convert, f"one of {', '.join(map(str, table))}", {"enum": [*table, *switch]}, tuple(table))
+
+
+def either(*kinds: Kind) -> Kind:
+    """The first of these that takes the value."""
+
+    def convert(value: object) -> Any:
+        for kind in kinds:
+            with suppress(ValueError):
+                return kind.parse(value)
+        raise ValueError
+
+    schema = {"anyOf": [kind.json_schema for kind in kinds]}
+    return Kind(convert, ", or ".join(kind.expects for kind in kinds), schema)
+
+
+def list_of(item: Kind, *, least: int = 0) -> Kind:
+    def convert(value: Any) -> list[Any]:
+        _require(isinstance(value, list | tuple | set) and len(value) >= least)
+        return [item.parse(each) for each in value]
+
+    schema = {"type": "array", "items": item.json_schema, "minItems": least}
+    return Kind(convert, f"a list, each item {item.expects}", schema)
+
+
+def mapping_of(name: Kind, item: Kind) -> Kind:
+    def convert(value: Any) -> dict[Any, Any]:
+        _require(isinstance(value, Mapping))
+        return {name.parse(key): item.parse(each) for key, each in value.items()}
+
+    return Kind(convert, "a mapping", {"type": "object", "additionalProperties": item.json_schema})
+
+
+def exactly(python_type: Any, expects: str, json_type: str) -> Kind:
+    """With no other spellings."""
+
+    def convert(value: object) -> object:
+        _require(isinstance(value, python_type))
+        return value
+
+    return Kind(convert, expects, {"type": json_type})
+
+
+def matching(pattern: str) -> Kind:
+    def convert(value: object) -> str:
+        _require(re.search(pattern, _text(value)))
+        return _text(value)
+
+    return Kind(convert, "text", {"type": "string", "pattern": pattern})
+
+
+def _flag(value: object) -> bool:
+    _require(str(value).lower() in _FLAGS)
+    return _FLAGS[str(value).lower()]
+
+
+def _text(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    _require(type(text) is int or (isinstance(text, str) and text.isprintable()))
+    return str(text)
+
+
+def _names(value: object) -> Any:
+    return list_of(TEXT).parse(value.split(",") if isinstance(value, str) else value)
+
+
+def _memory(value: object) -> str:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)\s*([GM])(?:i?B)?", str(value), re.IGNORECASE)
+    if not match or not Decimal(match[1]):
+        raise ValueError
+    gigabytes = Decimal(match[1]) / (1024 if match[2] in "Mm" else 1)
+    return f"{gigabytes.normalize():f}GB"
+
+
+def mebibytes(memory: str) -> float:
+    """The size of a normalised value such as `58GB`."""
+    return float(memory.removesuffix("GB")) * 1024
+
+
+ANYTHING = Kind(lambda value: value, "any value", {})
+FLAG = Kind(_flag, "true or false", {"type": "boolean"}, ("true", "false"))
+TEXT = Kind(_text, "text", {"type": "string"})
+NAMES = Kind(_names, "a list of names", {"type": ["array", "string"]})
+COUNT = whole(1)
+NATURAL = whole(0)
+NUMBER = number("a positive number", lambda value: 0 < value < 1e9)
+SECTION = mapping_of(exactly(str, "text", "string"), ANYTHING)
+MEMORY = Kind(_memory, "a positive size with its unit, such as 58GB", {"type": "string"})
+DEGREE = whole(1, 2**16)
+DEGREE_OR_AUTO = either(DEGREE, choice("auto").called("auto"))
+SIZE_OR_ALL = either(COUNT, choice(-1)).called("a positive whole number, or -1 for all")
+COUNTS = list_of(NATURAL).called("a list of whole numbers")
+MODE = choice(meanings={**Mode.__members__, **dict(enumerate(Mode))})
+PARALLEL_MODE = choice(meanings={**ParallelMode.__members__, **dict(enumerate(list(ParallelMode)[:4]))})
+BOOLEAN = exactly(bool, "true or false", "boolean")
+GRAPH_DETAIL = either(BOOLEAN, choice(0, 1, 2, 3), FLAG).called("true, false, or a level from 0 to 3")
+
+_SPLITS = list_of(list_of(COUNT, least=1), least=1)
+DATASET_STRATEGY = either(_SPLITS, choice("full_batch", "data_parallel")).called(
+    "a list of splits for each column, such as [[8, 1], [8, 1]]; or full_batch or data_parallel"
+)
+
+_LAYERS = either(BOOLEAN, NATURAL)
+RECOMPUTE = either(FLAG, list_of(either(_LAYERS, list_of(_LAYERS)))).called(
+    "true, false, or a count of layers for each stage"
+)
+SELECT_RECOMPUTE = either(RECOMPUTE, list_of(matching(r"\D")), mapping_of(TEXT, RECOMPUTE)).called(
+    "true, false, a count of layers for each stage, or operator patterns"
+)
+
+# MindFormers' own files turn options off with a bare `None`, which YAML reads as text.
+OFF = choice(meanings={"None": None, False: None})
+_CPU_LIST = list_of(matching(r"^\d{1,5}([-,] ?\d{1,5})*$"))
+_DEVICE = matching(r"^device_?\d{1,5}$")
+_DEVICE_ENTRY = mapping_of(
+    choice("affinity_cpu_list", "module_to_cpu_dict"), either(_CPU_LIST, mapping_of(TEXT, COUNTS), OFF)
+)
+CPU_LISTS = either(mapping_of(_DEVICE, _CPU_LIST), OFF).called(
+    'CPU ranges for each device, such as {device0: ["0-23"]}'
+)
+AFFINITY_CONFIG = either(mapping_of(_DEVICE, _DEVICE_ENTRY), matching(r"\.json$"), OFF).called(
+    'a .json bind file, or a mapping such as {device_0: {affinity_cpu_list: ["0-23"]}}'
+)
