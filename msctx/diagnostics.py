@@ -73,8 +73,13 @@ class Diagnostic:
     def line(self) -> int | None:
         return self.origin.line
 
+    @property
+    def applicability(self) -> Literal["safe", "unsafe"] | None:
+        """`check --fix` applies a safe fix, and `--unsafe-fixes` the others."""
+        return None if not self.fix else "safe" if getattr(self.fix, "safe", False) else "unsafe"
+
     def to_json(self) -> dict[str, Any]:
-        names = ("code", "severity", "key", "line", "message", "help")
+        names = ("code", "severity", "key", "line", "message", "help", "applicability")
         place = {"file": self.origin.path, "column": self.origin.column if self.line else None}
         return {name: getattr(self, name) for name in names} | place | {"fix": dict(self.fix)}
 

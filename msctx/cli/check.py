@@ -1,5 +1,6 @@
 import os
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from msctx import rules
 from msctx.cli import common
 from msctx.diagnostics import Diagnostic, Severity, printable
 from msctx.schema.options import RELEASES
+from msctx.schema.releases import MINDFORMERS_RELEASES
 
 _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
@@ -19,14 +21,39 @@ _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 @common.device_option
 @click.option("--mindspore", type=click.Choice(list(RELEASES)), help="The release that will run the job.")
 @common.ignore_option
+@click.option(
+    "--mindformers",
+    type=click.Choice(MINDFORMERS_RELEASES),
+    help="The release that will run the job.  [default: the installed one, else those that suit the file]",
+)
+@common.register_option
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
-def check(files: tuple[str, ...], format: str, ignore: tuple[str, ...], strict: bool, **facts: Any) -> None:
+@click.option("--fix", is_flag=True, help="Apply the safe fixes to the files.")
+@click.option("--unsafe-fixes", is_flag=True, help="As --fix, with the fixes that may change the training too.")
+@click.option("--diff", is_flag=True, help="Show what --fix would change, and change nothing.")
+def check(
+    files: tuple[str, ...],
+    format: str,
+    ignore: tuple[str, ...],
+    strict: bool,
+    fix: bool,
+    unsafe_fixes: bool,
+    diff: bool,
+    **facts: Any,
+) -> None:
     """Find the mistakes in configs, without MindSpore.
 
     FILES are YAML or JSON files, or folders to search for YAML files.
     """
     paths = [path for name in files for path in _expand(name)]
-    reports = [rules.check(path, ignore=common.rule_names(ignore), **facts) for path in paths]
+    facts["ignore"] = common.rule_names(ignore)
+    if fix or diff or unsafe_fixes:
+        from msctx.cli.fix import fix_files
+
+        would_change = fix_files(paths, write=not diff, unsafe=unsafe_fixes, **facts)
+        if diff:
+            raise SystemExit(1 if would_change else 0)
+    reports = [rules.check(path, **facts) for path in paths]
     counts = Counter(diagnostic.severity for report in reports for diagnostic in report.diagnostics)
     if format == "json":
         common.echo_json({"files": [_as_json(report) for report in reports]})
@@ -37,8 +64,22 @@ def check(files: tuple[str, ...], format: str, ignore: tuple[str, ...], strict: 
     else:
         for report in reports:
             _echo_report(report, named=len(reports) > 1)
-        click.echo(_summary(reports, counts))
+        for line in (*_remarks(reports), _summary(reports, counts)):
+            click.echo(line)
     raise SystemExit(1 if counts["error"] or (strict and counts["warning"]) else 0)
+
+
+def _remarks(reports: list[rules.Report]) -> Iterator[str]:
+    guesses = Counter(report.suited for report in reports if report.suited)
+    for suited, count in guesses.items():
+        files = "this file suits" if len(reports) == 1 else f"{common.plural(count, 'file')} judged as for"
+        yield f"{files} MindFormers {suited}; give --mindformers to check for one release"
+    fixes: Counter[str | None] = Counter(
+        each.applicability for report in reports for each in report.diagnostics if each.severity != "note"
+    )
+    flags = {"safe": "--fix", "unsafe": "--unsafe-fixes"}
+    if offers := [f"{fixes[kind]} with {flag}" for kind, flag in flags.items() if fixes[kind]]:
+        yield f"can be fixed: {', '.join(offers)}"
 
 
 def _summary(reports: list[rules.Report], counts: Counter[Severity]) -> str:
@@ -66,6 +107,8 @@ def _expand(name: str) -> list[str]:
 def _as_json(report: rules.Report) -> dict[str, Any]:
     return {
         "path": report.path,
+        "mindformers": report.mindformers,
+        "suited": report.suited,
         "diagnostics": [diagnostic.to_json() for diagnostic in report.diagnostics],
         "not_checked": [vars(skipped) for skipped in report.not_checked],
     }

@@ -80,6 +80,14 @@ def config_options(*more_formats: str, world_size_aliases: tuple[str, ...] = ())
 
 device_option = click.option("--device", type=click.Choice(DEVICE_NAMES, case_sensitive=False), help="The chip.")
 ignore_option = click.option("--ignore", multiple=True, metavar="RULE", help="Skip a rule; repeatable.")
+register_option = click.option(
+    "--register-path",
+    "register_paths",
+    multiple=True,
+    type=click.Path(exists=True),
+    metavar="DIR",
+    help="Where your own classes are registered; repeatable. Their source is read, never run.",
+)
 
 
 def rule_names(ignore: Iterable[str]) -> list[str]:
@@ -89,8 +97,10 @@ def rule_names(ignore: Iterable[str]) -> list[str]:
 def checked_job(config: Config, world_size: int | None, ignore: Iterable[str] = (), **facts: Any) -> "Job":
     """The job, once it has passed the rules. Warnings go to standard error."""
     from msctx.layout.job import Job
+    from msctx.layout.registry import installed_release, own_sources
     from msctx.rules import check_job
 
+    facts = {"mindformers": installed_release(), "sources": own_sources(), **facts}
     job = Job(with_own_settings(config, ignore=rule_names(ignore)), world_size, **facts)
     diagnostics = check_job(job).diagnostics
     raise_errors(diagnostics)

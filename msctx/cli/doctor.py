@@ -22,7 +22,7 @@ def doctor(file: str | None, nodes: int | None, overrides: dict[str, Any], world
 
     With FILE, the devices are held against that job.
     """
-    job = common.checked_job(read_config(file, overrides), world_size) if file else None
+    job = common.checked_job(read_config(file, overrides), world_size, on_its_host=True) if file else None
     versions, host = installed_versions(os.environ), discover()
     problems = [*version_problems(versions), *preflight.launcher_problems(os.environ)]
     if job.device.target.value == "Ascend" if job else host.devices or host.notes:

@@ -80,6 +80,10 @@ def is_ignored(problem: Diagnostic, ignored: tuple[str, ...]) -> bool:
     return problem.code in ignored and problem.code != "bad-value"
 
 
+def _is_slip(name: str, near: str) -> bool:
+    return nearest(name, [near], cutoff=0.85) is not None
+
+
 class _Normaliser:
     def __init__(self, document: Document) -> None:
         self.document = document
@@ -90,6 +94,8 @@ class _Normaliser:
         result: Tree = {}
         for name, value in values.items():
             key = join(section, name)
+            if value is None and self.document.origins.get(key) is OVERRIDE:  # an override deleted it
+                continue
             if "." in str(name) or not (key in OPTIONS or key in SECTIONS):
                 result[name] = value
                 self._unknown(key, section, values)
@@ -102,7 +108,8 @@ class _Normaliser:
             elif key.partition(".")[0] in OWN_SECTIONS:
                 self.refused.add(key)
                 help = f"write `key: value` lines under `{name}:`, with a space after each colon"
-                self._report("bad-value", key, f"`{key}` is {spell(value)[:80]}, not a section", help)
+                message = f"`{key}` is {spell(value)[:80]}, not a section"
+                self.document.problems.append(Diagnostic("bad-value", "error", key, message, help, self._origin(key)))
             else:
                 result[name] = value
         return result
@@ -123,25 +130,26 @@ class _Normaliser:
         beside = [known.rpartition(".")[2] for known in _KNOWN_KEYS if known.rpartition(".")[0] == section]
         near = nearest(name, beside, cutoff=0.7 if ours else 0.92)
         elsewhere = [known for known in _KNOWN_KEYS if known.endswith(f".{name}")]
+        fix = Fix()
         if key in _KNOWN_KEYS:
             help = "nest it: dotted keys are for `--set` only"
         elif ours and elsewhere:
             help = f"move it: the option is `{elsewhere[0]}`"
         elif near and (ours or near not in siblings):
             help = f"did you mean `{near}`?"
-            if ours and near not in siblings:
-                self.misspelt.add(join(section, near))
+            if near not in siblings:
+                fix = Fix.renaming(key, join(section, near), siblings.get(name), safe=_is_slip(name, near))
+                self.misspelt |= {join(section, near)} if ours else set()
         elif ours:
-            help = "remove it; `msctx schema` lists the options"
+            help, fix = "remove it; `msctx schema` lists the options", Fix({key: None} if "." not in name else {})
         else:
             return
-        self._report("unknown-key", key, f"unknown key `{key}`", help, "error" if ours else "warning")
-
-    def _report(self, code: str, key: str, message: str, help: str, severity: Severity = "error") -> None:
         origin = self._origin(key)
-        if code == "unknown-key":
-            origin = replace(origin, column=max(origin.source_line.find(key.rpartition(".")[2]), 0) + 1)
-        self.document.problems.append(Diagnostic(code, severity, key, message, help, origin))
+        origin = replace(origin, column=max(origin.source_line.find(name), 0) + 1)
+        severity: Severity = "error" if ours else "warning"
+        self.document.problems.append(
+            Diagnostic("unknown-key", severity, key, f"unknown key `{key}`", help, origin, fix=fix)
+        )
 
     def _origin(self, key: str) -> Origin:
         origins = self.document.origins

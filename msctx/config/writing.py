@@ -17,7 +17,7 @@ from msctx.config.loading import read_config
 from msctx.config.paths import model_folder, moved_paths, read_paths
 from msctx.config.sources import from_file
 from msctx.config.tree import Tree, lookup, nested, thaw
-from msctx.diagnostics import ConfigError, SetupError, spell
+from msctx.diagnostics import ConfigError, Fix, MsctxError, SetupError, spell
 from msctx.files import replacing
 from msctx.schema.options import OPTIONS
 
@@ -57,12 +57,33 @@ def write_config(source: Path, target: Path, settings: Mapping[str, Any]) -> lis
     return [Change(_dotted(path), old, new) for path, old, new in changed]
 
 
+def fixed_text(source: Path, fix: Fix) -> str:
+    """The file's text with a fix. It is read back, and refused unless it means what the fix says."""
+    try:
+        text = edited_text(source, fix, held=fix, as_json=_is_json(source), renames=fix.renames)
+        own = read_document(source).tree
+        wanted = nested(_with_inherited_lists(fix, own, from_file(source).tree), onto=own)
+        for path, value, written in _differences(wanted, yaml_text.load(text), into_lists=True):
+            if not _follows(_dotted(path), fix, fix):
+                raise SetupError(f"`{_dotted(path)}` would become {spell(written)}, not {spell(value)}")
+    except (MsctxError, yaml.YAMLError) as error:
+        raise SetupError(f"cannot make these changes in {source}; make them by hand: {error}") from error
+    return text
+
+
 def snapshot(config: Config) -> str:
     """The whole config as one YAML text, which means the same in any folder."""
     return config.with_values(moved_paths(config)).to_yaml()
 
 
-def edited_text(source: Path, values: Mapping[str, Any], *, held: Mapping[str, Any], as_json: bool) -> str:
+def edited_text(
+    source: Path,
+    values: Mapping[str, Any],
+    *,
+    held: Mapping[str, Any],
+    as_json: bool,
+    renames: Mapping[str, str] | None = None,
+) -> str:
     """The file's text with these values, where None deletes. The keys in `held` never follow an anchor."""
     own, whole = read_document(source).tree, from_file(source).tree
     values = _with_inherited_lists(values, own, whole)
@@ -72,6 +93,8 @@ def edited_text(source: Path, values: Mapping[str, Any], *, held: Mapping[str, A
     text = read_text(source)
     ending = next((ending for ending in ("\r\n", "\r") if ending in text), "\n")
     text = re.sub("\r\n?", "\n", text).removesuffix("\n") + "\n"
+    for old, new in (renames or {}).items():
+        text = yaml_text.renamed(text, path_of(yaml_text.load(text), old), new.rpartition(".")[2]) or text
     for key, value in values.items():
         tree = yaml_text.load(text)
         if spell(lookup(tree, key)) != spell(value):

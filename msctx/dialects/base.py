@@ -7,6 +7,7 @@ from msctx.config import Config
 from msctx.config.paths import MEGATRON_LOADER
 from msctx.config.tree import lookup
 from msctx.dialects.model import ModelReader
+from msctx.dialects.parts import parts_of
 from msctx.dialects.reader import Reader, default
 from msctx.schema.kinds import COUNT, NATURAL, whole
 from msctx.sections import (
@@ -24,6 +25,7 @@ from msctx.sections import (
     StrategyFile,
     Task,
 )
+from msctx.sections.part import Part, Parts
 
 _SHARDING = "parallel.parallel_optimizer_config"
 _MASK_COLUMNS = {"create_compressed_eod_mask": "actual_seq_len", "create_attention_mask": "attention_mask"}
@@ -50,6 +52,10 @@ class Dialect(Reader):
 
     def strays(self) -> list[Setting[Any]]:
         return [self.other(name) for name in self.stray_sections if name in self.config]
+
+    def parts(self) -> Parts:
+        model = Part("config", self.model_section, self.config, "type")
+        return parts_of(self.config, model, Part("models", "model.arch", self.config, "type"))
 
     def task(self) -> Task:
         def switch(name: str) -> Setting[Any]:

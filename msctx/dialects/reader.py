@@ -4,6 +4,7 @@ from typing import Any
 
 from msctx.config import Config, UnknownValue
 from msctx.config.loading import bad_value
+from msctx.config.tree import lookup
 from msctx.diagnostics import DEFAULT, Diagnostic, Origin
 from msctx.schema.kinds import ANYTHING, Kind
 from msctx.schema.options import OPTIONS
@@ -30,6 +31,10 @@ class Reader:
         if key not in self.config:
             return Setting(key, "default", value, DEFAULT)
         return self.parsed(key, kind, value, self.config.origin(key))
+
+    def written(self, setting: Setting[Any]) -> Any:
+        """The value before it was normalised."""
+        return lookup(self.config.written, setting.key)
 
     def first_given(self, *keys: str) -> str:
         """Of several spellings, the first that the config uses; failing that, the last."""

@@ -24,7 +24,10 @@ def rehearsal_overrides(config: Config, folder: str, *, plans_memory: bool, igno
     overrides |= {f"context.{name}": f"{folder}/debug" for name in ("save_graphs_path", "save_dump_path")}
     if plans_memory:  # with room to spare, a job that is too large still shows by how much
         overrides["context.max_device_memory"] = "1000GB"
-    return {**overrides, "msctx.ignore": sorted({*config.ignored, *ignore, "memory-limit", "will-not-fit"})}
+    return {
+        **overrides,
+        "msctx.ignore": sorted({*config.ignored, *ignore, "missing-path", "memory-limit", "will-not-fit"}),
+    }
 
 
 def without_real_data(config: Config, stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:

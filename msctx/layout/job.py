@@ -9,9 +9,11 @@ from typing import Any
 from msctx.config import Config, ParallelMode, read_config
 from msctx.dialects import Legacy, Mcore, dialect_of
 from msctx.layout.mesh import COMPILER_ORDER, INFERENCE_ORDER, Mesh
+from msctx.layout.registry import Registry, registry_for
 from msctx.layout.stages import Chunks, layers_per_chunk
 from msctx.schema.options import OPTIONS, Option, Release
 from msctx.sections import Setting, Strategy
+from msctx.sections.part import Parts
 
 _INFERENCE_JIT = {"jit_level": "O0", "infer_boost": "on"}
 
@@ -23,6 +25,8 @@ class Job:
     mindspore: Release | None = None
     on_its_host: bool = False  # whether the files that the config names must exist here
     uses_every_section: bool = False  # False: its script may read no more than `build_context` does
+    mindformers: str | None = None  # None: a release that suits the config
+    sources: tuple[str, ...] = ()  # folders and scripts in which the user's own classes are registered
 
     def __post_init__(self) -> None:
         self.dialect = dialect = dialect_of(self.config)
@@ -46,6 +50,19 @@ class Job:
     def given_options(self) -> list[tuple[Option, Setting[Any]]]:
         return [(option, self.dialect.option(key)) for key, option in OPTIONS.items() if key in self.config]
 
+    @cached_property
+    def parts(self) -> Parts:
+        return self.dialect.parts()
+
+    @cached_property
+    def registry(self) -> Registry:
+        return registry_for(self.parts.used, self.mindformers, self.sources)
+
+    @cached_property
+    def unusable_keys(self) -> set[str]:
+        """Those whose values were refused as the config was read."""
+        return {each.key for each in (*self.config.problems, *self.dialect.problems) if each.severity == "error"}
+
     @property
     def is_mindformers(self) -> bool:
         """Whether MindFormers' graph-mode trainer builds the model."""
@@ -59,6 +76,14 @@ class Job:
     def is_tested(self) -> bool:
         """Whether the rules about models have been confirmed on this kind."""
         return self.is_mcore or (isinstance(self.dialect, Legacy) and self.model.family.is_tested)
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether weights that exist already decide the model's sizes."""
+        top_level = self.parts.top_level
+        loads = top_level.get("load_checkpoint") or top_level.get("pretrained_model_dir")
+        loads = loads or self.parts.new_checkpoint.get("load_path") or self.parts.model.get("checkpoint_name_or_path")
+        return bool(loads) or top_level.get("run_mode", "train") != "train"
 
     @cached_property
     def world_size(self) -> int:

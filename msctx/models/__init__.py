@@ -13,6 +13,7 @@ class Family:
     has_experts: bool = False
     has_dense_layers: bool = True  # False: only where the config asks for some
     has_kv_heads: bool = True
+    refuses_unknown_keys: bool = False  # in training
     # The rest is about legacy models, each of which has code of its own.
     is_tested: bool = False  # whether the rules were confirmed on it
     shares_layer_placement: bool = False
@@ -34,8 +35,8 @@ FAMILIES = {
         Family("llama", ("legacy", "mcore"), is_tested=True, shares_layer_placement=True, derives_ffn=True),
         Family("chatglm2", shares_layer_placement=True, copies_kv_heads=True, shifts_labels=False),
         Family("qwen2", ("mcore",), {"qkv_has_bias": True}),
-        Family("qwen3", ("mcore",), {**_QWEN3, "head_dim": 128}),
-        Family("qwen3_moe", ("mcore",), _QWEN3, has_experts=True, has_dense_layers=False),
+        Family("qwen3", ("mcore",), {**_QWEN3, "head_dim": 128}, refuses_unknown_keys=True),
+        Family("qwen3_moe", ("mcore",), _QWEN3, has_experts=True, has_dense_layers=False, refuses_unknown_keys=True),
         Family("deepseek_v3", ("mcore",), {"qk_layernorm": True}, has_experts=True),
         Family("deepseek_v4", has_experts=True, has_kv_heads=False),
         Family("telechat3", ("mcore",)),

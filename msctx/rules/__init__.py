@@ -5,22 +5,26 @@ from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any
 
-from msctx.config import Source, read_config
+from msctx.config import Config, Source, read_config
 from msctx.config.loading import with_own_settings
 from msctx.diagnostics import ConfigError
 from msctx.layout.job import Job
+from msctx.layout.registry import installed_release, own_sources
 from msctx.rules.engine import READING_CODES as READING_CODES
 from msctx.rules.engine import NotChecked as NotChecked
 from msctx.rules.engine import Report as Report
 from msctx.rules.engine import check_job as check_job
 from msctx.rules.rule import RULES as RULES
 from msctx.schema.options import RELEASES
+from msctx.schema.releases import MINDFORMERS_RELEASES
 
 # The order is the order of causes: a wrong world size can explain a wrong batch, but not the reverse.
 FAMILIES = (
-    *("options", "world", "tensor", "pipeline", "experts", "batch", "optimizer"),
-    *("inference", "checkpoints", "pynative", "sharding", "memory", "overrides"),
+    *("options", "classes", "values", "model", "world", "tensor", "pipeline", "experts", "batch", "optimizer", "mixes"),
+    *("inference", "data", "files", "weights", "checkpoints", "pynative", "sharding", "memory", "overrides"),
 )
+# No layout mends or breaks what these find.
+BESIDE_THE_LAYOUT = ("classes", "values", "model", "data", "files", "weights")
 for _family in FAMILIES:
     import_module(f"{__name__}.{_family}")
 
@@ -33,17 +37,42 @@ def check(
     mindspore: str | None = None,
     device: str | None = None,
     ignore: Iterable[str] = (),
+    mindformers: str | None = None,
+    register_paths: Iterable[str | os.PathLike[str]] = (),
 ) -> Report:
     """Find a config's mistakes without MindSpore. However bad the config, this reports and never raises.
 
-    `mindspore` is a release such as "2.9", `device` a chip such as "910B3", and `ignore` names rules.
+    `mindspore` and `mindformers` are releases such as "2.9" and "1.9", `device` a chip such as "910B3", and `ignore`
+    names rules. `register_paths` are the folders and scripts in which your own classes are registered.
     """
-    if mindspore is not None and mindspore not in RELEASES:
-        raise ValueError(f"mindspore is {mindspore!r}; expected one of {', '.join(RELEASES)}")
-    if world_size is not None and world_size < 1:
-        raise ValueError(f"world_size is {world_size}; expected 1 or more")
     try:
         config = with_own_settings(read_config(source, overrides), ignore=ignore, device=device)
     except ConfigError as error:
         return Report(os.fspath(source) if isinstance(source, str | os.PathLike) else None, error.diagnostics)
-    return check_job(Job(config, world_size, RELEASES.get(mindspore or ""), uses_every_section=True))
+    return check_job(whole_job(config, world_size, mindspore, mindformers, register_paths))
+
+
+def whole_job(
+    config: Config,
+    world_size: int | None = None,
+    mindspore: str | None = None,
+    mindformers: str | None = None,
+    register_paths: Iterable[str | os.PathLike[str]] = (),
+) -> Job:
+    """The job as MindFormers' trainer would run it, with every section."""
+    for name, release, known in (
+        ("mindspore", mindspore, RELEASES),
+        ("mindformers", mindformers, MINDFORMERS_RELEASES),
+    ):
+        if release is not None and release not in known:
+            raise ValueError(f"{name} is {release!r}; expected one of {', '.join(known)}")
+    if world_size is not None and world_size < 1:
+        raise ValueError(f"world_size is {world_size}; expected 1 or more")
+    return Job(
+        config,
+        world_size,
+        RELEASES.get(mindspore or ""),
+        uses_every_section=True,
+        mindformers=mindformers or installed_release(),
+        sources=own_sources(register_paths),
+    )

@@ -1,9 +1,9 @@
 """Batches, and how the dataset is split."""
 
-from msctx.dialects import GRAPH_TRAINER, Legacy, Mcore
+from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.layout.job import Job
 from msctx.layout.mesh import resplit
-from msctx.rules.examples import DATASET_STRATEGY, DP, FULL_BATCH, LOADER, MODEL, SINK_MODE
+from msctx.rules.examples import CORPUS, DATASET_STRATEGY, DP, FULL_BATCH, MODEL, SINK_MODE
 from msctx.rules.rule import Finding, Findings, rule
 
 _USUAL_COLUMNS = 4
@@ -71,14 +71,24 @@ def broadcast_needs_sink(job: Job) -> Findings:
 
 
 @rule(
-    "warning",
-    bad={f"{LOADER}.type": "BlendedMegatronDatasetDataLoader", f"{MODEL}.input_sliced_sig": False},
+    "error",
+    after_setup=True,
+    bad={**CORPUS, f"{MODEL}.input_sliced_sig": False},
     good={f"{MODEL}.input_sliced_sig": True},
     example="legacy",
-    dialects=(Legacy,),
+    dialects=GRAPH_TRAINER,
 )
 def sliced_inputs(job: Job) -> Findings:
-    """The Megatron loader shifts the labels itself, and a legacy model must be told so."""
+    """The Megatron loader shifts the labels itself, and a legacy model must be told so.
+
+    mcore never shifts them, so there `input_sliced_sig: false` is a warning.
+    """
     sliced = job.model.sliced_inputs
-    if job.data.is_megatron and job.task.trains and not sliced.value:
-        yield Finding(sliced, "the Megatron loader needs `input_sliced_sig`", {sliced: True}, safe=True)
+    if job.data.is_megatron and job.task.trains and not sliced.value and (sliced.given or not job.is_mcore):
+        yield Finding(
+            sliced,
+            "the Megatron loader needs `input_sliced_sig`",
+            {sliced: True},
+            confirmed=not job.is_mcore and job.registry.release.is_tested,
+            safe=True,
+        )

@@ -43,6 +43,8 @@ class Report:
     path: str | None
     diagnostics: tuple[Diagnostic, ...]
     not_checked: tuple[NotChecked, ...] = ()
+    mindformers: str | None = None  # the release that judged a config for its trainer
+    suited: str | None = None  # where no release was given or installed: those that suit the config
 
     @property
     def errors(self) -> tuple[Diagnostic, ...]:
@@ -64,6 +66,8 @@ def check_job(job: Job, ignore: Iterable[str] = ()) -> Report:
     problems += [_unknown_rule(job, code) for code in ignored if code not in known_codes()]
     found, not_checked = _run_rules(job, ignored)
     known = {_identity(each) for each in found}
+    keys = {each.key for each in found if each.fix.renames}
+    problems = [each for each in problems if each.severity == "error" or each.key not in keys]  # a rule says more
     causes = []
     while found:
         cause, *found = found
@@ -73,7 +77,10 @@ def check_job(job: Job, ignore: Iterable[str] = ()) -> Report:
             found = [each for each in found if cause.severity != "error" or _identity(each) in remaining]
         causes.append(cause)
     ordered = sorted(problems + causes, key=lambda each: _SEVERITIES.index(each.severity))
-    return Report(job.config.path, tuple(ordered), tuple(not_checked))
+    report = Report(job.config.path, tuple(ordered), tuple(not_checked))
+    if job.is_mindformers and "unknown-class" not in ignored:
+        return replace(report, mindformers=job.registry.release.name, suited=job.registry.suited)
+    return report
 
 
 def raise_reading_errors(job: Job) -> None:
@@ -105,7 +112,15 @@ def _diagnostic(code: str, rule: Rule, finding: Finding, job: Job) -> Diagnostic
     key, fix = key_of(finding.key), finding.edits()
     origin = finding.key.origin if isinstance(finding.key, Setting) else job.config.origin(key)
     help = finding.advice or fix.describe(key)
+    if _reshapes(fix, job) and job.is_pretrained:
+        fix, help = Fix(), "give the model the sizes that its weights have, or choose another layout"
     return Diagnostic(code, severity, key, finding.message, help, origin, finding.label, fix)
+
+
+def _reshapes(fix: Fix, job: Job) -> bool:
+    """Another spelling of the same size is no new shape."""
+    sizes = (each for each in job.model.sizes if each.key in fix and each.key not in fix.renames.values())
+    return any(each.state != "unusable" and each.otherwise(None) != fix[each.key] for each in sizes)
 
 
 def _with_follow_ups(
@@ -122,6 +137,8 @@ def _with_follow_ups(
         except ConfigError:  # a list stands where the fix needs a section
             return replace(cause, fix=Fix()), known
         new_errors = [each for each in after if each.severity == "error" and _identity(each) not in known]
+        if _identity(cause) in map(_identity, after) and fix is not cause.fix:  # a follow-up has undone it
+            return replace(cause, fix=Fix()), known
         if not new_errors or not new_errors[0].fix:
             break
         fix = fix.followed_by(new_errors[0].fix)

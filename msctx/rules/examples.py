@@ -31,3 +31,15 @@ FLASH = f"{MODEL}.use_flash_attention"
 OFFSET = f"{MODEL}.offset"
 CHUNKS = f"{MODEL}.pp_interleave_num"
 TWO_STAGES = {DP: 4, PP: 2, MICRO_BATCHES: 2}
+CORPUS = {
+    f"{LOADER}.type": "BlendedMegatronDatasetDataLoader",
+    f"{LOADER}.datasets_type": "GPTDataset",
+    f"{LOADER}.sizes": [64, 0, 0],
+    f"{LOADER}.config": {
+        "seq_length": 256,
+        "split": "1, 0, 0",
+        "data_path": ["corpus"],
+        "create_attention_mask": False,
+    },
+    "train_dataset.input_columns": ["input_ids", "labels", "loss_mask", "position_ids"],
+}

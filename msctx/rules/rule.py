@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from inspect import cleandoc
 from typing import Any
 
+from msctx.config.tree import thaw
 from msctx.diagnostics import Fix, Severity
 from msctx.dialects import DIALECTS, Dialect
 from msctx.layout.job import Job
@@ -96,3 +97,9 @@ def nearest_divisors(number: int, wanted: int) -> list[int]:
 
 def round_up(number: int, step: int) -> int:
     return -(-number // step) * step
+
+
+def renaming(setting: Setting[Any], name: str, message: str, *, safe: bool, confirmed: bool = True) -> Finding:
+    """The key should be called `name`."""
+    fix = Fix.renaming(setting.key, setting.key.removesuffix(setting.name) + name, thaw(setting.value), safe=safe)
+    return Finding(setting, message, fix, f"did you mean `{name}`?", confirmed=confirmed)

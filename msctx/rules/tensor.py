@@ -1,5 +1,6 @@
 """Tensor, sequence and context parallelism in MindFormers' models."""
 
+from dataclasses import replace
 from math import gcd
 from typing import Any
 
@@ -102,8 +103,10 @@ def vocab_per_rank(job: Job) -> Findings:
     """
     vocab, mp = job.model.vocab, job.mesh.mp
     if mp > 1 and (job.is_mcore or not job.parallelism.whole_embedding.value) and vocab.value % mp:
-        message = f"a vocabulary of {vocab.value} does not split over {mp} tensor-parallel ranks"
-        yield Finding(vocab, message, {vocab: round_up(vocab.value, mp)}, confirmed=job.is_mcore)
+        finding = _indivisible(job, vocab.value, "tokens of the vocabulary")
+        if not job.is_pretrained:
+            finding = Finding(vocab, finding.message, {vocab: round_up(vocab.value, mp)})
+        yield replace(finding, confirmed=job.is_mcore)
 
 
 @rule("error", bad={SEQUENCE_PARALLEL: True, MP: 1}, good={SEQUENCE_PARALLEL: False}, dialects=(Mcore,))
@@ -182,9 +185,11 @@ def hybrid_context(job: Job) -> Findings:
     if cp % degree.value:
         message = f"a Ulysses degree of {degree.value} does not divide context_parallel {cp}"
         yield Finding(degree, message, {degree: nearest_divisors(cp, degree.value)[0]}, safe=True)
-    if job.is_mcore:
+    if job.is_mcore and job.registry.release.name != "2.1":
         message = "mcore takes `hybrid_cp` only from MindFormers 2.1 on"
-        yield Finding(algorithm, message, {algorithm: "colossalai_cp"}, confirmed=False, safe=True)
+        yield Finding(
+            algorithm, message, {algorithm: "colossalai_cp"}, confirmed=job.registry.release.name == "1.9", safe=True
+        )
 
 
 @rule(

@@ -13,6 +13,7 @@ from msctx.dialects.rehearsal import rehearsal_overrides
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Process, detect_process
 from msctx.host.versions import mindspore_release
 from msctx.layout.job import Job
+from msctx.layout.registry import installed_release, own_sources
 from msctx.plan import Plan, Step, make_plan
 from msctx.plan.binding import BIND
 from msctx.plan.planner import COMPARE, INIT
@@ -79,7 +80,9 @@ def _rehearsal_overrides(config: Config) -> dict[str, Any]:
 
 def _checked_plan(config: Config, process: Process) -> Plan:
     ranks = None if process.launcher is Launcher.NONE else process.world_size
-    job = Job(config, ranks, mindspore_release(), on_its_host=True)
+    job = Job(
+        config, ranks, mindspore_release(), on_its_host=True, mindformers=installed_release(), sources=own_sources()
+    )
     diagnostics = check_job(job).diagnostics
     raise_errors(diagnostics)
     if job.parallelism.enabled.value and process.launcher is Launcher.NONE:

@@ -9,13 +9,15 @@ from typing import Any
 from msctx.layout.job import Job
 from msctx.layout.layout import Layout
 from msctx.layout.mesh import Mesh
-from msctx.rules import check_job
+from msctx.rules import BESIDE_THE_LAYOUT, RULES, check_job
 from msctx.search.space import Space
 from msctx.search.tuning import Tuned, tune
 from msctx.sizing.cluster import cluster_of, memory_cap_mib
 from msctx.sizing.estimate import Estimate, estimate
 from msctx.sizing.memory import MIB, MemoryModel
 from msctx.sizing.speed import TimeModel
+
+_NOT_FOR_LAYOUTS = ("will-not-fit", *(code for code, rule in RULES.items() if rule.family in BESIDE_THE_LAYOUT))
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def _checked(space: Space, tuned: Tuned) -> Candidate | str:
     """The candidate, or the first error that `check` would give for it."""
     settings = space.settings(tuned.layout, tuned.chunks, tuned.stages)
     job = replace(space.job, ranks=tuned.layout.mesh.size).with_values(settings)
-    if errors := check_job(job, ignore=["will-not-fit"]).errors:
+    if errors := check_job(job, ignore=_NOT_FOR_LAYOUTS).errors:
         return str(errors[0])
     return Candidate(tuned.layout, settings, job, estimate(job))
 

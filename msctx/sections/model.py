@@ -75,6 +75,13 @@ class Model:
     tuning: Setting[Any]  # parameter-efficient, such as LoRA
 
     @property
+    def sizes(self) -> tuple[Setting[Any], ...]:
+        """Those that decide the shapes of its weights."""
+        experts = self.experts
+        dense = (self.layers, self.hidden, self.heads, self.kv_heads, self.head_size, self.ffn, self.vocab)
+        return (*dense, experts.count, experts.ffn, experts.groups, experts.dense_layers, experts.layer_pattern)
+
+    @property
     def expert_count(self) -> int:
         """0 for a dense model. MindFormers' legacy files say so with one expert."""
         count = self.experts.count.value

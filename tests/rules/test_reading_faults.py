@@ -44,7 +44,7 @@ def test_an_ignored_misspelling_is_ignored_by_every_command(command):
 def test_a_fix_names_the_key_that_is_wrong_and_has_its_type():
     loaders = f"{keys.LOADER}.config.seq_length"
     changes = {keys.DP: 4, keys.MP: 2, keys.SEQUENCE_PARALLEL: True, f"{MODEL}.seq_length": None, loaders: 4095}
-    assert msctx.check(small_job("dense", changes)).errors[0].fix == {loaders: 4096}
+    assert msctx.check(small_job("dense", keys.CORPUS, changes)).errors[0].fix == {loaders: 4096}
     assert msctx.check({"use_parallel": "flase"}).errors[0].fix["use_parallel"] is False
 
 

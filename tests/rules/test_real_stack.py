@@ -1,39 +1,61 @@
-"""Severity is earned: MindFormers itself must fail each error rule's bad example, and pass its good one."""
+"""Severity is earned: MindFormers itself must fail each error rule's bad example, for that reason, and pass its good one."""
 
 import os
 from pathlib import Path
 
 import pytest
 
+from benchmarks.differential import oracle
 from msctx.config import read_config
+from msctx.config.tree import nested
 from msctx.layout.job import Job
 from msctx.rules import RULES
-from tests.support import SHARED, needs_mindformers, needs_shared, output_of, python, small_job, write_yaml
+from tests.rules.reasons import REASONS
+from tests.support import needs_mindformers, needs_shared, output_of, python, small_job, write_yaml
 
 pytestmark = [pytest.mark.slow, needs_shared, needs_mindformers]
 
 BEYOND_THE_DRIVER = {
     "not-in-release": "MindFormers drops the option before MindSpore sees it; see tests/runtime/test_options.py",
     "memory-limit": "a simulated card grows to any limit, which a real one cannot",
+    **dict.fromkeys(("too-many-ranks", "cluster-nodes", "sharding-policy"), "these settings are msctx's own"),
+    **dict.fromkeys(("checkpoint-files", "checkpoint-ranks", "weight-shapes", "data-format"), "needs real files"),
 }
 ERRORS = [code for code, rule in RULES.items() if rule.severity == "error" and code not in BEYOND_THE_DRIVER]
 
 
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory):
+    with oracle.trainer(tmp_path_factory.mktemp("verdicts")) as judge:
+        yield judge
+
+
+def with_a_whole_dataset(tree):
+    """The examples show only the loader."""
+    if "train_dataset" not in tree:
+        return tree
+    dataset = tree["train_dataset"]
+    dataset |= {"construct_args_key": dataset["input_columns"], "drop_remainder": True, "num_parallel_workers": 1}
+    dataset |= {"seed": 1, "prefetch_size": 1, "numa_enable": False, "python_multiprocessing": False}
+    dataset["data_loader"]["config"] |= {"seed": 1, "eod": 1, "pad": -1, "data_path": ["1", "data/corpus"]}
+    task = {"type": "CausalLanguageModelDataset", "dataset_config": dataset}
+    return nested({"train_dataset_task": task, "parallel.full_batch": False}, onto=tree)
+
+
 @pytest.mark.parametrize("mended", [False, True], ids=["bad", "good"])
 @pytest.mark.parametrize("code", ERRORS)
-def test_real_stack_agrees(code, mended, tmp_path, driver_env):
+def test_real_stack_agrees(code, mended, tmp_path, driver_env, judge):
     rule = RULES[code]
-    path = write_yaml(tmp_path / "job.yaml", small_job(rule.example, rule.bad, rule.good if mended else {}))
-    job = Job(read_config(path), rule.facts.get("ranks"))
-    env = dict(driver_env)
+    tree = with_a_whole_dataset(small_job(rule.example, rule.bad, rule.good if mended else {}))
+    path = write_yaml(tmp_path / "job.yaml", tree)
+    job, env = Job(read_config(path), rule.facts.get("ranks")), dict(driver_env)
     if job.config.is_pynative_file:
         if "MINDFORMERS_2" not in os.environ:
             pytest.skip("MINDFORMERS_2 does not name a folder that holds MindFormers 2.1")
         env["PYTHONPATH"] += os.pathsep + os.environ["MINDFORMERS_2"]
     if job.task.trains and not job.config.is_pynative_file:
-        command = [SHARED / "tools/mindformers_dry_run.py", path, job.world_size, 0, 0]
+        error = judge(f"{code}-{mended}", tree, job.world_size, 0)[1]["error"]
     else:
-        command = [Path(__file__).with_name("real_stack.py"), path, job.world_size]
-    result = python(*command, env=env, cwd=tmp_path, timeout=900)
-    (tmp_path / "log").write_text(result.stdout + result.stderr)
-    assert ("DRY RUN: passed" in result.stdout) == mended, output_of(result)
+        result = python(Path(__file__).with_name("real_stack.py"), path, job.world_size, env=env, cwd=tmp_path)
+        error = "" if "DRY RUN: passed" in result.stdout else output_of(result)[-600:]
+    assert not error if mended else REASONS[code] in error, error

@@ -16,12 +16,13 @@ from msctx.layout.job import Job
 from msctx.rules import RULES, check_job
 from msctx.rules import examples as keys
 from msctx.schema.options import OPTIONS
+from tests.rules.files import write_example_files
 from tests.support import MODEL, ROOT, SHARED, needs_shared, small_job, write_yaml
 
 
 def example(rule, tmp_path, *changes):
     config = read_config(write_yaml(tmp_path / "job.yaml", small_job(rule.example, *changes)))
-    return Job(config, **rule.facts, uses_every_section=True)
+    return Job(config, **rule.facts, uses_every_section=True, mindformers="1.9")
 
 
 def codes(report, *severities):
@@ -29,7 +30,8 @@ def codes(report, *severities):
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=list(RULES))
-def test_each_rules_examples(rule, tmp_path):
+def test_each_rules_examples(rule, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_example_files(tmp_path))
     job = example(rule, tmp_path, rule.bad)
     bad = check_job(job)
     assert codes(bad, rule.severity).count(rule.code) == 1
@@ -75,7 +77,7 @@ def test_a_wrong_world_size_hides_no_other_mistake():
         ({keys.FULL_BATCH: True, keys.DATASET_STRATEGY: [[4, 1]]}, True),
         ({keys.FULL_BATCH: False}, True),
         ({keys.DATASET_STRATEGY: [[8, 1]], "train_dataset.input_columns": ["input_ids", "labels"]}, True),
-        ({keys.FULL_BATCH: False, "train_dataset.data_loader.type": "BlendedMegatronDatasetDataLoader"}, False),
+        ({keys.FULL_BATCH: False, **keys.CORPUS}, False),
     ],
 )
 def test_dataset_strategies(changes, fails):
@@ -149,7 +151,9 @@ def test_every_measured_verdict():
 def test_the_only_errors_in_mindformers_own_files_are_true():
     paths = list((SHARED / "mindformers-configs").rglob("*.yaml"))
     assert len(paths) == 236
-    assert sorted((path.name, error.code) for path in paths for error in msctx.check(path).errors) == [
+    releases = {path: path.relative_to(SHARED).parts[1].removeprefix("r")[:3] for path in paths}
+    reports = {path: msctx.check(path, mindformers=releases[path]) for path in paths}
+    assert sorted((path.name, error.code) for path, report in reports.items() for error in report.errors) == [
         ("predict_llama2_7b_prefixtuning.yaml", "flash-without-cache"),
         ("predict_llama2_7b_ptuning2.yaml", "bad-value"),
         ("predict_llama2_7b_ptuning2.yaml", "flash-without-cache"),

@@ -1,0 +1,1 @@
+"""`check` beside MindFormers' trainer, on seeded mutations of whole configs."""

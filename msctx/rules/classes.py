@@ -1,0 +1,173 @@
+"""The classes that sections name, and their arguments."""
+
+import re
+from difflib import SequenceMatcher
+
+from msctx.diagnostics import Fix, nearest, spell
+from msctx.dialects import GRAPH_TRAINER
+from msctx.layout.job import Job
+from msctx.models import family_called
+from msctx.rules.rule import Finding, Findings, renaming, rule
+from msctx.schema.releases import NO_LONGER_NEEDED, SUCCESSORS, releases_with, span
+from msctx.schema.source import Signature
+from msctx.schema.values import SUPPLIED
+from msctx.sections.part import Part
+
+_OTHER_DIALECT = {"config": "mcore_config", "mcore_config": "config"}
+
+
+@rule(
+    "error",
+    bad={"optimizer": ["AdamW"]},
+    good={"optimizer": {"type": "AdamW"}},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def section_form(job: Job) -> Findings:
+    """A section holds keys and values, and one that builds an object names its class under `type`."""
+    for part in job.parts.used:
+        if not part.is_section:
+            if part.class_key != "architectures":
+                message = f"`{part.key}` is {spell(part.whole.value)[:60]}, not a section"
+                yield Finding(part.whole, message, advice="write `key: value` lines under it, with no dash before them")
+        elif part.class_key and not part.class_name and part.settings:
+            yield from _without_class(job, part)
+
+
+def _without_class(job: Job, part: Part) -> Findings:
+    is_model = part.role in _OTHER_DIALECT or part.class_key == "architectures"
+    if is_model and job.parts.top_level.get("pretrained_model_dir") and job.is_mcore:
+        return  # its config.json names the class
+    if part.role in _OTHER_DIALECT and part["model_type" if part.role == "config" else "type"].given:
+        use_legacy = job.parts.top_level["use_legacy"]
+        message = (
+            f"this is {'a legacy' if job.is_mcore else 'an mcore'} model, so `use_legacy` must be {spell(job.is_mcore)}"
+        )
+        yield Finding(use_legacy if use_legacy.given else part.whole, message, {use_legacy: job.is_mcore}, safe=True)
+    elif near := nearest(str(part.class_key), part.settings, cutoff=0.7):
+        yield renaming(part[near], str(part.class_key), f"`{part.key}` has no `{part.class_key}`", safe=True)
+    else:
+        names = ", ".join(job.registry.names(part.role)[:4])
+        advice = f"add `{part.class_key}`" + (f", such as one of {names}" if names else "")
+        # A script that builds the model itself needs no class for it.
+        confirmed = not is_model or (job.parts.dataset.whole.given and job.model.layers.given)
+        yield Finding(part.whole, f"`{part.key}` names no class", advice=advice, confirmed=confirmed)
+
+
+@rule(
+    "error", bad={"optimizer.type": "adamw"}, good={"optimizer.type": "AdamW"}, dialects=GRAPH_TRAINER, after_setup=True
+)
+def unknown_class(job: Job) -> Findings:
+    """MindFormers' registry has no class of this name.
+
+    A near miss of a known name, or a class that this release dropped, is an error. Any other name is a warning,
+    since your own code may register it: `--register-path` lets msctx read that code.
+    """
+    for part in job.parts.used:
+        if part.class_name and job.registry.signature(part) is None:
+            yield _unknown(job, part)
+
+
+def _unknown(job: Job, part: Part) -> Finding:
+    release, setting, name = job.registry.release, part.class_setting, part.class_name
+    message = f"MindFormers {release.name} has no {part.role.removeprefix('mcore_')} class called {spell(name)}"
+    if reference := part.get("auto_register"):
+        advice = "name the folder that holds it, with `--register-path`"
+        return Finding(setting, f"the source of {spell(reference)} was not found", advice=advice, confirmed=False)
+    if others := releases_with(part.role, name):
+        return _of_other_releases(job, part, f"{message}; it is in {span(others)}")
+    if near := _near_miss(name, job.registry.names(part.role)):
+        is_same = near.lower() == name.lower()
+        advice = f"did you mean {near}?"
+        return Finding(setting, message, {setting: near}, advice, confirmed=release.is_strict, safe=is_same)
+    if part.role == "mcore_config" and family_called(name).is_known:
+        return Finding(setting, message, advice="this family has no mcore model; use its legacy config")
+    advice = "if it is your own, name the folder that registers it with `--register-path`"
+    return Finding(setting, message, advice=advice, confirmed=False)
+
+
+def _of_other_releases(job: Job, part: Part, message: str) -> Finding:
+    setting, name, release = part.class_setting, part.class_name, job.registry.release
+    # Where the release is only a guess, the user's own copy of a dropped class is as likely.
+    confirmed = job.registry.suited is None
+    successor = SUCCESSORS.get(name)
+    if successor and release.has(part.role, successor):
+        is_respelling = SequenceMatcher(None, name, successor).ratio() > 0.9
+        return Finding(setting, message, {setting: successor}, confirmed=confirmed, safe=is_respelling)
+    if name in NO_LONGER_NEEDED:
+        return Finding(setting, message, Fix({part.key: None}, safe=True), "remove it", confirmed=confirmed)
+    advice = (
+        "use that release and say so with `--mindformers`, or register the class yourself and give `--register-path`"
+    )
+    return Finding(setting, message, advice=advice, confirmed=confirmed)
+
+
+def _near_miss(name: str, known: list[str]) -> str | None:
+    """A slip of the fingers. Another version number, or a word more, makes another class."""
+    candidates = [other for other in known if re.findall(r"\d+", other) == re.findall(r"\d+", name)]
+    candidates = [
+        other for other in candidates if len(name) < len(other) + 3 and not name[1:].lower().endswith(other.lower())
+    ]
+    begun = (other for other in candidates if len(name) > 12 and other.startswith(name))
+    return nearest(name, candidates, cutoff=0.88 if len(name) > 9 else 0.75) or next(begun, None)
+
+
+@rule("error", bad={"optimizer.beta1": 0.9}, good={"optimizer.beta1": None}, dialects=GRAPH_TRAINER, after_setup=True)
+def unknown_argument(job: Job) -> Findings:
+    """The class takes no such argument. Where it takes any and drops the unknown, a near miss is a warning."""
+    for part in job.parts.used:
+        signature = job.registry.signature(part)
+        if signature is None or part.role in ("dataset_loader", "mcore_config", "config"):
+            continue
+        unused = [name for name in signature.defaults if name not in part.settings and name not in _supplied(part)]
+        for name, setting in part.arguments.items():
+            if name in signature.defaults or name == "warmup_epochs":
+                continue
+            message = f"{part.class_name} takes no `{name}`"
+            if near := nearest(name, _of_its_form(setting.value, unused, signature), cutoff=0.8):
+                yield renaming(
+                    setting, near, message, confirmed=not signature.takes_more, safe=not signature.takes_more
+                )
+            elif not signature.takes_more:
+                advice = f"remove it; the others are {', '.join(unused)}"
+                confirmed = _is_certain(job, part)
+                yield Finding(setting, message, {setting: None}, advice, confirmed=confirmed)
+
+
+@rule(
+    "error",
+    bad={"lr_schedule.learning_rate": None},
+    good={"lr_schedule.learning_rate": 0.0001},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def missing_argument(job: Job) -> Findings:
+    """The class needs an argument that neither the config nor the trainer gives it."""
+    for part in job.parts.used:
+        signature = job.registry.signature(part)
+        missing = [name for name in (signature.required if signature else ()) if name not in part.settings]
+        for name in (name for name in missing if name not in _supplied(part)):
+            assert signature
+            strangers = [other for other in part.arguments if other not in signature.defaults]
+            initials = "".join(word[0] for word in name.split("_") if word)
+            near = nearest(name, strangers, cutoff=0.7) or (initials if initials in strangers else None)
+            message = f"{part.class_name} needs `{name}`"
+            yield (
+                renaming(part[near], name, message, safe=True)
+                if near
+                else Finding(part.whole, message, advice="add it")
+            )
+
+
+def _is_certain(job: Job, part: Part) -> bool:
+    """A legacy config whose release is a guess may be for 1.5, whose arguments are not known."""
+    return job.is_mcore or job.registry.suited is None or job.registry.own_signature(part) is not None
+
+
+def _of_its_form(value: object, names: list[str], signature: Signature) -> list[str]:
+    """`beta1: 0.9` is no misspelt `betas`, which takes a list."""
+    return [name for name in names if isinstance(value, tuple) or not isinstance(signature.defaults[name], list)]
+
+
+def _supplied(part: Part) -> tuple[str, ...]:
+    return SUPPLIED.get(part.role, ()) + SUPPLIED.get(f"{part.role} {part.class_name}", ())

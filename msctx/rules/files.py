@@ -1,0 +1,78 @@
+"""The datasets, model folders and tokenizers that a job reads, judged by their headers alone."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+
+from msctx import headers
+from msctx.dialects import GRAPH_TRAINER
+from msctx.layout.inputs import Input, inputs_of
+from msctx.layout.job import Job
+from msctx.rules.rule import Finding, Findings, rule
+
+_MOST_FILES = 2000
+_TOKENIZERS = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
+
+
+@rule("error", bad={"load_checkpoint": "absent"}, good={"load_checkpoint": None}, on_its_host=True)
+def missing_path(job: Job) -> Findings:
+    """A checkpoint, strategy, model folder, dataset or tokenizer that the trainer will read is not there.
+
+    Paths are relative to the job's working folder. It is an error in `doctor`, `launch` and `build_context`.
+    `check` only warns, since it may run on another machine. Remote paths and names on a model hub are not missing.
+    """
+    will_read = job.parts.top_level["trainer"].given or job.dialect.derives_dp
+    for each in inputs_of(job):
+        if each.path is None and not each.may_be_elsewhere:
+            what = f"{each.name}.idx with {each.name}.bin" if each.content == "corpus" else each.name
+            advice = "correct the path" + (", without its ending" if each.content == "corpus" else "")
+            advice += "" if job.on_its_host else "; if it exists only on the cluster, `msctx doctor` checks it there"
+            yield Finding(each.setting, f"there is no {what}", advice=advice, confirmed=job.on_its_host and will_read)
+
+
+@rule(
+    "error",
+    bad={"train_dataset.data_loader": {"type": "MindDataset", "dataset_files": "notes.txt"}},
+    good={"train_dataset": None},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def data_format(job: Job) -> Findings:
+    """A dataset or a tokenizer is not in the format that its loader reads, or was cut short."""
+    for each in inputs_of(job):
+        try:
+            for path, read in islice(_files(each), _MOST_FILES):
+                name = path
+                read(path)
+        except (ValueError, OSError) as error:
+            reason = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
+            yield Finding(each.setting, f"{name} {reason}", advice="make or copy it again, or name another")
+
+
+def _files(given: Input) -> Iterator[tuple[Path, Callable[[Path], None]]]:
+    if given.path is None:
+        return
+    if given.content == "corpus":
+        yield given.path, headers.megatron_corpus
+    elif given.content == "mindrecord":
+        records = sorted(given.path.rglob("*.mindrecord")) if given.path.is_dir() else [given.path]
+        yield from ((path, headers.mindrecord) for path in records or [given.path / "*.mindrecord"])
+    elif given.content in ("data", "tokenizer") and given.path.suffix in (".json", ".jsonl"):
+        yield given.path, headers.json_data
+
+
+@rule("error", bad={"pretrained_model_dir": "empty_folder"}, good={"pretrained_model_dir": None}, after_setup=True)
+def model_folder(job: Job) -> Findings:
+    """`pretrained_model_dir` is a Hugging Face folder. It needs config.json, and for prediction a tokenizer."""
+    for each in inputs_of(job):
+        if each.content != "model" or each.path is None:
+            continue
+        if not (each.path / "config.json").exists():
+            yield Finding(each.setting, f"{each.name} holds no config.json", advice="name the folder that holds it")
+        elif job.task.predicts and not job.parts.top_level["processor"].given and not _has_tokenizer(each.path):
+            advice = "copy the model's tokenizer files into it"
+            yield Finding(each.setting, f"{each.name} holds no tokenizer", advice=advice, confirmed=False)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in _TOKENIZERS)

@@ -1,0 +1,73 @@
+"""Features that work alone, but that MindSpore cannot compile together. The differential benchmark found these."""
+
+from msctx.dialects import GRAPH_TRAINER, Mcore
+from msctx.layout.job import Job
+from msctx.rules.examples import MODEL, SHARD_LEVEL, SHARD_OPTIMIZER, SINK_MODE, TWO_STAGES
+from msctx.rules.rule import Finding, Findings, rule
+
+_TIED = f"{MODEL}.tie_word_embeddings"
+_ACCUMULATION = "runner_config.gradient_accumulation_steps"
+
+
+def _compiles(job: Job) -> bool:
+    return job.task.trains and job.compiler_shards and job.is_tested
+
+
+def _sharding_level(job: Job) -> str | None:
+    is_sharded = job.optimizer.sharded.value and job.mesh.dp * job.mesh.cp > 1 and job.optimizer.shard_size.value != 1
+    return job.optimizer.level.value if is_sharded else None
+
+
+def _is_confirmed(job: Job) -> bool:
+    return job.registry.release.name == "1.9"
+
+
+@rule(
+    "error",
+    bad={**TWO_STAGES, SHARD_OPTIMIZER: True, SHARD_LEVEL: "level3", SINK_MODE: True},
+    good={SHARD_LEVEL: "level2"},
+    dialects=GRAPH_TRAINER,
+)
+def sharded_weights_in_pipeline(job: Job) -> Findings:
+    """In sink mode, the first stage of a pipeline does not compile with `optimizer_level: level3`."""
+    if _compiles(job) and job.mesh.pp > 1 and _sharding_level(job) == "level3" and job.batch.sink_mode.value:
+        message = "level3 does not compile with a pipeline in sink mode"
+        shards_weights = (job.optimizer.shard_threshold_kb.value or 0) <= 1024
+        yield Finding(
+            job.optimizer.level,
+            message,
+            {job.optimizer.level: "level2"},
+            confirmed=_is_confirmed(job) and shards_weights,
+        )
+
+
+@rule(
+    "error",
+    bad={**TWO_STAGES, _TIED: True, SHARD_OPTIMIZER: True, SHARD_LEVEL: "level2"},
+    good={SHARD_LEVEL: "level1"},
+    dialects=GRAPH_TRAINER,
+)
+def tied_embeddings_in_pipeline(job: Job) -> Findings:
+    """A tied embedding lives on two stages. mcore cannot shard its gradient, and legacy Llama cannot share it."""
+    if not _compiles(job) or job.mesh.pp == 1 or not job.model.tied_embeddings.value:
+        return
+    if not job.is_mcore and job.mesh.dp > 1:
+        message, advice = "legacy Llama cannot tie embeddings across stages", "use one pipeline stage"
+        yield Finding(job.parallelism.pp, message, advice=advice, confirmed=_is_confirmed(job))
+    elif (level := _sharding_level(job)) in ("level2", "level3"):
+        message = f"{level} cannot shard an embedding that two stages share"
+        yield Finding(job.optimizer.level, message, {job.optimizer.level: "level1"}, confirmed=_is_confirmed(job))
+
+
+@rule(
+    "error",
+    bad={"calculate_per_token_loss": True, _ACCUMULATION: 2},
+    good={"calculate_per_token_loss": False},
+    dialects=(Mcore,),
+)
+def per_token_loss(job: Job) -> Findings:
+    """mcore's `calculate_per_token_loss` does not compile where a step has several micro batches."""
+    setting = job.batch.per_token_loss
+    if _compiles(job) and setting.value is True and job.micro_batches > 1:
+        message = f"`{setting.name}` does not compile with {job.micro_batches} micro batches"
+        yield Finding(setting, message, {setting: False}, confirmed=_is_confirmed(job))

@@ -1,0 +1,264 @@
+"""Keys and values of the sections that only MindFormers' trainer reads."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from msctx.config.tree import thaw
+from msctx.diagnostics import nearest, spell
+from msctx.dialects import GRAPH_TRAINER
+from msctx.layout.job import Job
+from msctx.rules.examples import DP
+from msctx.rules.rule import Finding, Findings, renaming, rule
+from msctx.schema.kinds import BOOLEAN, FLAG, Kind, either
+from msctx.schema.options import OPTIONS, TOP_LEVEL_KEYS, Option
+from msctx.schema.releases import RELEASES
+from msctx.schema.source import Signature
+from msctx.schema.values import ANY_NUMBER, EXPECTED_VALUES, PYTHON_TYPES, REQUIRED_VALUES, SUPPLIED
+from msctx.sections import Setting
+from msctx.sections.part import Part
+
+# Without these the trainer fails. For any other it takes a default, which is worse, but runs.
+_INDISPENSABLE = (
+    "run_mode",
+    "use_legacy",
+    "model",
+    "trainer",
+    "train_dataset",
+    "train_dataset_task",
+    "parallel_config",
+)
+_NEEDS_DECIMAL_POINT = "YAML reads a number with an exponent as text unless it has a decimal point"
+
+
+@rule(
+    "error",
+    bad={"runner_config.epoch": 2},
+    good={"runner_config.epoch": None, "runner_config.epochs": 2},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def unknown_setting(job: Job) -> Findings:
+    """MindFormers refuses unknown keys in some sections, such as `runner_config`.
+
+    At the top level it passes them over, so there a near miss of a known key is a warning, unless the trainer
+    cannot do without that key.
+    """
+    release = job.registry.release
+    for part in job.parts.used:
+        known = release.closed_sections.get(part.role)
+        if known is None or part.role == "parallel_config":  # whose keys are checked as they are read
+            continue
+        for name in (name for name in part.settings if name not in known):
+            yield _unknown_in_section(job, part, name, [other for other in known if other not in part.settings])
+    yield from _misspelt_sections(job.parts.top_level)
+    model = job.parts.top_level.section("model")
+    if not job.parts.model.whole.given and (near := nearest("model_config", model.settings, cutoff=0.75)):
+        yield renaming(model[near], "model_config", "`model` has no `model_config`", safe=True)
+
+
+def _unknown_in_section(job: Job, part: Part, name: str, unused: list[str]) -> Finding:
+    setting, message = part[name], f"MindFormers {job.registry.release.name} has no `{name}` in `{part.key}`"
+    # The releases before 1.6 took any key there, and a guess at the release may be wrong.
+    confirmed = job.registry.suited is None or job.parts.dataset.whole.given
+    if near := nearest(name, unused, cutoff=0.75):
+        return renaming(setting, near, message, safe=True, confirmed=confirmed)
+    return Finding(setting, message, {setting: None}, "remove it", confirmed=confirmed)
+
+
+def _misspelt_sections(top_level: Part) -> Findings:
+    known = TOP_LEVEL_KEYS.union(*(release.top_level_keys for release in RELEASES.values()))
+    unused = sorted(known - set(top_level.settings))
+    for name in (name for name in top_level.settings if name not in known):
+        if near := nearest(name, unused, cutoff=0.85 if len(name) > 6 else 0.75):
+            message = f"nothing reads `{name}`"
+            yield renaming(
+                top_level[name], near, message, confirmed=near in _INDISPENSABLE, safe=near in _INDISPENSABLE
+            )
+
+
+@rule(
+    "error",
+    bad={"lr_schedule.learning_rate": "1e-5"},
+    good={"lr_schedule.learning_rate": 1.0e-5},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def wrong_value(job: Job) -> Findings:
+    """The trainer takes values as YAML reads them: `1e-5` is text, and `0` is not `0.0`.
+
+    It is a warning where the trainer starts and goes wrong later, as with `'false'`, which it takes for true.
+    """
+    for part in job.parts.used:
+        signature = job.registry.signature(part) or Signature()
+        for name, setting in part.arguments.items():
+            if setting.key in OPTIONS or setting.key in job.unusable_keys or (setting.value == "" and not part.key):
+                continue
+            broken = (
+                (kind, sure) for kind, sure in _demands(job, part, signature, name) if not _takes(kind, setting.value)
+            )
+            for kind, confirmed in broken:
+                yield _wrong(setting, kind, confirmed)
+                break
+
+
+def _demands(job: Job, part: Part, signature: Signature, name: str) -> Iterator[tuple[Kind, bool]]:
+    """Each kind that the value must be of, and whether the trainer has been seen to fail otherwise."""
+    is_own = bool(part.class_key) and not job.registry.is_built_in(part) and part.role != "mcore_config"
+    scopes = () if is_own else (part.role, f"{part.role} {part.class_name}")
+    is_tested = job.registry.release.is_tested and job.task.trains
+    yield from ((REQUIRED_VALUES[each][name], is_tested) for each in scopes if name in REQUIRED_VALUES.get(each, ()))
+    if not any(name in SUPPLIED.get(scope, ()) for scope in scopes):
+        yield from _of_signature(part, signature, name, is_tested)
+    yield from ((EXPECTED_VALUES[each][name], False) for each in scopes if name in EXPECTED_VALUES.get(each, ()))
+    defaults = job.registry.release.top_level_keys if not part.key else signature.defaults
+    default = job.registry.release.closed_sections.get(part.role, defaults).get(name)
+    if _spells_a_flag(part.get(name), default):
+        yield BOOLEAN, False
+
+
+def _of_signature(part: Part, signature: Signature, name: str, is_tested: bool) -> Iterator[tuple[Kind, bool]]:
+    value, enforced = part.get(name), signature.enforced.get(name, ())
+    if types := [PYTHON_TYPES[each] for each in enforced if each in PYTHON_TYPES]:
+        if "dict" not in enforced and not isinstance(value, Mapping):
+            yield either(*types), True
+    elif name in signature.numbers and isinstance(value, str) and value != "None":
+        yield ANY_NUMBER, is_tested and not part.role.endswith("config")  # a model leaves many of its keys unread
+
+
+def _spells_a_flag(value: object, default: object) -> bool:
+    is_flag = isinstance(default, bool) or default is None
+    return is_flag and isinstance(value, str) and nearest(value, ("true", "false"), cutoff=0.75) is not None
+
+
+def _takes(kind: Kind, value: object) -> bool:
+    try:
+        kind.convert(value)
+    except ValueError:
+        return False
+    return True
+
+
+def _wrong(setting: Setting[Any], kind: Kind, confirmed: bool) -> Finding:
+    value = setting.value
+    message = f"`{setting.name}` cannot be {spell(thaw(value))[:60]}: expected {kind.expects}"
+    label = _NEEDS_DECIMAL_POINT if re.fullmatch(r"[-+]?\d+[eE][-+]?\d+", str(value)) and isinstance(value, str) else ""
+    for meaning in _meanings(value, kind):
+        if _takes(kind, meaning):
+            return Finding(setting, message, {setting: thaw(meaning)}, label=label, confirmed=confirmed, safe=confirmed)
+    if isinstance(value, str) and (near := nearest(value, map(str, kind.spellings))):
+        return Finding(setting, message, {setting: near}, f"did you mean {near}?", confirmed=confirmed)
+    return Finding(setting, message, advice=f"write {kind.expects}", label=label, confirmed=confirmed)
+
+
+def _meanings(value: object, kind: Kind) -> Iterator[Any]:
+    """Other ways to write the same value."""
+    if isinstance(value, tuple):
+        yield from (tuple(map(read, value)) for read in (_as_float, _as_whole))
+        return
+    if isinstance(value, str):
+        plain = value.lower().rpartition(".")[2]  # as in torch.float32
+        yield from (name for name in kind.spellings if name.lower() == plain)
+        if flag := nearest(value, ("true", "false"), cutoff=0.75):
+            yield FLAG.parse(flag)
+    yield from (_as_whole(value), _as_float(value), str(value) if type(value) is int else value)
+
+
+def _as_float(value: Any) -> Any:
+    with suppress(ValueError, TypeError, OverflowError):
+        return value if isinstance(value, bool) else float(str(value).rstrip(","))
+    return value
+
+
+def _as_whole(value: Any) -> Any:
+    number = _as_float(value)
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+@rule("warning", bad={DP: "8"}, good={DP: 8}, dialects=GRAPH_TRAINER)
+def needs_msctx_builder(job: Job) -> Findings:
+    """msctx's `build_context` understands this spelling, but MindFormers' own refuses it or takes it for another."""
+    for option, setting in job.given_options:
+        written, normal = job.dialect.written(setting), thaw(setting.value)
+        if not setting.key.startswith("msctx") and _is_respelt(option, written, normal):
+            message = f"only msctx reads {spell(written)[:60]} as {spell(normal)}"
+            yield Finding(setting, message, {setting: normal}, safe=True)
+
+
+def _is_respelt(option: Option, written: Any, normal: Any) -> bool:
+    if isinstance(written, Mapping | tuple) or normal is None or written in option.kind.spellings:
+        return False
+    if isinstance(written, str) and isinstance(normal, str):
+        is_mindspores = written.upper() == normal and "_PARALLEL" in normal  # its own names for the modes
+        return written != normal and not is_mindspores and not re.fullmatch(r"[\d.]+GB", written)
+    return isinstance(written, str | float) and type(written) is not type(normal)
+
+
+@rule(
+    "error",
+    bad={"lr_schedule.warmup_ratio": None},
+    good={"lr_schedule.warmup_steps": 10},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def warmup(job: Job) -> Findings:
+    """A schedule with a warm-up needs `warmup_steps` or `warmup_ratio`, and `warmup_epochs` needs the ratio too."""
+    schedule = job.parts.schedule
+    if schedule not in job.parts.used or not job.registry.is_built_in(schedule) or not job.registry.release.is_tested:
+        return
+    defaults = (job.registry.signature(schedule) or Signature()).defaults
+    steps, ratio = schedule["warmup_steps"], schedule["warmup_ratio"]
+    if schedule.get("warmup_epochs") and not ratio.otherwise(0):
+        yield Finding(
+            schedule["warmup_epochs"], "`warmup_epochs` needs a `warmup_ratio` above 0", advice="use `warmup_steps`"
+        )
+    elif "warmup_ratio" in defaults and defaults.get("warmup_steps") is None and not ratio.given:
+        if not steps.given:
+            yield Finding(schedule.whole, f"{schedule.class_name} needs `warmup_steps` or `warmup_ratio`", {steps: 0})
+        elif isinstance(steps.value, int) and steps.value < 0:
+            yield Finding(steps, "`warmup_steps` cannot be negative", {steps: 0})
+
+
+@rule(
+    "error",
+    bad={"optimizer.amsgrad": True},
+    good={"optimizer.use_fused": True},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def fused_optimizer(job: Job) -> Findings:
+    """Only the fused AdamW has `amsgrad` and `maximize`."""
+    optimizer = job.parts.optimizer
+    if optimizer in job.parts.used and optimizer.class_name == "AdamW" and not optimizer.get("use_fused"):
+        for name in (name for name in ("amsgrad", "maximize") if optimizer.get(name)):
+            yield Finding(optimizer[name], f"`{name}` needs `use_fused`", {optimizer["use_fused"]: True})
+
+
+@rule(
+    "error",
+    bad={"swap_config": {"swap": True, "layer_swap": [{"layers": [0]}]}},
+    good={"swap_config.layer_swap": [{"layers": [0], "backward_prefetch": 1}]},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def swap_entries(job: Job) -> Findings:
+    """Each entry of `layer_swap` has `layers` and `backward_prefetch`; one of `op_swap` has `op_name` too.
+
+    A layer that the model lacks is a warning: nothing is swapped for it.
+    """
+    swap = job.parts.swap
+    for name, needed in (("layer_swap", ()), ("op_swap", ("op_name",))):
+        setting, keys = swap[name], (*needed, "layers", "backward_prefetch")
+        if swap not in job.parts.used or not setting.given:
+            continue
+        entries = setting.value if isinstance(setting.value, tuple) else (setting.value,)
+        if not all(isinstance(entry, Mapping) and all(key in entry for key in keys) for entry in entries):
+            yield Finding(setting, f"each entry of `{name}` needs {', '.join(keys)}", advice="add what is missing")
+            continue
+        numbers = [
+            n for entry in entries if isinstance(entry["layers"], tuple) for n in entry["layers"] if type(n) is int
+        ]
+        if numbers and max(numbers) >= (layers := job.model.layers.value):
+            message = f"`{name}` names layer {max(numbers)}, but the model has {layers}"
+            yield Finding(setting, message, advice=f"count the layers from 0 to {layers - 1}", confirmed=False)

@@ -1,0 +1,182 @@
+#!/usr/bin/env python3
+"""Remake msctx/schema/mindformers.json from the MindFormers releases on PyPI: `python scripts/make_tables.py`.
+
+MindFormers' wheels are read as text. The classes that it registers from MindSpore come from the installed MindSpore.
+"""
+
+import ast
+import inspect
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import textwrap
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+
+from mindspore import dataset, nn
+from mindspore.train import callback, metrics
+
+from msctx.schema.source import Classes, Signature, calls_of, last_name, literal, signature_of
+
+VERSIONS = ("1.0.2", "1.1.0", "1.2.0", "1.3.2", "1.6.0", "1.7.0", "1.8.0", "1.9.0", "2.0.0", "2.1.0")
+TABLE = Path(__file__).parents[1] / "msctx/schema/mindformers.json"
+
+ROLES_WITH_ARGUMENTS = ("optimizer", "lr", "callback", "wrapper", "dataset_loader", "config", "mcore_config")
+OTHER_ROLES = ("trainer", "dataset", "models", "mcore_models", "metric", "processor", "tokenizer", "data_handler")
+FROM_MINDSPORE = {
+    "optimizer": nn.optim,
+    "lr": nn.learning_rate_schedule,
+    "callback": callback,
+    "wrapper": nn.wrap,
+    "dataset_loader": dataset,
+    "metric": metrics,
+}
+
+
+def sources(version, folder):
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
+    subprocess.run([*command, f"mindformers=={version}"], check=True)
+    with zipfile.ZipFile(next(Path(folder).glob(f"mindformers-{version}-*.whl"))) as wheel:
+        names = [name for name in sorted(wheel.namelist()) if re.fullmatch(r"mindformers/(?!experimental).*\.py", name)]
+        return {name.removeprefix("mindformers/"): ast.parse(wheel.read(name)) for name in names}
+
+
+def mindspores_classes():
+    def signature(cls):
+        if not inspect.isfunction(cls.__init__):
+            return Signature()
+        owner = next(each for each in cls.__mro__ if "__init__" in vars(each))  # its decorators hide the arguments
+        return Classes([ast.parse(textwrap.dedent(inspect.getsource(owner)))]).signature(owner.__name__)
+
+    return {
+        role: {cls.__name__: signature(cls) for _, cls in inspect.getmembers(module, inspect.isclass)}
+        for role, module in FROM_MINDSPORE.items()
+    }
+
+
+def assigned(body):
+    return {last_name(node.targets[0]): node.value for node in body if isinstance(node, ast.Assign)}
+
+
+def texts_in(node):
+    return {each.value for each in ast.walk(node) if isinstance(each, ast.Constant) and isinstance(each.value, str)}
+
+
+def sections(modules):
+    """The defaults of each section that takes no other keys, and of the top level."""
+    found = {}
+    for node in getattr(modules.get("tools/register/template.py"), "body", ()):
+        values = {name: literal(value) for name, value in assigned(getattr(node, "body", ())).items()}
+        is_closed = values.get("_raise_error_for_unexpected_key", True) and [
+            *map(last_name, getattr(node, "bases", ()))
+        ] == ["Config"]
+        if is_closed and values.get("_name"):
+            found[values["_name"]] = {name: value for name, value in values.items() if not name.startswith("_")}
+    return found
+
+
+def top_level_keys(modules):
+    """Whatever the trainer reads from the config."""
+    text = "\n".join(
+        ast.unparse(module) for name, module in modules.items() if name.startswith(("trainer/", "core/context"))
+    )
+    pattern = r"(?<![\w.])(?:self\.)?config(?:\.get(?:_value)?\('|\.|, ')([a-z]\w+)"
+    return sorted(set(re.findall(pattern, text)) - set(dir(dict)) - {"get_value", "set_value"})
+
+
+def model_keys(modules, classes):
+    """Where each key of an mcore model goes in its TransformerConfig. One that is allowed but unused goes nowhere."""
+    module = modules.get("parallel_core/transformer_config_utils.py")
+    if module is None:
+        return {}
+    values = assigned(module.body)
+    updates = [
+        call for call in calls_of("update", ast.walk(module)) if last_name(call.func.value) == "DEFAULT_WHITE_KEY"
+    ]
+    unused = {text for node in (*updates, *filter(None, [values.get("INFER_CONFIG_KEY")])) for text in texts_in(node)}
+    common = classes.method("PretrainedConfig", "__init__")
+    unused |= {
+        node.attr for node in ast.walk(common) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    }
+    unused |= set(sections(modules).get("parallel_config", ()))
+    targets = {}
+    for names, target in zip(values["COMMON_CONFIG_MAPPING"].keys, values["COMMON_CONFIG_MAPPING"].values, strict=True):
+        targets |= dict.fromkeys(sorted(texts_in(names)), literal(getattr(target, "elts", [target])[0]))
+    return targets | dict.fromkeys(sorted(unused - {"pad_token_id"}))
+
+
+def model_config_signature(classes, class_name):
+    """Its decorators add defaults, and name Hugging Face keys that it accepts and drops."""
+    signature, function = classes.signature(class_name), classes.method(class_name, "__init__")
+    decorators = [node for decorator in getattr(function, "decorator_list", ()) for node in ast.walk(decorator)]
+    calls = calls_of("register_mf_model_parameter", decorators) + calls_of("MFModelConfig", decorators)
+    added = {word.arg: literal(word.value) for call in calls for word in call.keywords if word.arg != "mf_model_kwargs"}
+    dropped = {text for call in calls_of("ignore_and_delete_parameter", decorators) for text in texts_in(call)}
+    defaults = added | signature.defaults | dict.fromkeys(sorted(text for text in dropped if text.isidentifier()))
+    return Signature(**{**asdict(signature), "defaults": defaults})
+
+
+def model_facts(classes, registered):
+    """For each model: the inputs that it trains on, or None where it refuses to train."""
+    facts = {}
+    for role, name, class_name in registered:
+        if role == "mcore_models":
+            refuses = "NotImplementedError" in ast.unparse(classes.definitions[class_name])
+            construct = classes.method(f"Training{class_name}", "construct")
+            facts[f"mcore {name}"] = (
+                None if refuses and not construct else list(signature_of(construct).defaults) if construct else []
+            )
+        elif (
+            role == "models" and name.endswith("ForCausalLM") and (construct := classes.method(class_name, "construct"))
+        ):
+            facts[f"legacy {name}"] = [] if construct.args.kwarg else list(signature_of(construct).defaults)
+    return facts
+
+
+def release_table(modules, from_mindspore, number_of):
+    classes = Classes(module for name, module in modules.items() if not name.startswith("pynative/"))
+    registered = list(classes.registered())
+    registry = {role: dict(from_mindspore.get(role, {})) for role in (*ROLES_WITH_ARGUMENTS, *OTHER_ROLES)}
+    for role, name, class_name in registered:
+        if role in registry:
+            is_model = role == "mcore_config"
+            registry[role][name] = (
+                model_config_signature(classes, class_name) if is_model else classes.signature(class_name)
+            )
+    return {
+        "classes": {
+            role: {
+                name: number_of(each if role in ROLES_WITH_ARGUMENTS else Signature())
+                for name, each in sorted(named.items())
+            }
+            for role, named in registry.items()
+        },
+        "sections": number_of(sections(modules)),
+        "top_level": number_of(top_level_keys(modules)),
+        "model_keys": number_of(model_keys(modules, classes)),
+        "model_inputs": number_of(model_facts(classes, registered)),
+    }
+
+
+def main():
+    """Whatever several releases share stands once, in `shared`, and is named by its number."""
+    shared = {}
+
+    def number_of(value):
+        text = json.dumps(asdict(value) if isinstance(value, Signature) else value, separators=(",", ":"), default=str)
+        return shared.setdefault(text, len(shared))
+
+    from_mindspore, lines = mindspores_classes(), []
+    with tempfile.TemporaryDirectory() as folder:
+        for version in VERSIONS:
+            table = release_table(sources(version, folder), from_mindspore, number_of)
+            lines.append(f'"{version.rpartition(".")[0]}":{json.dumps(table, separators=(",", ":"))}')
+    releases, values = ",\n".join(lines), ",\n".join(shared)
+    TABLE.write_text(f'{{"format":1,\n"releases":{{\n{releases}\n}},\n"shared":[\n{values}\n]}}\n')
+
+
+if __name__ == "__main__":
+    main()
