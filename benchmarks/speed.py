@@ -11,9 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from tests.support import ROOT, SHARED, reference_environment
+from msctx.config import load_config
+from tests.support import ROOT, SHARED, reference_environment, write_yaml
 
 QWEN_32B = SHARED / "mindformers-configs/r1.9.0/configs/qwen3/pretrain_qwen3_32b_4k.yaml"
+DEEPSEEK_671B = SHARED / "mindformers-configs/r1.9.0/configs/deepseek3/pretrain_deepseek3_671b.yaml"
 PYTHON, MSCTX = [sys.executable], [sys.executable, "-m", "msctx"]
 
 
@@ -78,7 +80,12 @@ def rehearse():
     """Side by side, a core each, since either takes minutes."""
     files = {"configs/qwen3/parallel_speed_up.json": "{}"}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-        driver = (SHARED / "tools/mindformers_dry_run.py", QWEN_32B, 16, 0, 0)
+        tree = {key: value for key, value in load_config(QWEN_32B).to_dict().items() if "train_dataset" not in key}
+        made_up = write_yaml(Path(folder, "job.yaml"), tree)  # its corpus is not here, so both make up the data
+        driver = (SHARED / "tools/mindformers_dry_run.py", made_up, 16, 0, 0)
         theirs = pool.submit(measure, *PYTHON, *driver, env=reference_environment(Path(folder)), files=files)
-        ours = measure(*MSCTX, "rehearse", QWEN_32B, "--rank", 0, "--output", "logs", files=files)
-        compare(ours, theirs.result(), "the plain driver")
+        command = (*MSCTX, "rehearse", "--rank", 0, "--output", "logs")
+        for ours in [measure(*command, QWEN_32B, *flags, files=files) for flags in (["--quick"], [])]:
+            compare(ours, theirs.result(), "the plain driver")
+    seconds, memory = measure(*command, DEEPSEEK_671B, "--quick")
+    print(f"DeepSeek-V3 671B, quick: {seconds:.0f} s, {memory:.0f} MiB")

@@ -26,6 +26,13 @@ case $# in
   *) usage ;;
 esac
 
+# As in MindFormers' script: the folder above this one can be imported from, and MindFormers logs under output/.
+suffix=${MF_LOG_SUFFIX:+_$MF_LOG_SUFFIX}
+log_dir=$log_dir$suffix
+PYTHONPATH=$(realpath -- "$(dirname -- "$0")/..")${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH LOG_MF_PATH=${LOG_MF_PATH:-$PWD/output/log$suffix}
+[[ ${PLOG_REDIRECT_TO_OUTPUT:-False} == False ]] || export ASCEND_PROCESS_LOG_PATH=$PWD/output/plog$suffix
+
 # The command is split as a shell would split it, but nothing in it is expanded or run.
 mapfile -d '' command < <("$python" -c 'import shlex, sys; print(*shlex.split(sys.argv[1]), sep="\0", end="\0")' "$1" 2>/dev/null)
 [[ -n ${command[0]:-} ]] || usage "the command is empty, or has an unclosed quote"

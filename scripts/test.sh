@@ -1,10 +1,14 @@
 #!/usr/bin/env bash
 # Lint, types, the import contract and the tests. Arguments go to pytest.
 # With MINDSPORE=2.7 (or another release) it tests on that release, without MindFormers, which needs 2.9.
+# With MINDFORMERS=1.6 (to 1.8) it tests only the work with that release, on the MindSpore that it asks for.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh
-if [[ -n ${MINDSPORE:-} ]]; then
+if [[ -n ${MINDFORMERS:-} ]]; then
+  enter_environment ".venv-mindformers-$MINDFORMERS" --editable '.[test]' "mindformers==$MINDFORMERS.*"
+  exec pytest tests/runtime/test_releases.py "$@"
+elif [[ -n ${MINDSPORE:-} ]]; then
   enter_environment ".venv-$MINDSPORE-$(basename "${PYTHON:-python3}")" --editable '.[test]' "mindspore==$MINDSPORE.*"
 else
   enter_environment .venv-test --editable '.[test,mindformers]'

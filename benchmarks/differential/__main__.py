@@ -20,6 +20,8 @@ with oracle.trainer(options.folder.absolute()) as judge:
         description, tree, world_size, rank = mutations.case(options.seed, number)
         if description in drawn and not description.endswith("a mix"):
             continue
+        if not tree.get("train_dataset"):  # the driver would make one up, which the real trainer does not
+            continue
         drawn.add(description)
         case, answer = judge(f"{options.seed}-{number:03}", tree, world_size, rank)
         if (

@@ -32,7 +32,7 @@ def run(driver, world_size, rank):
         Path("ending").write_text("")
     except BaseException as error:
         traceback.print_exc()
-        Path("ending").write_text(" ".join(f"{type(error).__name__}: {error}".split())[:600])
+        Path("ending").write_text(" ".join(f"{type(error).__name__}: {error}".split())[:2000])
 
 
 driver = sys.argv[1]

@@ -8,15 +8,15 @@ import click
 
 from msctx import rules
 from msctx.cli import common
-from msctx.diagnostics import Diagnostic, Severity, printable
+from msctx.diagnostics import ConfigError, Diagnostic, Severity, printable
 from msctx.schema.options import RELEASES
 from msctx.schema.releases import MINDFORMERS_RELEASES
 
 _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
 
-@click.command()
-@click.argument("files", nargs=-1, required=True)
+@click.command(cls=common.CommandWithScript)
+@click.argument("files", nargs=-1, metavar="FILES... | -- run_mindformer.py ARG...")
 @common.config_options("github")
 @common.device_option
 @click.option("--mindspore", type=click.Choice(list(RELEASES)), help="The release that will run the job.")
@@ -33,6 +33,7 @@ _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 @click.option("--diff", is_flag=True, help="Show what --fix would change, and change nothing.")
 def check(
     files: tuple[str, ...],
+    script: tuple[str, ...],
     format: str,
     ignore: tuple[str, ...],
     strict: bool,
@@ -45,6 +46,10 @@ def check(
 
     FILES are YAML or JSON files, or folders to search for YAML files.
     """
+    if len(files) > 1 if script else not files:
+        raise click.UsageError("name FILES, or write `-- run_mindformer.py --config FILE ...`")
+    if script and (fix or diff or unsafe_fixes):
+        raise click.UsageError("--fix and --diff edit files as they are: name the FILE instead of the script")
     paths = [path for name in files for path in _expand(name)]
     facts["ignore"] = common.rule_names(ignore)
     if fix or diff or unsafe_fixes:
@@ -53,8 +58,13 @@ def check(
         would_change = fix_files(paths, write=not diff, unsafe=unsafe_fixes, **facts)
         if diff:
             raise SystemExit(1 if would_change else 0)
-    reports = [rules.check(path, **facts) for path in paths]
+    reports = [_check_script(files, script, facts)] if script else [rules.check(path, **facts) for path in paths]
     counts = Counter(diagnostic.severity for report in reports for diagnostic in report.diagnostics)
+    _echo_reports(reports, format, counts)
+    raise SystemExit(1 if counts["error"] or (strict and counts["warning"]) else 0)
+
+
+def _echo_reports(reports: list[rules.Report], format: str, counts: Counter[Severity]) -> None:
     if format == "json":
         common.echo_json({"files": [_as_json(report) for report in reports]})
     elif format == "github":
@@ -66,7 +76,17 @@ def check(
             _echo_report(report, named=len(reports) > 1)
         for line in (*_remarks(reports), _summary(reports, counts)):
             click.echo(line)
-    raise SystemExit(1 if counts["error"] or (strict and counts["warning"]) else 0)
+
+
+def _check_script(files: tuple[str, ...], script: tuple[str, ...], facts: dict[str, Any]) -> rules.Report:
+    from msctx.cli.target import read_target
+
+    try:
+        target = read_target(next(iter(files), None), script, {})
+    except ConfigError as error:
+        return rules.Report(error.diagnostics[0].origin.path or script[0], error.diagnostics)
+    facts["register_paths"] += target.facts["sources"]
+    return rules.check(target.config, **facts)
 
 
 def _remarks(reports: list[rules.Report]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from msctx.cli import common
+from msctx.cli.target import read_target
 from msctx.config import UnknownValue, read_config
 from msctx.config.loading import cluster_values, with_own_settings
 from msctx.diagnostics import MsctxError
@@ -25,17 +26,20 @@ def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--memory-cap", metavar="SIZE", help="Such as 58GB.  [default: max_device_memory]")
     @click.option("--detect", is_flag=True, help="Take the chip, its memory and its number from this host.")
     @wraps(command)
-    def with_cluster(file: str, overrides: dict[str, Any], world_size: int | None, detect: bool, **rest: Any) -> Any:
+    def with_cluster(
+        file: str | None, overrides: dict[str, Any], world_size: int | None, detect: bool, **rest: Any
+    ) -> Any:
         flags = {name: rest.pop(name) for name in ("device", "nodes", "devices_per_node")}
         detected = detected_settings(discover().devices) if detect else {}
         overrides = cluster_values(detected) | cluster_values(flags) | overrides
-        job = Job(with_own_settings(read_config(file, overrides), ignore=common.rule_names(rest["ignore"])))
+        source = read_target(file, rest.pop("script"), {}).config if "script" in rest else file
+        job = Job(with_own_settings(read_config(source, overrides), ignore=common.rule_names(rest["ignore"])))
         if memory_cap := rest.pop("memory_cap"):
             overrides = {job.device.max_memory.key: memory_cap} | overrides
         raise_reading_errors(job.with_values(overrides))
         world_size = world_size or cluster_size(job)
         try:
-            return command(file=file, overrides=overrides, world_size=world_size, **rest)
+            return command(file=source, overrides=overrides, world_size=world_size, **rest)
         except UnknownValue as missing:
             raise MsctxError(
                 f"no estimate: `{missing}` has no usable value; set it, or `pretrained_model_dir`"

@@ -29,6 +29,8 @@ class CommandWithScript(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
+        if self.name not in ("launch", "rehearse") and not any(word.endswith(".py") for word in args[split:]):
+            split = len(args)  # as usual, `--` then only ends the options
         rest = super().parse_args(ctx, args[:split])
         ctx.params["script"] = tuple(args[split + 1 :])
         return rest
@@ -78,8 +80,12 @@ def config_options(*more_formats: str, world_size_aliases: tuple[str, ...] = ())
     return lambda command: overrides(world_size(format_option(*more_formats)(command)))
 
 
+file_or_script = click.argument("file", required=False, metavar="FILE | -- run_mindformer.py ARG...")
 device_option = click.option("--device", type=click.Choice(DEVICE_NAMES, case_sensitive=False), help="The chip.")
 ignore_option = click.option("--ignore", multiple=True, metavar="RULE", help="Skip a rule; repeatable.")
+keep_builder_option = click.option(
+    "--keep-builder", is_flag=True, help="Leave MindFormers' build_context in place; by default a script gets msctx's."
+)
 register_option = click.option(
     "--register-path",
     "register_paths",

@@ -6,7 +6,7 @@ import click
 
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
-from msctx.config import read_config
+from msctx.config import Config, read_config
 from msctx.layout.job import Job
 from msctx.sizing import estimate as sizing
 from msctx.sizing.cluster import SYSTEM_MIB
@@ -15,20 +15,20 @@ from msctx.sizing.memory import FRAGMENTS, MIB, Memory
 _PARTS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A"}
 
 
-@click.command()
-@click.argument("file")
+@click.command(cls=common.CommandWithScript)
+@common.file_or_script
 @common.config_options()
 @common.ignore_option
 @cluster_options
 def estimate(
-    file: str, overrides: dict[str, Any], world_size: int | None, format: str, ignore: tuple[str, ...]
+    file: Config, overrides: dict[str, Any], world_size: int | None, format: str, ignore: tuple[str, ...]
 ) -> None:
     """Estimate each stage's memory, and the time of a step.
 
     The exit status is 1 if the job is too large.
     """
     # A limit above the card's is reported by `check`; here the smaller of the two is the cap.
-    ignore += ("will-not-fit", "memory-limit", "missing-file")
+    ignore += ("will-not-fit", "memory-limit", "missing-file", "missing-path")
     job = common.checked_job(read_config(file, overrides), world_size, ignore)
     result = sizing.estimate(job)
     fits = result.verdict != "too large"

@@ -12,7 +12,7 @@ import click
 from rich.console import Console
 
 from msctx.cli import common
-from msctx.config import read_config
+from msctx.cli.target import read_target, warn_unless_it_gets_the_config
 from msctx.config.loading import with_own_settings
 from msctx.diagnostics import ConfigError, printable
 from msctx.files import run_folder
@@ -20,6 +20,7 @@ from msctx.host.versions import mindspore_release
 from msctx.layout.job import Job
 from msctx.processes import Interrupted
 from msctx.rehearsal import runner
+from msctx.rehearsal.quick import cut
 from msctx.rehearsal.runner import Rehearsal, Result
 from msctx.rehearsal.standin import cache_folder
 from msctx.rules import RULES, check_job
@@ -30,9 +31,12 @@ _OPTIMIZER_STATE = re.compile(r"(adam_[mv]|accu_grads|moments?\d?|accum|exp_avg\
 
 
 @click.command(cls=common.CommandWithScript)
-@click.argument("file", metavar="FILE [-- SCRIPT [ARG]...]")
+@click.argument("file", required=False, metavar="FILE [-- SCRIPT [ARG]...]")
 @click.option("--rank", "ranks", type=click.IntRange(0), multiple=True, metavar="R", help="A rank; repeatable.")
 @click.option("--memory", is_flag=True, help="Plan memory too, and report the peak.")
+@click.option("--quick", is_flag=True, help="Cut the model to the fewest layers that keep every kind, stage and chunk.")
+@common.register_option
+@common.keep_builder_option
 @common.config_options()
 @common.device_option
 @common.ignore_option
@@ -50,10 +54,13 @@ _OPTIMIZER_STATE = re.compile(r"(adam_[mv]|accu_grads|moments?\d?|accum|exp_avg\
 )
 @click.option("--output", type=click.Path(path_type=Path), metavar="DIR", help="For logs.  [default: the user's cache]")
 def rehearse(
-    file: str,
+    file: str | None,
     script: tuple[str, ...],
     ranks: tuple[int, ...],
     memory: bool,
+    quick: bool,
+    register_paths: tuple[str, ...],
+    keep_builder: bool,
     overrides: dict[str, Any],
     world_size: int | None,
     format: str,
@@ -66,13 +73,18 @@ def rehearse(
 ) -> None:
     """Compile ranks of the job, with no Ascend device.
 
-    It runs SCRIPT, or else MindFormers' trainer on made-up data: by default as one rank of the first pipeline
-    stage and one of the last.
+    It runs SCRIPT, or else MindFormers' trainer, with made-up data where the config's own is not here: by default
+    as one rank of the first pipeline stage and one of the last. run_mindformer.py needs no FILE.
     """
-    ignore += ("unknown-key", *RULES) if no_check else ()
+    if quick and memory:
+        raise click.UsageError("the memory of a cut model says nothing: give --quick or --memory")
+    ignore += ("unknown-key", *RULES) if no_check else ("missing-path",)
     try:
-        config = with_own_settings(read_config(file, overrides), device=device)
-        job = common.checked_job(config, world_size, ignore, mindspore=mindspore_release())
+        target = read_target(file, script, overrides, runs=True)
+        warn_unless_it_gets_the_config(target, script)
+        facts = {"uses_every_section": not script, "mindspore": mindspore_release(), **target.facts}
+        facts["sources"] = (*register_paths, *facts["sources"])
+        job = common.checked_job(with_own_settings(target.config, device=device), world_size, ignore, **facts)
     except ConfigError as error:
         click.get_current_context().meta["json"] = {
             "ranks": [asdict(Result(r, False, str(error))) for r in ranks or [0]]
@@ -80,7 +92,22 @@ def rehearse(
         raise
     if any(rank >= job.world_size for rank in ranks):
         raise click.BadParameter(f"the job has ranks 0 to {job.world_size - 1}", param_hint="--rank")
-    results = run_rehearsal(job, ranks, output, script=script, memory=memory, steps=steps, time_limit=timeout)
+    cuts: dict[str, Any] = {}
+    if quick:
+        cuts, remark = cut(job)
+        click.echo(remark, err=True)
+    results = run_rehearsal(
+        job.with_values(cuts),
+        ranks,
+        output,
+        script=script,
+        command=target.command,
+        memory=memory,
+        steps=steps,
+        time_limit=timeout,
+        is_cut=bool(cuts),
+        keep_builder=keep_builder,
+    )
     if format == "json":
         common.echo_json({"ranks": [asdict(result) for result in results]})
     else:
@@ -135,6 +162,8 @@ def _echo_result(result: Result, job: Job) -> None:
         lines.append("no graph was compiled, so this shows only that the script ran")
     if result.note:
         lines.append(result.note)
+    lines += [f"real: {', '.join(result.real)}"] if result.real else []
+    lines += [f"not real: {part}, because {reason}" for part, reason in result.made_up.items()]
     if result.peak_mib is not None:
         cap = memory_cap_mib(job)
         lines.append(f"peak: {result.peak_mib:,} MiB, {result.reserved_mib:,} MiB with fragments, of {cap:,.0f} MiB")

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from msctx.cli import common
-from msctx.config import read_config
+from msctx.cli.target import read_target
 from msctx.config.tree import leaves
 from msctx.diagnostics import printable, spell
 from msctx.host.cpulist import format_list
@@ -15,13 +15,14 @@ from msctx.plan import Plan, make_plan
 from msctx.rules import check_job
 
 
-@click.command()
-@click.argument("file")
+@click.command(cls=common.CommandWithScript)
+@common.file_or_script
 @click.option("--rank", type=click.IntRange(0), default=0, show_default=True, metavar="R", help="The rank to show.")
 @common.config_options()
 @common.ignore_option
 def show(
-    file: str,
+    file: str | None,
+    script: tuple[str, ...],
     rank: int,
     overrides: dict[str, Any],
     world_size: int | None,
@@ -29,7 +30,8 @@ def show(
     ignore: tuple[str, ...],
 ) -> None:
     """Print what build_context will do on one rank."""
-    job = common.checked_job(read_config(file, overrides), world_size, ignore)
+    target = read_target(file, script, overrides)
+    job = common.checked_job(target.config, world_size, ignore, **target.facts)
     if rank >= job.world_size:
         raise click.BadParameter(f"the job has ranks 0 to {job.world_size - 1}", param_hint="--rank")
     process = forecast_process(os.environ, rank, job.world_size, launched=job.parallelism.enabled.value)

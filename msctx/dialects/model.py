@@ -109,8 +109,11 @@ class ModelReader:
         setting = self.setting
         ffn = setting("moe_intermediate_size", COUNT)
         is_surely_dense = layers.state != "absent" and not ffn.given and not self.family.has_experts
+        count = setting("num_experts", NATURAL, 0 if is_surely_dense else None)
+        if count.name == "num_experts" and self.family.sized_in and not self.family.has_experts and not ffn.given:
+            count = default(count.key, 0)  # a dense family passes this key over
         return Experts(
-            count=setting("num_experts", NATURAL, 0 if is_surely_dense else None),
+            count=count,
             per_token=setting("num_experts_per_tok", COUNT),
             ffn=ffn,
             shared=setting("n_shared_experts", NATURAL, 0),

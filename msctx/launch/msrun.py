@@ -40,6 +40,7 @@ class Launch:
     flags: tuple[str, ...] = ()  # passed on to msrun
     has_config: bool = True
     communicates: bool = True
+    keeps_builder: bool = False
 
     @property
     def events(self) -> Path:
@@ -92,6 +93,7 @@ class Launch:
         variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
         variables[LOCAL_SIZE_VARIABLE] = str(self.cluster.local_workers)
         variables |= {CONFIG_VARIABLE: str(self.config)} if self.has_config else {}
+        variables |= {warden.KEEP_BUILDER_VARIABLE: "1"} if self.keeps_builder else {}
         binds = any(flag.startswith("--bind_") and not flag.lower().endswith("=false") for flag in self.flags)
         return variables | ({BOUND_VARIABLE: "1"} if binds else {})
 

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from msctx.config.writing import snapshot
 from msctx.diagnostics import SetupError
+from msctx.dialects.script import ScriptCommand
 from msctx.files import write_text
 from msctx.host.topology import discover
 from msctx.launch import preflight
@@ -41,8 +43,10 @@ def prepare(
     timeout: int,
     rank_table: str | None,
     dry_run: bool,
+    keep_builder: bool = False,
+    script: ScriptCommand | None = None,
 ) -> Launch:
-    """Unless it is a dry run, make the log folder and write the resolved config there."""
+    """Unless it is a dry run, make the log folder and write the resolved config there. `script` is to read that one."""
     words = tuple(user_command(command))
     msrun_program()  # refuses an install without MindSpore before anything is written
     output_dir = output_folder(job, os.environ) if job else os.path.abspath("output")
@@ -55,7 +59,10 @@ def prepare(
         tuple(flags),
         has_config=job is not None,
         communicates=job.parallelism.enabled.value if job else cluster.workers > 1,
+        keeps_builder=keep_builder,
     )
+    if script:
+        launch = replace(launch, command=tuple(user_command(script.with_config(str(launch.config.absolute())))))
     if job and not dry_run:
         write_text(launch.config, snapshot(job.config))
     return launch

@@ -20,6 +20,7 @@ from contextlib import suppress
 
 # A named pipe that `msctx launch` reads. Unlike a file among the logs, it survives a full disk and a deleted folder.
 CHANNEL_VARIABLE = "MSCTX_LAUNCH_CHANNEL"
+KEEP_BUILDER_VARIABLE = "MSCTX_KEEP_BUILDER"
 IN_PROCESS = "--in-process"
 STARTED, SCRIPT_FINISHED = "started", "script finished"
 
@@ -115,6 +116,11 @@ def _exit_status(code: object) -> int:
 
 
 def run_as_main(script: str) -> None:
+    if not os.environ.get(KEEP_BUILDER_VARIABLE):
+        with suppress(ImportError):  # this process runs on msctx's own Python, but that may run it from a checkout
+            from msctx.runtime.substitute import substitute_builder
+
+            substitute_builder()
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     runpy.run_path(script, run_name="__main__")
 

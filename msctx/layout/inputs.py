@@ -17,6 +17,7 @@ Content = Literal["weights", "strategy", "model", "corpus", "mindrecord", "data"
 
 _REMOTE = re.compile(r"[a-z][a-z0-9]*://")
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
+_TOKENIZER_NAMES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
 _TOKENIZER_FILES = ("vocab_file", "merges_file", "tokenizer_file")
 
 
@@ -47,6 +48,15 @@ def weights_of(job: Job) -> Input | None:
     inputs = inputs_of(job)
     checkpoint = next((each for each in inputs if each.content == "weights"), None)
     return checkpoint or next((each for each in inputs if each.content == "model"), None)
+
+
+def has_tokenizer(job: Job) -> bool:
+    """Whether the files that the config names are here; failing those, some in the model's folder."""
+    inputs = inputs_of(job)
+    if named := [each for each in inputs if each.content == "tokenizer"]:
+        return all(each.path for each in named)
+    folders = [each.path for each in inputs if each.content == "model" and each.path]
+    return any(next(folder.glob(pattern), None) for folder in folders for pattern in _TOKENIZER_NAMES)
 
 
 def _named(job: Job) -> Iterator[tuple[Setting[Any], Content]]:

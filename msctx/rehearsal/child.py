@@ -91,9 +91,9 @@ def main(report_path: str, device: str, steps: str, *command: str) -> None:
             sys.argv = list(command)
             run_as_main(command[0])
         else:
-            from msctx.rehearsal.trainer import train
+            from msctx.rehearsal.trainer import run
 
-            train(observer.steps)
+            run(observer.steps)
     except _Enough:
         observer.update(note=f"stopped after {observer.steps} steps")
     except SystemExit as stop:

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from math import prod
@@ -15,18 +15,25 @@ from typing import Any
 
 import psutil
 
+from msctx.config import read_config
 from msctx.config.paths import moved_paths, owned_paths
 from msctx.diagnostics import SetupError
+from msctx.dialects.rehearsal import DATASET
+from msctx.dialects.script import ScriptCommand
 from msctx.files import write_text
 from msctx.host.process import CONFIG_VARIABLE, LAUNCHER_VARIABLES, REHEARSAL_VARIABLE
+from msctx.launch.warden import KEEP_BUILDER_VARIABLE
 from msctx.layout.job import Job
 from msctx.logs import last_lines, last_words
 from msctx.processes import describe_status, owning_descendants, user_command
 from msctx.rehearsal import cause
 from msctx.rehearsal.guard import guard_variables, refused_paths
+from msctx.rehearsal.parts import Parts, parts_of, trainer_config
 from msctx.rehearsal.standin import cann_variables
 from msctx.sizing.cluster import cluster_of, memory_cap_mib
 
+TRAINER_CONFIG = "trainer.yaml"
+_QUANTISER = "mindspore_gs"
 _BYTES_A_CHILD = 8 * 2**30
 # The compiler makes and frees millions of small nodes, and spends up to half of its time in malloc.
 _FASTER_MALLOC = "glibc.malloc.tcache_count=60000:glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
@@ -48,6 +55,8 @@ class Result:
     slices: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # whole and local shapes
     log: str | None = None
     strategy_file: str | None = None
+    real: Sequence[str] = ()  # the parts of a MindFormers job that were its own
+    made_up: Mapping[str, str] = field(default_factory=dict)  # the others, each with the reason
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,9 @@ class Rehearsal:
     memory: bool = False
     steps: int = 2
     time_limit: float = 3600
+    is_cut: bool = False
+    keep_builder: bool = False
+    command: ScriptCommand | None = None  # `script`, where that is run_mindformer.py
 
 
 def default_ranks(job: Job) -> list[int]:
@@ -74,7 +86,11 @@ def rehearse(rehearsal: Rehearsal, ranks: Sequence[int], progress: Callable[[str
         environ = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
         environ |= cann_variables(environ)
         config = rehearsal.job.config.with_values(moved_paths(rehearsal.job.config))
+        rehearsal = replace(rehearsal, job=replace(rehearsal.job, config=config))
         environ |= guard_variables(owned_paths(config.tree), environ)
+        environ |= {KEEP_BUILDER_VARIABLE: "1"} if rehearsal.keep_builder else {}
+        folders = [os.path.abspath(source) for source in rehearsal.job.sources if os.path.isdir(source)]
+        environ |= {"REGISTER_PATH": folders[0]} if folders else {}
         # Megatron's loader builds its helper with whichever `python3` is on the PATH.
         environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
         write_text(rehearsal.folder / "config.yaml", config.to_yaml())
@@ -97,11 +113,17 @@ def _script(rehearsal: Rehearsal) -> list[str]:
         if not words[0].endswith(".py"):
             raise SetupError(f"a rehearsal runs a Python script, not {rehearsal.script[0]}: write `-- train.py ARGS`")
         return words
-    if not job.is_mindformers or not job.task.trains:
-        raise SetupError("this is no graph-mode training job of MindFormers; name your script: `-- train.py ARGS`")
+    if not _has_stand_ins(job):
+        raise SetupError(
+            "this is no graph-mode training or prediction of MindFormers; name your script: `-- train.py ARGS`"
+        )
     if not find_spec("mindformers"):
         raise SetupError("without a script, a rehearsal needs MindFormers: pip install 'msctx[mindformers]'")
     return []
+
+
+def _has_stand_ins(job: Job) -> bool:
+    return job.is_mindformers and (job.task.trains or job.task.run_mode.value == "predict")
 
 
 class _Child:
@@ -123,6 +145,9 @@ class _Child:
         variables["GLIBC_TUNABLES"] = ":".join(filter(None, (_FASTER_MALLOC, environ.get("GLIBC_TUNABLES"))))
         writes_to = (REHEARSAL_VARIABLE, "LOCAL_DEFAULT_PATH", "MS_OM_PATH", "MS_COMPILER_CACHE_PATH")
         variables |= dict.fromkeys((*writes_to, "LOG_MF_PATH", "ASCEND_PROCESS_LOG_PATH"), str(self.folder))
+        script = self._with_stand_ins(script)
+        imports = [environ.get("PYTHONPATH"), *self._import_folders()]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, imports))
         arguments = [str(self.report_path), cluster_of(rehearsal.job).device, str(rehearsal.steps), *script]
         self.started = time.monotonic()
         with self.log.open("w") as log:
@@ -134,6 +159,36 @@ class _Child:
                 stderr=log,
                 start_new_session=True,
             )
+
+    def _with_stand_ins(self, script: list[str]) -> list[str]:
+        """Writes the config that MindFormers' trainer gets. run_mindformer.py can take no made-up dataset."""
+        rehearsal, job, command = self.rehearsal, self.rehearsal.job, self.rehearsal.command
+        self.parts = Parts()
+        if script and not command:
+            return script
+        if command and not _has_stand_ins(job):
+            return user_command(command.with_config(str(rehearsal.folder / "config.yaml")))
+        has_prompt = bool(command and command.flags.predict_data) and not rehearsal.memory
+        self.parts = parts_of(
+            job, self.rank, plans_memory=rehearsal.memory, is_cut=rehearsal.is_cut, has_prompt=has_prompt
+        )
+        path = self.folder / TRAINER_CONFIG
+        write_text(path, read_config(trainer_config(job, self.parts, self.folder)).to_yaml())
+        if command and DATASET in self.parts.real and not rehearsal.memory:
+            return user_command(command.with_config(str(path)))
+        if command:
+            self.parts.made_up["script"] = "its trainer was called directly, to give it the stand-ins"
+        return []
+
+    def _import_folders(self) -> Iterator[str]:
+        """A registered model imports from beside the script. MindFormers wants all that its files name installed."""
+        if command := self.rehearsal.command:
+            yield os.path.dirname(os.path.abspath(command.words[-1]))
+        sources = (file for folder in self.rehearsal.job.sources for file in Path(folder).glob("*.py"))
+        if not find_spec(_QUANTISER) and any(_QUANTISER.encode() in file.read_bytes() for file in sources):
+            write_text(self.folder / f"python/{_QUANTISER}.py", "")
+            self.parts.made_up[_QUANTISER] = "it is not installed here; the real job needs it"
+            yield str(self.folder / "python")
 
     def report(self) -> dict[str, Any]:
         return dict(json.loads(self.report_path.read_text())) if self.report_path.exists() else {}
@@ -155,6 +210,8 @@ class _Child:
             slices=report.get("slices", {}),
             log=str(self.log),
             strategy_file=next(map(str, self.folder.glob("strategy/*.ckpt")), None),
+            real=self.parts.real,
+            made_up=self.parts.made_up,
         )
         phase = report.get("phase", "starting")
         if refused := refused_paths(self.folder):

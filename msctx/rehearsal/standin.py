@@ -33,6 +33,8 @@ _PRELUDE = r"""
 #include <string.h>
 #include <unistd.h>
 
+struct three_words { void *words[3]; };
+
 /* A job that loaded this for real would train on zeros without a word. */
 __attribute__((constructor)) static void refuse_real_jobs(void) {
   const char *level = getenv("MS_SIMULATION_LEVEL");
@@ -53,7 +55,9 @@ _DEFINITIONS = {
     # Singletons are used as if they began with an empty std::map, whose ends point at its header.
     r"Instance": "void *@(void) { static void *self[512] = {[3] = &self[1], [4] = &self[1]}; return self; }",
     # These objects are destroyed later, so their smart pointers must be null.
-    r"^_ZN2ge8OperatorC[12]|OperatorFactory14CreateOperator": "void *@(void *p) { return memset(p, 0, 24); }",
+    r"^_ZN2ge8OperatorC[12]": "void *@(void *p) { return memset(p, 0, 24); }",
+    # C returns a large struct as C++ returns this object: through memory, whose address aarch64 passes in x8.
+    r"OperatorFactory14CreateOperator": "struct three_words @(void) { return (struct three_words){0}; }",
     r"^_ZN2ge(5Shape|6Tensor|10TensorDesc|12AscendString)C[12]": "void *@(void *p) { return memset(p, 0, 16); }",
     r"": "long @(void) { return 0; }",
 }

@@ -1,6 +1,7 @@
-"""MindFormers' own trainer on made-up tokens, with everything that reads or writes real data taken out."""
+"""MindFormers' own trainer on a rehearsal's config, and on made-up tokens where that has no dataset."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +10,42 @@ from mindformers import MindFormerConfig, Trainer
 from mindspore.dataset import GeneratorDataset
 
 from msctx.config import load_config
-from msctx.dialects.rehearsal import without_real_data
-from msctx.files import write_text
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
 from msctx.layout.job import Job
+from msctx.layout.registry import own_sources
+from msctx.rehearsal.runner import TRAINER_CONFIG
 from msctx.runtime.build import build_context
 
+_PROMPT_TOKENS = 8
 _TOKEN_COLUMNS = ["input_ids", "labels", "loss_mask", "position_ids"]
 
 
-def train(steps: int) -> None:
+def run(steps: int) -> None:
     real = Job(load_config(os.environ[CONFIG_VARIABLE]), int(os.environ["RANK_SIZE"]))
-    path = Path(os.environ[REHEARSAL_VARIABLE], "trainer.yaml")
-    write_text(path, load_config(without_real_data(real.config, real.model.stored, path.parent)).to_yaml())
-    config = MindFormerConfig(str(path))
+    config = MindFormerConfig(str(Path(os.environ[REHEARSAL_VARIABLE], TRAINER_CONFIG)))
+    sys.path += own_sources()
     build_context(config)
+    if real.task.run_mode.value == "predict":
+        _generate(config, steps)
+        return
+    if os.environ["MS_SIMULATION_LEVEL"] != "0":
+        config.callbacks = []
+    is_made_up = config.train_dataset.data_loader.type == "made up"
+    Trainer(config, train_dataset=_made_up_dataset(real, config, steps) if is_made_up else None).train()
 
+
+def _generate(config: Any, steps: int) -> None:
+    """As `Trainer.predict` does, but from token ids, which need no tokenizer."""
+    trainer = Trainer(config).trainer
+    trainer.set_config(config)
+    defaults = {"parallel_config": config.parallel_config, "moe_config": config.moe_config}
+    network = trainer.create_network(default_args=defaults)
+    network.set_train(False)
+    network.init_parameters_data()
+    network.generate(np.ones((1, _PROMPT_TOKENS), np.int32), max_new_tokens=steps, do_sample=False)
+
+
+def _made_up_dataset(real: Job, config: Any, steps: int) -> Any:
     columns = _columns(real)
     sample = {name: _made_up(real, name) for name in columns}
     if real.compiler_shards and not config.parallel.dataset_strategy and real.data.loader_splits_batch:
@@ -35,8 +56,7 @@ def train(steps: int) -> None:
     dataset = GeneratorDataset(rows, columns, shuffle=False).batch(batch)
     config.train_dataset = MindFormerConfig(input_columns=columns, data_loader={"type": "made up"})
     config.train_dataset.construct_args_key = list(real.data.model_inputs.value or columns)
-    config.callbacks = []
-    Trainer(config, train_dataset=dataset).train()
+    return dataset
 
 
 def _columns(job: Job) -> list[str]:

@@ -80,6 +80,8 @@ def _unknown(job: Job, part: Part) -> Finding:
         is_same = near.lower() == name.lower()
         advice = f"did you mean {near}?"
         return Finding(setting, message, {setting: near}, advice, confirmed=release.is_strict, safe=is_same)
+    if part.role == "mcore_config" and job.registry.is_built_in(job.parts.architecture):
+        return Finding(setting, message, advice=f"write the `model_type` of {job.parts.architecture.class_name}")
     if part.role == "mcore_config" and family_called(name).is_known:
         return Finding(setting, message, advice="this family has no mcore model; use its legacy config")
     advice = "if it is your own, name the folder that registers it with `--register-path`"

@@ -43,9 +43,21 @@ def dataset_incomplete(job: Job) -> Findings:
         yield from _lacking(parts.megatron, _MEGATRON_NEEDS)
     if parts.dataset in parts.used and parts.dataset_task in parts.used:
         yield from _lacking(parts.dataset, [("data_loader",)])
+    if parts.dataset in parts.used and job.task.trains_explicitly and parts.top_level["trainer"].given:
+        yield from _lacking_sections(job)
     evaluates = parts.top_level["do_eval"]
     if job.task.trains and evaluates.otherwise(None) is True and not parts.evaluation.whole.given:
         yield Finding(evaluates, "`do_eval` needs an `eval_dataset`", {evaluates: False})
+
+
+def _lacking_sections(job: Job) -> Findings:
+    parts, is_tested = job.parts, job.registry.release.is_tested
+    if not parts.dataset_task.whole.given and parts.loader.class_name == MEGATRON_LOADER:
+        fix = {parts.dataset_task["type"]: "CausalLanguageModelDataset"}
+        yield Finding(parts.dataset.whole, "`train_dataset` needs a `train_dataset_task`", fix, confirmed=is_tested)
+    if not parts.model.whole.given and not parts.top_level.get("pretrained_model_dir") and job.is_mcore:
+        advice = "describe it under `model.model_config`, or set `pretrained_model_dir`"
+        yield Finding(parts.top_level["trainer"], "the config has no model", advice=advice)
 
 
 def _lacking(part: Part, groups: Groups) -> Findings:
@@ -139,12 +151,19 @@ def _items(setting: Setting[Any]) -> tuple[Any, ...]:
     after_setup=True,
 )
 def too_few_samples(job: Job) -> Findings:
-    """The first of the Megatron loader's `sizes` counts the samples for training: at least one global batch."""
+    """The first of the Megatron loader's `sizes` counts the samples for training: at least one global batch.
+
+    In sink mode they must last for `sink_size` steps.
+    """
     sizes = job.parts.loader["sizes"]
     samples, *others = _items(sizes) or [None]
     if _reads_corpus(job) and type(samples) is int and samples < job.global_batch:
         message = f"{samples} samples do not fill one global batch of {job.global_batch}"
         yield Finding(sizes, message, {sizes: [job.global_batch, *others]})
+    elif _reads_corpus(job) and type(samples) is int and job.batch.sink_mode.value:
+        epochs, sink_size = job.parts.top_level.section("runner_config").get("epochs", 1), job.batch.sink_size
+        if type(epochs) is int and 0 < (steps := epochs * (samples // job.global_batch)) < sink_size.value:
+            yield Finding(sink_size, f"the job has only {steps} steps, fewer than `sink_size`", {sink_size: 1})
 
 
 @rule(

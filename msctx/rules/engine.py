@@ -25,6 +25,7 @@ READING_CODES: dict[str, tuple[Severity, str]] = {
     ),
     "no-known-key": ("warning", "No key of the file is one that msctx knows, so nothing in it was checked."),
     "bad-value": ("error", "A value is not of the kind that its key takes."),
+    "script-argument": ("error", "run_mindformer.py would refuse its command line."),
     "unknown-rule": ("warning", "`msctx.ignore` names a rule that does not exist."),
     "device-id": ("warning", "The launcher chooses the device, so the config's `device_id` is not used."),
 }

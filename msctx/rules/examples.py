@@ -41,5 +41,6 @@ CORPUS = {
         "data_path": ["corpus"],
         "create_attention_mask": False,
     },
+    "train_dataset_task.type": "CausalLanguageModelDataset",
     "train_dataset.input_columns": ["input_ids", "labels", "loss_mask", "position_ids"],
 }

@@ -6,12 +6,11 @@ from pathlib import Path
 
 from msctx import headers
 from msctx.dialects import GRAPH_TRAINER
-from msctx.layout.inputs import Input, inputs_of
+from msctx.layout.inputs import Input, has_tokenizer, inputs_of
 from msctx.layout.job import Job
 from msctx.rules.rule import Finding, Findings, rule
 
 _MOST_FILES = 2000
-_TOKENIZERS = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
 
 
 @rule("error", bad={"load_checkpoint": "absent"}, good={"load_checkpoint": None}, on_its_host=True)
@@ -69,10 +68,6 @@ def model_folder(job: Job) -> Findings:
             continue
         if not (each.path / "config.json").exists():
             yield Finding(each.setting, f"{each.name} holds no config.json", advice="name the folder that holds it")
-        elif job.task.predicts and not job.parts.top_level["processor"].given and not _has_tokenizer(each.path):
+        elif job.task.predicts and not job.parts.top_level["processor"].given and not has_tokenizer(job):
             advice = "copy the model's tokenizer files into it"
             yield Finding(each.setting, f"{each.name} holds no tokenizer", advice=advice, confirmed=False)
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    return any(next(folder.glob(pattern), None) for pattern in _TOKENIZERS)

@@ -2,7 +2,7 @@
 
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.layout.job import Job
-from msctx.rules.examples import MODEL, SHARD_LEVEL, SHARD_OPTIMIZER, SINK_MODE, TWO_STAGES
+from msctx.rules.examples import CORPUS, MODEL, SHARD_LEVEL, SHARD_OPTIMIZER, SINK_MODE, TWO_STAGES
 from msctx.rules.rule import Finding, Findings, rule
 
 _TIED = f"{MODEL}.tie_word_embeddings"
@@ -24,20 +24,23 @@ def _is_confirmed(job: Job) -> bool:
 
 @rule(
     "error",
-    bad={**TWO_STAGES, SHARD_OPTIMIZER: True, SHARD_LEVEL: "level3", SINK_MODE: True},
+    bad={**CORPUS, **TWO_STAGES, SHARD_OPTIMIZER: True, SHARD_LEVEL: "level3", SINK_MODE: True},
     good={SHARD_LEVEL: "level2"},
     dialects=GRAPH_TRAINER,
 )
 def sharded_weights_in_pipeline(job: Job) -> Findings:
-    """In sink mode, the first stage of a pipeline does not compile with `optimizer_level: level3`."""
+    """In sink mode, the first stage of a pipeline does not compile with `optimizer_level: level3`.
+
+    That was seen with the Megatron loader. With any other it is a warning.
+    """
     if _compiles(job) and job.mesh.pp > 1 and _sharding_level(job) == "level3" and job.batch.sink_mode.value:
         message = "level3 does not compile with a pipeline in sink mode"
-        shards_weights = (job.optimizer.shard_threshold_kb.value or 0) <= 1024
+        was_seen = job.data.is_megatron and (job.optimizer.shard_threshold_kb.value or 0) <= 1024
         yield Finding(
             job.optimizer.level,
             message,
             {job.optimizer.level: "level2"},
-            confirmed=_is_confirmed(job) and shards_weights,
+            confirmed=_is_confirmed(job) and was_seen,
         )
 
 

@@ -136,7 +136,22 @@ def _of_mcore(job: Job) -> Findings:
         yield Finding(
             job.parallelism.mode, "mcore's flash attention has no auto-parallel mode", {job.parallelism.mode: 1}
         )
-    if model.family.has_experts and model.experts.per_token.otherwise(0) > model.experts.count.otherwise(2**31):
+    if model.family.has_experts:
+        yield from _of_experts(job)
+
+
+def _of_experts(job: Job) -> Findings:
+    part, model = job.parts.model, job.model
+    defaults = job.registry.release.signature(part.role, model.family.name).defaults
+    grouped = part["moe_grouped_gemm"]
+    if not grouped.otherwise(model.stored.get(grouped.name, defaults.get(grouped.name))):
+        yield Finding(
+            grouped if grouped.given else part.whole,
+            "mcore trains experts only with `moe_grouped_gemm`",
+            {grouped: True},
+            safe=True,
+        )
+    if model.experts.per_token.otherwise(0) > model.experts.count.otherwise(2**31):
         message = f"a token cannot go to {model.experts.per_token.value} of {model.experts.count.value} experts"
         yield Finding(model.experts.per_token, message, advice="choose fewer experts for a token, or have more")
 
@@ -151,9 +166,8 @@ def _unsupported(job: Job) -> Iterator[tuple[str, object, str]]:
     if not job.model.latent.enabled.value and job.model.family.refuses_unknown_keys:
         yield "position_embedding_type", "yarn", "without latent attention (MLA)"
     if job.model.family.has_experts:
-        yield "moe_grouped_gemm", False, "in mcore's training"
         yield "add_bias_linear", True, "in a model with experts"
-    if job.model.family.has_experts and job.model.family.refuses_unknown_keys:
+    if job.model.family.refuses_unknown_keys:
         scores = [job.parts.model.get(name) for name in ("moe_router_score_function", "scoring_func")]
         yield from [] if "sigmoid" in scores else [("moe_router_enable_expert_bias", True, "without sigmoid scores")]
 

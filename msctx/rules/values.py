@@ -231,8 +231,9 @@ def fused_optimizer(job: Job) -> Findings:
     """Only the fused AdamW has `amsgrad` and `maximize`."""
     optimizer = job.parts.optimizer
     if optimizer in job.parts.used and optimizer.class_name == "AdamW" and not optimizer.get("use_fused"):
-        for name in (name for name in ("amsgrad", "maximize") if optimizer.get(name)):
-            yield Finding(optimizer[name], f"`{name}` needs `use_fused`", {optimizer["use_fused"]: True})
+        for name in (name for name in ("amsgrad", "maximize") if optimizer[name].given):
+            fix = {optimizer["use_fused"]: True} if optimizer.get(name) else {optimizer[name]: None}
+            yield Finding(optimizer[name], f"`{name}` needs `use_fused`", fix, confirmed=job.registry.release.is_tested)
 
 
 @rule(

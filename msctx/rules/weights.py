@@ -9,9 +9,10 @@ from pathlib import Path
 
 from msctx import headers
 from msctx.config import UnknownValue
-from msctx.dialects import GRAPH_TRAINER
+from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.layout.inputs import inputs_of, weights_of
 from msctx.layout.job import Job
+from msctx.rules.examples import MODEL
 from msctx.rules.rule import Finding, Findings, rule
 
 _FORMATS = ("ckpt", "safetensors")
@@ -34,7 +35,14 @@ _FLOATS = ("F16", "BF16", "F32")  # quantised weights may be packed into other s
 )
 def checkpoint_files(job: Job) -> Findings:
     """A checkpoint must hold whole files of the format in `load_ckpt_format`, and all that its index lists."""
-    weights = weights_of(job)
+    weights, resume = weights_of(job), job.parts.top_level["resume_training"]
+    if weights is None and job.task.trains and resume.given and isinstance(resume.value, str) and resume.value:
+        yield Finding(
+            resume,
+            f"resuming from {resume.value} needs its folder in `load_checkpoint`",
+            advice="set it",
+            confirmed=resume.value.endswith(_FORMATS),
+        )
     if weights is None or weights.path is None:
         return
     setting = job.parts.top_level["load_ckpt_format"]
@@ -142,6 +150,22 @@ def checkpoint_ranks(job: Job) -> Findings:
         yield Finding(weights.setting, message, advice=advice, confirmed=saved > job.world_size or job.world_size <= 8)
 
 
+@rule(
+    "warning",
+    bad={**_SAFETENSORS, "load_checkpoint": "same_model"},
+    good={f"{MODEL}.qkv_concat": True},
+    dialects=(Mcore,),
+)
+def weights_need_concat(job: Job) -> Findings:
+    """mcore's trainer reshards Hugging Face weights only with `qkv_concat`, or with `use_legacy_format: false`."""
+    weights, concat = weights_of(job), job.parts.model["qkv_concat"]
+    reshards = job.task.trains and job.parallelism.enabled.value and job.checkpoints.reshard.value
+    if not reshards or job.parts.model.get(concat.name) or job.parts.top_level.get("use_legacy_format") is False:
+        return
+    if weights and weights.path and "model.embed_tokens.weight" in _tensors(_whole_files(weights.path)):
+        yield Finding(weights.setting, "these weights cannot be resharded without `qkv_concat`", {concat: True})
+
+
 @rule("warning", bad={"resume_training": True}, good={"resume_training": False})
 def nothing_to_resume(job: Job) -> Findings:
     """Resuming needs a checkpoint that holds the optimizer's state. Published weights hold none."""
@@ -150,6 +174,8 @@ def nothing_to_resume(job: Job) -> Findings:
     switch = parts.new_checkpoint["no_load_optim"] if is_new_form else parts.top_level["resume_training"]
     if not job.task.trains or not _resumes(job):
         return
+    if weights is None and isinstance(switch.value, str):
+        return  # `checkpoint-files` reports it
     if weights is None:
         yield Finding(switch, "`resume_training` has no `load_checkpoint` to resume from", {switch: False})
         return

@@ -13,22 +13,49 @@ from typing import TYPE_CHECKING, Any
 
 from msctx.config import Config, ParallelMode
 from msctx.config.tree import lookup, nested, thaw
+from msctx.diagnostics import SetupError
 from msctx.layout.job import Job
 from msctx.schema.options import OPTIONS
 
 if TYPE_CHECKING:
     from msctx.runtime.context import Context
 
+_TESTED_RELEASES = ("1.6", "1.7", "1.8", "1.9")
+_SIMILAR_RELEASES = ("2.0", "2.1")  # their builder's source has the objects of 1.9
 _PRECISION_SWITCHES = ("train_precision_sync", "infer_precision_sync")
 
 
+def untested_release() -> str | None:
+    """Why the imported MindFormers is not one that the bridge is tested with."""
+    if "mindformers" not in sys.modules or _release() in _TESTED_RELEASES:
+        return None
+    return f"msctx works with MindFormers {_TESTED_RELEASES[0]} to {_TESTED_RELEASES[-1]}, and this is {_release()}"
+
+
+def refuse_unknown_release() -> None:
+    if (reason := untested_release()) and _release() not in _SIMILAR_RELEASES:
+        raise SetupError(f"{reason}; install one of those, or call MindFormers' own build_context")
+
+
+def has_context() -> bool:
+    return bool(_builder().Context.is_exists())
+
+
+def singleton() -> Any:
+    return _builder().Context()
+
+
 def prepare(config: Config) -> None:
-    """What MindFormers' builder does before communication starts."""
-    if "mindformers" not in sys.modules:
-        return
-    operator = _settings_operator(config)
-    if _builder().check_tft_valid() and "ARF:1" in os.environ.get("MS_ENABLE_TFT", ""):
-        import_module("mindspore.utils")._tft_handler.init(config=operator.config)
+    """MindFormers' builder exports some variables before anything starts."""
+    if "mindformers" in sys.modules:
+        _settings_operator(config)
+
+
+def start_fault_tolerance(config: Config) -> None:
+    """MindFormers does this once the device is set, and before communication starts."""
+    restarts = "ARF:1" in os.environ.get("MS_ENABLE_TFT", "")
+    if restarts and "mindformers" in sys.modules and _builder().check_tft_valid():
+        import_module("mindspore.utils")._tft_handler.init(config=_settings_operator(config).config)
 
 
 def hand_over(context: "Context", source: object, overrides: Mapping[str, Any]) -> None:
@@ -38,7 +65,7 @@ def hand_over(context: "Context", source: object, overrides: Mapping[str, Any]) 
         return
     if isinstance(source, import_module("mindformers").MindFormerConfig):
         _respell(source, context.plan.job, resolved(context), overrides)
-    if not _builder().Context.is_exists():
+    if not has_context():
         _fill_singleton(context)
 
 
@@ -47,6 +74,10 @@ def resolved(context: "Context") -> Config:
     job = context.plan.job
     degrees = {job.parallelism.mp: job.degrees.mp, job.parallelism.cp: job.degrees.cp}
     return context.config.with_values({setting.key: degree for setting, degree in degrees.items() if setting.given})
+
+
+def _release() -> str:
+    return ".".join(str(getattr(sys.modules["mindformers"], "__version__", "unknown")).split(".")[:2])
 
 
 def _builder() -> Any:
@@ -84,16 +115,13 @@ def _fill_singleton(context: "Context") -> None:
     tree = nested(final, onto={"parallel_config": {}, **resolved(context).to_dict()})
     config = import_module("mindformers").MindFormerConfig(**tree)
 
-    applier = builder._MSContextApplier()
-    vars(applier).update(thaw(plan.context))
-    speed_up = applier._read_speed_up_json(plan.context.get("ascend_config", {}).get("parallel_speed_up_json_path"))
-    if "dataset_broadcast_opt_level" not in plan.context:
-        applier.dataset_broadcast_opt_level = int(speed_up.get("dataset_broadcast_opt_level") or 0)
     mindspore_operator = object.__new__(builder.MSContextOperator)
-    vars(mindspore_operator).update(config=config, context_applier=applier)
+    mindspore_operator.config = config
+    if hasattr(builder, "_MSContextApplier"):  # before 1.9, `get_context` asks MindSpore itself
+        mindspore_operator.context_applier = _applier(plan.context)
 
-    singleton = builder.Context.__new__(builder.Context)
-    vars(singleton).update(
+    instance = builder.Context.__new__(builder.Context)
+    vars(instance).update(
         rank_id=context.rank_id,
         device_num=context.device_num,
         config=config,
@@ -101,7 +129,18 @@ def _fill_singleton(context: "Context") -> None:
         ms_ctx_opr=mindspore_operator,
         parallel_opr=builder.ParallelOperator(config),
         _initialized=True,
+        _initailed=True,  # as it is spelt before 1.9
     )
     stand_alone = plan.job.parallel_mode is ParallelMode.STAND_ALONE
-    if plan.joined and stand_alone and plan.job.is_mindformers:
-        singleton.parallel_opr._set_manmul_parallel()
+    make_groups = getattr(instance.parallel_opr, "_set_manmul_parallel", None)  # new in 1.7
+    if plan.joined and stand_alone and plan.job.is_mindformers and make_groups:
+        make_groups()
+
+
+def _applier(settings: Mapping[str, Any]) -> Any:
+    applier = _builder()._MSContextApplier()
+    vars(applier).update(thaw(settings))
+    speed_up = applier._read_speed_up_json(settings.get("ascend_config", {}).get("parallel_speed_up_json_path"))
+    if "dataset_broadcast_opt_level" not in settings:
+        applier.dataset_broadcast_opt_level = int(speed_up.get("dataset_broadcast_opt_level") or 0)
+    return applier

@@ -45,6 +45,7 @@ def build_context(cfg: Source | None = None, *, overrides: Mapping[str, Any] | N
         rehearsal = _rehearsal_overrides(config)
         config = read_config(config, rehearsal)
         if _built is None:
+            bridge.refuse_unknown_release()
             _built = _apply(_checked_plan(config, detect_process(os.environ)))
         else:
             _refuse_another_config(_built, config)
@@ -63,6 +64,27 @@ def init_context(
     return context.rank_id, context.device_num
 
 
+def substitute_overrides(cfg: Source) -> dict[str, Any]:
+    """In MindFormers' place, every rank must decide alike whether to refuse, whatever files its own host has."""
+    ignored = [*read_config(cfg).ignored, "missing-path"]
+    if path := os.environ.get(CONFIG_VARIABLE):
+        ignored += read_config(path).ignored
+    return {"msctx.ignore": sorted(set(ignored))}
+
+
+def refusal(cfg: Source, overrides: Mapping[str, Any]) -> str | None:
+    """What `build_context` would refuse before its first side effect."""
+    from msctx.runtime import device
+
+    try:
+        config = read_config(cfg, overrides)
+        plan = _checked_plan(read_config(config, _rehearsal_overrides(config)), detect_process(os.environ), quiet=True)
+        device.refuse_if_unusable(plan.context["device_target"])
+    except MsctxError as error:
+        return f"msctx would refuse this job:\n{error}"
+    return None
+
+
 def _launched_config() -> str:
     if path := os.environ.get(CONFIG_VARIABLE):
         return path
@@ -78,7 +100,7 @@ def _rehearsal_overrides(config: Config) -> dict[str, Any]:
     return rehearsal_overrides(config, folder, plans_memory=plans_memory, ignore=ignored)
 
 
-def _checked_plan(config: Config, process: Process) -> Plan:
+def _checked_plan(config: Config, process: Process, *, quiet: bool = False) -> Plan:
     ranks = None if process.launcher is Launcher.NONE else process.world_size
     job = Job(
         config, ranks, mindspore_release(), on_its_host=True, mindformers=installed_release(), sources=own_sources()
@@ -91,7 +113,7 @@ def _checked_plan(config: Config, process: Process) -> Plan:
             "`msctx launch FILE -- SCRIPT`, msrun or mpirun, or set `use_parallel: false`"
         )
     plan = make_plan(job, process, os.environ)
-    for diagnostic in (*(diagnostics if process.rank == 0 else ()), *plan.notes):
+    for diagnostic in (*(diagnostics if process.rank == 0 else ()), *plan.notes) if not quiet else ():
         report(diagnostic)
     return plan
 
@@ -115,6 +137,8 @@ def _apply(plan: Plan) -> "Context":
 
 def _run(step: Step, plan: Plan) -> Any:
     try:
+        if step.call == INIT:
+            bridge.start_fault_tolerance(plan.job.config)
         function = pkgutil.resolve_name(step.call)
         return function(plan) if step.call == COMPARE else function(*step.args, **step.kwargs)
     except MsctxError:

@@ -116,7 +116,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind]] = {
     },
     "dataset_loader BlendedMegatronDatasetDataLoader": {
         "datasets_type": one_of("GPTDataset"),
-        "sizes": _sized(_NATURAL, 3, "the samples for training, validation and test, such as [1000, 0, 0]"),
+        "sizes": list_of(_WHOLE, least=3).called("the samples for training, validation and test, such as [1000, 0, 0]"),
     },
     "megatron_config": {
         "seq_length": _COUNT, "seed": _SEED, "data_path": _LIST,

@@ -24,6 +24,7 @@ def write_example_files(folder):
         (folder / name).mkdir()
     (folder / "notes.txt").write_text("no records\n")
     write_safetensors(folder / "wider_model/model.safetensors", {"model.embed_tokens.weight": (1024, 768)})
+    write_safetensors(folder / "same_model/model.safetensors", {"model.embed_tokens.weight": (1024, 512)})
     for rank in range(16):
         (folder / f"saved_by_16_ranks/rank_{rank}").mkdir(parents=True)
         (folder / f"saved_by_16_ranks/rank_{rank}/saved.ckpt").touch()

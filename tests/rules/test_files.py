@@ -10,9 +10,10 @@ from msctx.layout.job import Job
 from msctx.rules import check_job
 from msctx.rules.examples import CORPUS, LOADER
 from tests.rules.files import write_safetensors
-from tests.support import SHARED, needs_shared, python, small_job
+from tests.support import MODEL, SHARED, needs_shared, python, small_job
 
 LOADS = {"load_checkpoint": "weights", "load_ckpt_format": "safetensors", "auto_trans_ckpt": True}
+LOADS |= {f"{MODEL}.qkv_concat": True}
 SHAPES = {
     "model.embed_tokens.weight": (1024, 512),
     "model.layers.0.self_attn.q_proj.weight": (16 * 128, 512),

@@ -1,4 +1,4 @@
-"""Severity is earned: MindFormers itself must fail each error rule's bad example, for that reason, and pass its good one."""
+"""Severity is earned: MindFormers must fail each error rule's bad example for that reason, and pass its good one."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ from msctx.config.tree import nested
 from msctx.layout.job import Job
 from msctx.rules import RULES
 from tests.rules.reasons import REASONS
-from tests.support import needs_mindformers, needs_shared, output_of, python, small_job, write_yaml
+from tests.support import needs_mindformers, needs_shared, python, small_job, write_yaml
 
 pytestmark = [pytest.mark.slow, needs_shared, needs_mindformers]
 
@@ -32,7 +32,7 @@ def judge(tmp_path_factory):
 
 def with_a_whole_dataset(tree):
     """The examples show only the loader."""
-    if "train_dataset" not in tree:
+    if "config" not in tree.get("train_dataset", {}).get("data_loader", {}):
         return tree
     dataset = tree["train_dataset"]
     dataset |= {"construct_args_key": dataset["input_columns"], "drop_remainder": True, "num_parallel_workers": 1}
@@ -57,5 +57,5 @@ def test_real_stack_agrees(code, mended, tmp_path, driver_env, judge):
         error = judge(f"{code}-{mended}", tree, job.world_size, 0)[1]["error"]
     else:
         result = python(Path(__file__).with_name("real_stack.py"), path, job.world_size, env=env, cwd=tmp_path)
-        error = "" if "DRY RUN: passed" in result.stdout else output_of(result)[-600:]
+        error = "" if "DRY RUN: passed" in result.stdout else result.stderr.rpartition("\n    raise ")[2]
     assert not error if mended else REASONS[code] in error, error

@@ -1,0 +1,83 @@
+"""Which parts of a job a rehearsal of MindFormers' trainer can take as they are, and why not the others."""
+
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msctx.dialects import rehearsal as edits
+from msctx.layout.inputs import Input, has_tokenizer, inputs_of, weights_of
+from msctx.layout.job import Job
+
+_DATA = ("corpus", "mindrecord", "data", "tokenizer")
+
+
+@dataclass(frozen=True)
+class Parts:
+    real: list[str] = field(default_factory=list)
+    made_up: dict[str, str] = field(default_factory=dict)  # or left out; with the reason
+
+
+def parts_of(job: Job, rank: int, *, plans_memory: bool, is_cut: bool, has_prompt: bool) -> Parts:
+    no_dataset = _why_no_dataset(job) if job.task.trains else _why_no_prompt(job, has_prompt=has_prompt)
+    reasons = {edits.DATASET: no_dataset}
+    if job.task.trains and job.batch.sink_mode.value:
+        reasons[edits.SINK_MODE] = "a dry run that plans memory has no device queue" if plans_memory else None
+    if job.task.trains and job.parts.top_level.get("callbacks"):
+        reasons[edits.CALLBACKS] = "they would save weights that have no values" if plans_memory else None
+    if weights := weights_of(job):
+        with_prompt = "a prediction loads it only with a real prompt" if no_dataset and job.task.predicts else None
+        reasons[edits.CHECKPOINT] = _why_no_checkpoint(job, weights, rank, is_cut=is_cut) or with_prompt
+    made_up = {part: reason for part, reason in reasons.items() if reason}
+    return Parts([part for part in reasons if part not in made_up], made_up)
+
+
+def trainer_config(job: Job, parts: Parts, folder: Path) -> dict[str, Any]:
+    weights = weights_of(job)
+    if weights and weights.path and weights.path.is_dir() and edits.CHECKPOINT in parts.real:
+        job = job.with_values({weights.setting.key: _mirrored(weights.path, folder / "weights")})
+    return edits.with_stand_ins(job.config, job.model.stored, folder, parts.real)
+
+
+def _why_no_dataset(job: Job) -> str | None:
+    files = [each for each in inputs_of(job) if each.content in _DATA and not each.setting.key.startswith("eval")]
+    if absent := next((each for each in files if each.path is None), None):
+        return f"{absent.name} is not here"
+    if job.parts.loader.class_name and job.registry.own_signature(job.parts.loader):
+        return None
+    return None if files else "the config names no data file"
+
+
+def _why_no_prompt(job: Job, *, has_prompt: bool) -> str | None:
+    if not has_prompt:
+        return "only run_mindformer.py's `--predict_data` gives a prompt"
+    return None if has_tokenizer(job) else "the tokenizer is not here"
+
+
+def _why_no_checkpoint(job: Job, weights: Input, rank: int, *, is_cut: bool) -> str | None:
+    if weights.path is None:
+        return f"{weights.name} is not here"
+    if weights.content == "model" and not any(weights.path.glob("*.safetensors")):
+        return f"{weights.name} holds no weights"
+    if is_cut:
+        return "the model was cut"
+    if absent := next((each for each in inputs_of(job) if each.content == "strategy" and not each.path), None):
+        return f"{absent.name} is not here"
+    if job.checkpoints.reshard.value and job.world_size > 1 and (rank or job.mesh.pp > 1):
+        return "resharding waits for files from other ranks, which do not run"
+    return None
+
+
+def _mirrored(folder: Path, mirror: Path) -> str:
+    """MindFormers writes an index beside the weights that it loads, so it gets a folder of links to them."""
+    mirror.mkdir()
+    for entry in folder.absolute().iterdir():
+        if entry.suffix == ".json" and entry.is_file():
+            shutil.copyfile(entry, mirror / entry.name)
+        else:
+            (mirror / entry.name).symlink_to(entry)
+    if (folder.parent / "strategy").is_dir():  # where it looks for the strategy unless told
+        (mirror.parent / "saved").mkdir()
+        (mirror.parent / "saved/strategy").symlink_to(folder.parent.absolute() / "strategy")
+        return str(mirror.rename(mirror.parent / "saved" / mirror.name))
+    return str(mirror)
