@@ -7,6 +7,7 @@ from benchmarks import binding, sizing, speed
 BENCHMARKS = {
     "check": speed.check,
     "launch": speed.launch,
+    "diagnose": speed.diagnose,
     "search": speed.search,
     "binding": binding.score,
     "memory": sizing.memory,

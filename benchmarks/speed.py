@@ -19,7 +19,7 @@ DEEPSEEK_671B = SHARED / "mindformers-configs/r1.9.0/configs/deepseek3/pretrain_
 PYTHON, MSCTX = [sys.executable], [sys.executable, "-m", "msctx"]
 
 
-def measure(*command, runs=1, env=(), files=()):
+def measure(*command, runs=1, env=(), files=(), status=0):
     """Median seconds and peak MiB of a command that must succeed, run in a scratch folder that holds `files`."""
     seconds, memory = [], []
     for _ in range(runs):
@@ -29,11 +29,11 @@ def measure(*command, runs=1, env=(), files=()):
                 Path(folder, name).write_text(text)
             started = time.monotonic()
             words = ["/usr/bin/time", "-o", "peak", "-f", "%M", *map(str, command)]
-            status = subprocess.call(words, cwd=folder, env=os.environ | dict(env), stdout=log, stderr=log)
+            ended = subprocess.call(words, cwd=folder, env=os.environ | dict(env), stdout=log, stderr=log)
             seconds.append(time.monotonic() - started)
             log.seek(0)
-            assert status == 0, log.read()[-3000:]
-            memory.append(int(Path(folder, "peak").read_text()) / 1024)
+            assert ended == status, log.read()[-3000:]
+            memory.append(int(Path(folder, "peak").read_text().split()[-1]) / 1024)
     return median(seconds), median(memory)
 
 
@@ -54,6 +54,21 @@ def check():
     for dp in (1, 4096):
         flags = ("--set", f"parallel_config.data_parallel={dp}", "--set", f"parallel.dataset_strategy=[[{dp}, 1]]")
         print(f"{16 * dp} ranks: {measure(*MSCTX, 'check', QWEN_32B, *flags, runs=5)[0]:.2f} s")
+
+
+def diagnose():
+    """1,024 logs of 1 MB, in the page cache. One rank has failed, and the others have timed out."""
+    line = "2026-01-01 10:00:00,000 - mindformers[callback.py:1] - INFO - { Epoch:[ 1/ 1], step:[ 7/ 9], loss: 2.1 }\n"
+    noise = "[WARNING] DEVICE(7,7f,python):2026-01-01-10:00:00.000.000 [a.cc:1] Wait] Waiting for the other ranks\n"
+    ending = 'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\nRuntimeError: {}\n'
+    for name, filler in (("training", line), ("only warnings", noise)):
+        with tempfile.TemporaryDirectory() as folder:
+            for rank in range(1024):
+                error = "Out of Memory!!!" if rank == 700 else "EI0002: The wait times out."
+                Path(folder, f"worker_{rank}.log").write_text(filler * (2**20 // len(filler)) + ending.format(error))
+            print(f"logs of {name}:")
+            grep = measure("grep", "-c", "ERROR", *Path(folder).iterdir(), runs=3, status=1)
+            compare(measure(*MSCTX, "diagnose", folder, runs=3, status=1), grep, "grep -c ERROR")
 
 
 def search():

@@ -36,7 +36,7 @@ export PYTHONPATH LOG_MF_PATH=${LOG_MF_PATH:-$PWD/output/log$suffix}
 # The command is split as a shell would split it, but nothing in it is expanded or run.
 mapfile -d '' command < <("$python" -c 'import shlex, sys; print(*shlex.split(sys.argv[1]), sep="\0", end="\0")' "$1" 2>/dev/null)
 [[ -n ${command[0]:-} ]] || usage "the command is empty, or has an unclosed quote"
-launch=("$python" -m msctx launch --workers "$workers" --log-dir "$log_dir" --timeout "$timeout" "${hosts[@]}")
+launch=("$python" -m msctx launch --workers "$workers" --log-dir "$log_dir" --timeout "$timeout" "${hosts[@]}" --bind_core=True)
 
 case ${join,,} in
   true) exec "${launch[@]}" -- "${command[@]}" ;;

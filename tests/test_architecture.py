@@ -39,4 +39,4 @@ def test_keys_and_family_names_stay_at_home(path):
 def test_rules_sizing_and_search_read_only_the_typed_job():
     paths = [path for package in ("rules", "sizing", "search") for path in (PACKAGE / package).glob("*.py")]
     readers = {path.name for path in paths for node in logic(path) if getattr(node, "attr", "") == "config"}
-    assert readers == {"engine.py"}  # for the reader's own problems, and for rules that users wrote with dotted keys
+    assert readers == {"engine.py", "fixing.py"}  # for the reader's own problems, dotted keys, and the file's path

@@ -9,11 +9,13 @@ import pytest
 
 from msctx import check
 from msctx.cli import main
+from msctx.diagnosis import signatures
 from msctx.rules import reference
 from tests.host.hosts import A2, write_host
 from tests.support import ROOT, msctx, output_of, python, write_yaml
 
 GENERATED = {"rules.md": reference.rule_reference, "options.md": reference.option_reference}
+GENERATED |= {"failures.md": signatures.reference}
 PAGES = [ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.name not in GENERATED)]
 
 

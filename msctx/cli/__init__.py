@@ -9,7 +9,19 @@ from msctx.cli.common import echo_diagnostics, echo_json
 from msctx.diagnostics import ConfigError, MsctxError, printable, printable_lines
 
 # In the order of a job's life.
-COMMANDS = ("check", "explain", "schema", "show", "estimate", "search", "topo", "rehearse", "launch", "doctor")
+COMMANDS = (
+    "check",
+    "explain",
+    "schema",
+    "show",
+    "estimate",
+    "search",
+    "topo",
+    "rehearse",
+    "launch",
+    "doctor",
+    "diagnose",
+)
 
 
 class _Commands(click.Group):

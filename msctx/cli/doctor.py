@@ -5,12 +5,15 @@ import click
 
 from msctx.cli import common
 from msctx.config import read_config
-from msctx.host.process import DEVICES_PER_HOST
+from msctx.diagnostics import printable
+from msctx.host.process import DEVICES_PER_HOST, rank_table_path
+from msctx.host.rank_table import read_rank_table
 from msctx.host.topology import discover, visible_devices
 from msctx.host.versions import installed_versions, version_problems
 from msctx.launch import preflight
+from msctx.launch.prepare import environment_for_ranks
+from msctx.launch.schedulers import detect_allocation
 from msctx.layout.job import Job
-from msctx.sizing.cluster import memory_limit_mib
 
 
 @click.command()
@@ -24,18 +27,24 @@ def doctor(file: str | None, nodes: int | None, overrides: dict[str, Any], world
     """
     job = common.checked_job(read_config(file, overrides), world_size, on_its_host=True) if file else None
     versions, host = installed_versions(os.environ), discover()
-    problems = [*version_problems(versions), *preflight.launcher_problems(os.environ)]
-    if job.device.target.value == "Ascend" if job else host.devices or host.notes:
-        visible = len(visible_devices(host.devices, os.environ))
-        workers = _local_workers(job, nodes, len(host.devices)) if job else visible
-        problems += preflight.device_problems(host, os.environ, workers, memory_limit_mib(job) if job else None)
+    allocation, path = detect_allocation(os.environ), rank_table_path(os.environ)
+    table = read_rank_table(path) if path else None
+    nodes = nodes or allocation.nodes or (len(table.servers) if table else None)
+    visible = len(visible_devices(host.devices, os.environ))
+    local_workers = _local_workers(job, nodes, len(host.devices)) if job else visible
+    needs = preflight.Needs(job, job.world_size if job else visible, local_workers, table)
+    environ = environment_for_ranks(allocation, table)
+    problems = [*version_problems(versions), *preflight.problems(needs, host, environ)]
+    warnings = list(preflight.warnings(needs, host, environ))
     if format == "json":
-        common.echo_json({"versions": versions, "devices": [vars(each) for each in host.devices], "problems": problems})
+        devices = [vars(each) for each in host.devices]
+        common.echo_json({"versions": versions, "devices": devices, "problems": problems, "warnings": warnings})
     else:
         names = "/".join(dict.fromkeys(device.name for device in host.devices))
         rows = [(name, version or "not found") for name, version in versions.items()]
         common.print_table(("component", "version"), [*rows, ("devices", f"{len(host.devices)} {names}")])
-        click.echo("\n" + ("\n".join(f"problem: {problem}" for problem in problems) or "no problems found"))
+        lines = [*(f"warning: {each}" for each in warnings), *(f"problem: {each}" for each in problems)]
+        click.echo("\n".join(["", *map(printable, lines), *([] if problems else ["no problems found"])]))
     raise SystemExit(1 if problems else 0)
 
 

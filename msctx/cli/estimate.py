@@ -9,7 +9,6 @@ from msctx.cli.cluster import cluster_options
 from msctx.config import Config, read_config
 from msctx.layout.job import Job
 from msctx.sizing import estimate as sizing
-from msctx.sizing.cluster import SYSTEM_MIB
 from msctx.sizing.memory import FRAGMENTS, MIB, Memory
 
 _PARTS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A"}
@@ -85,7 +84,7 @@ def _echo(job: Job, result: sizing.Estimate, stages: list[dict[str, int]]) -> No
     doubt = f", or {gib(result.least_mib)} at the least" if result.verdict != "fits" else ""
     click.secho(result.verdict, fg=colour, bold=True, nl=False)
     click.echo(f": it needs {gib(result.needed_mib)} GiB{doubt}, and the cap is {gib(result.cap_mib)}")
-    click.echo(f"communication buffers lie outside the cap: up to {SYSTEM_MIB // 1024} GiB of a card is left to them")
+    click.echo("HCCL's buffers lie outside the cap: each group takes twice HCCL_BUFFSIZE, or 400 MB")
     time, tokens = result.time, job.global_batch * result.shape.sequence / job.world_size
     parts = ", ".join(f"{name} {seconds:.2f}" for name, seconds in asdict(time).items())
     click.echo(f"step: about {time.total:.2f} s ({parts}), or {tokens / time.total:,.0f} tokens/s a device")

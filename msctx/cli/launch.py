@@ -1,6 +1,9 @@
 import os
 import shlex
+import sys
+import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +12,16 @@ import click
 from msctx.cli import common
 from msctx.cli.target import Target, read_target, warn, warn_unless_it_gets_the_config
 from msctx.cli.terminal import Terminal
-from msctx.diagnostics import ConfigError, Diagnostic
+from msctx.diagnostics import ConfigError, Diagnostic, SetupError
 from msctx.dialects.script import script_command
-from msctx.host.rank_table import read_rank_table
+from msctx.host.rank_table import IncompleteTable, read_rank_table
 from msctx.host.versions import mindspore_release
-from msctx.launch.cluster import make_cluster
-from msctx.launch.msrun import OWN_FLAGS, Launch
-from msctx.launch.prepare import prepare, refuse_unfit_host
+from msctx.launch.cluster import Cluster, make_cluster, resolved, with_usable_address
+from msctx.launch.msrun import OWN_FLAGS, Launch, scheduler_command
+from msctx.launch.preflight import Needs
+from msctx.launch.prepare import environment_for_ranks, patiently, prepare, refuse_unfit_host
+from msctx.launch.schedulers import Allocation, detect_allocation
+from msctx.launch.size import unimplied_size, with_node_count
 from msctx.launch.supervisor import supervise
 from msctx.layout.job import Job
 from msctx.schema.options import OWN_SECTIONS
@@ -29,7 +35,13 @@ from msctx.schema.options import OWN_SECTIONS
 @click.option("--node-rank", "--node_rank", type=click.IntRange(0), metavar="N", help="This host's number.")
 @click.option("--master-addr", "--master_addr", metavar="HOST", help="Address of node 0.")
 @click.option("--master-port", "--master_port", type=click.IntRange(1, 65535), metavar="PORT", help="Port on node 0.")
-@click.option("--rank-table", "--rank_table_file", envvar="RANK_TABLE_FILE", metavar="FILE", help="HCCL's rank table.")
+@click.option(
+    "--rank-table",
+    "--rank_table_file",
+    envvar=["MINDSPORE_HCCL_CONFIG_PATH", "RANK_TABLE_FILE"],
+    metavar="FILE",
+    help="HCCL's rank table.",
+)
 @click.option("--log-dir", "--log_dir", type=click.Path(path_type=Path), help="[default: under OUTPUT_DIR/launch]")
 @click.option(
     "--timeout",
@@ -39,6 +51,12 @@ from msctx.schema.options import OWN_SECTIONS
     show_default=True,
     metavar="SECONDS",
     help="How long to wait for every rank to join.",
+)
+@click.option(
+    "--hang-timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="Stop and explain a job in which no rank has made progress for so long.",
 )
 @click.option("--tail", type=click.IntRange(0), metavar="RANK", help="Whose output to show.  [default: the first here]")
 @click.option("--skip-host-checks", is_flag=True, help="Start even if this host looks unfit.")
@@ -54,6 +72,7 @@ def launch(
     rank_table: str | None,
     log_dir: Path | None,
     timeout: int,
+    hang_timeout: float | None,
     tail: int | None,
     skip_host_checks: bool,
     dry_run: bool,
@@ -62,7 +81,8 @@ def launch(
 ) -> None:
     """Check a config, then run a script on its cluster through msrun.
 
-    The script's build_context() gets the config. Flags that are not listed here go to msrun. run_mindformer.py needs
+    The script's build_context() gets the config. The hosts come from the scheduler, unless flags name them.
+    Flags that are not listed here go to msrun. run_mindformer.py needs
     no FILE. For another script that brings its own config, leave FILE out and give --workers.
     """
     file, flags = _file_and_flags(words)
@@ -71,25 +91,30 @@ def launch(
         raise click.UsageError("write it as: msctx launch FILE -- SCRIPT [ARG]...")
     if (overrides or ignore) and not has_config:
         raise click.UsageError("--set and --ignore need a FILE")
-    terminal = Terminal()
-    table = read_rank_table(rank_table) if rank_table else None
+    terminal, allocation, deadline = Terminal(), detect_allocation(os.environ), time.monotonic() + timeout
+    if allocation.is_scheduler_only and not dry_run:
+        terminal.say("this pod has no devices, so it runs only MindSpore's scheduler")
+        os.execve(sys.executable, scheduler_command(), {"MS_TOPO_TIMEOUT": str(timeout), **os.environ})
+    table = (
+        patiently(partial(read_rank_table, rank_table), IncompleteTable, deadline, terminal.say) if rank_table else None
+    )
     target = read_target(file, script, overrides, runs=True) if has_config else None
     job = None
     if target:
         warn_unless_it_gets_the_config(target, script)
-        job = _checked(
-            target, world_size, ignore, dry_run, may_go_unchecked=bool(world_size and not (file or overrides))
-        )
-    if target and job and table and not world_size and job.world_size == 1:  # the config implies no size
-        job = _checked(target, table.size, ignore, dry_run)
-    cluster = make_cluster(job.world_size if job else world_size or 1, table, **hosts)
-    ranks = cluster.ranks_of(cluster.node_rank)
-    if tail is not None and tail not in ranks:
-        raise click.BadParameter(f"this host has ranks {ranks[0]} to {ranks[-1]}", param_hint="--tail")
+        may_go_unchecked = bool(world_size and not (file or overrides))
+        size = world_size or allocation.workers or unimplied_size(target.config, table, allocation, hosts["nodes"])
+        job = _checked(target, size, ignore, dry_run, may_go_unchecked=may_go_unchecked)
+    workers = job.world_size if job else world_size or 1
+    cluster = make_cluster(workers, table, with_node_count(allocation, job, workers), **hosts)
+    environ = environment_for_ranks(allocation, table)
     if hosts["master_port"] not in (None, cluster.master_port):
         terminal.say(f"port {hosts['master_port']} is in use: taking {cluster.master_port}")
-    if not skip_host_checks:
-        refuse_unfit_host(job, cluster, dry_run=dry_run)
+    if not skip_host_checks and not allocation.is_scheduler_only:
+        refuse_unfit_host(Needs(job, workers, cluster.local_workers, table), environ, warn, dry_run=dry_run)
+    if not dry_run:
+        cluster = _reachable(cluster, deadline, terminal, checks=not skip_host_checks)
+    shown_rank = _shown_rank(cluster, tail)
     run = prepare(
         job,
         cluster,
@@ -97,27 +122,60 @@ def launch(
         flags=flags,
         log_dir=log_dir,
         timeout=timeout,
-        rank_table=rank_table,
         dry_run=dry_run,
+        environ=environ,
+        rank_table=rank_table if table and table.is_hccls else None,
         keep_builder=keep_builder,
+        hang_timeout=hang_timeout,
         script=target.command if target and (file or overrides) else None,
     )
-    if dry_run and format == "json":
-        common.echo_json({"command": run.command_line(), "environment": run.variables(os.environ)})
-    elif dry_run:
-        click.echo(shlex.join(run.command_line()))
+    if dry_run:
+        _echo_plan(run, allocation, format, terminal)
     else:
-        _start(run, ranks[0] if tail is None else tail, terminal)
+        _start(run, shown_rank, terminal)
+
+
+def _reachable(cluster: Cluster, deadline: float, terminal: Terminal, *, checks: bool) -> Cluster:
+    patiently(partial(resolved, cluster.master_addr), SetupError, deadline if cluster.scheduler else 0, terminal.say)
+    return with_usable_address(cluster) if checks else cluster
+
+
+def _shown_rank(cluster: Cluster, tail: int | None) -> int:
+    ranks = cluster.ranks_of(cluster.node_rank)
+    if tail is not None and tail not in ranks:
+        raise click.BadParameter(f"this host has ranks {ranks[0]} to {ranks[-1]}", param_hint="--tail")
+    return ranks[0] if tail is None else tail
+
+
+def _echo_plan(run: Launch, allocation: Allocation, format: str, terminal: Terminal) -> None:
+    names = ("scheduler", "nodes", "node_rank", "master_addr", "master_port", "workers", "local_workers")
+    place, command = {name: getattr(run.cluster, name) for name in names}, run.command_line()
+    if allocation.is_scheduler_only:
+        place, command = place | {"local_workers": 0}, scheduler_command()
+    if format == "json":
+        common.echo_json({"command": command, "environment": run.variables(run.environ), **place})
+    else:
+        terminal.say(_place(run.cluster))
+        click.echo(shlex.join(command))
+
+
+def _place(cluster: Cluster) -> str:
+    master = f"{cluster.master_addr}:{cluster.master_port}"
+    return f"{cluster.scheduler or 'no scheduler'}: node {cluster.node_rank} of {cluster.nodes}, master {master}"
 
 
 def _start(run: Launch, tail: int, terminal: Terminal) -> None:
     cluster = run.cluster
+    if cluster.scheduler:
+        terminal.say(_place(cluster))
     terminal.say(
         f"starting {cluster.local_workers} of {common.plural(cluster.workers, 'rank')}; logs are in {run.folder}"
     )
     outcome = supervise(run, tail, progress=terminal.say, output=terminal.output)
     if outcome.status:
-        terminal.error(outcome.headline, [*outcome.details, *([f"log: {outcome.log}"] if outcome.log else [])])
+        terminal.error(
+            outcome.headline, [*outcome.details, *outcome.stacks, *([f"log: {outcome.log}"] if outcome.log else [])]
+        )
     raise SystemExit(outcome.status)
 
 

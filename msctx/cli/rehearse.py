@@ -158,6 +158,7 @@ def _echo_result(result: Result, job: Job) -> None:
         lines.append(f"--> {result.key} ({job.config.origin(result.key)})")
     if result.source:
         lines.append(f"--> {result.source}")
+    lines += [f"help: {result.help}"] if result.help else []
     if result.passed and not result.graphs:
         lines.append("no graph was compiled, so this shows only that the script ran")
     if result.note:

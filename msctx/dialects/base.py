@@ -121,8 +121,12 @@ class Dialect(Reader):
         )
 
     def batch(self) -> Batch:
+        size = self.option("runner_config.batch_size")
+        if size.given and size.value == -1:  # a script that scores or generates may never read it
+            trains = lookup(self.config.tree, "run_mode") in ("train", "finetune", None)
+            size = self.parsed(size.key, COUNT, size.value, size.origin) if trains else default(size.key, 1)
         return Batch(
-            size=self.option("runner_config.batch_size"),
+            size=size,
             micro_batches=self.option("parallel_config.micro_batch_num"),
             accumulation=self.option("runner_config.gradient_accumulation_steps"),
             mindspore_accumulation=self.option("parallel.grad_accumulation_step"),

@@ -70,6 +70,8 @@ def _without_weights(
             if file.name != "config.json" and "safetensors" not in file.name:
                 (folder / "model" / file.name).symlink_to(file)
         changes["pretrained_model_dir"] = str(folder / "model")
+    elif model_folder(config) and "model.model_config.model_type" in config:  # the class has sizes of its own
+        changes["pretrained_model_dir"] = ""
     if "model.model_config.checkpoint_name_or_path" in config:
         changes["model.model_config.checkpoint_name_or_path"] = ""
     return changes

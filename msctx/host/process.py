@@ -1,8 +1,11 @@
 """What the launcher's variables say about this process."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
+from glob import glob
 
 from msctx.diagnostics import SetupError
 from msctx.host.rank_table import read_rank_table
@@ -10,14 +13,14 @@ from msctx.host.rank_table import read_rank_table
 # What `msctx launch` and `msctx rehearse` tell the processes that they start.
 CONFIG_VARIABLE = "MSCTX_CONFIG"
 LOCAL_SIZE_VARIABLE = "MSCTX_LOCAL_WORLD_SIZE"
-BOUND_VARIABLE = "MSCTX_BOUND_BY_MSRUN"
+BOUND_VARIABLE = "MSCTX_BOUND_BY_MSRUN"  # msrun was asked to bind; this holds the CPUs that it started with
 REHEARSAL_VARIABLE = "MSCTX_REHEARSAL"
 CHANNEL_VARIABLE = "MSCTX_LAUNCH_CHANNEL"  # as in the warden, which cannot import this
 GUARDED_VARIABLE = "MSCTX_GUARDED"
 
 LAUNCHER_VARIABLES = (
     *("MS_ROLE", "MS_SCHED_HOST", "MS_SCHED_PORT", "MS_WORKER_NUM", "MS_NODE_ID", "MS_SIMULATION_LEVEL"),
-    *("RANK_ID", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"),
+    *("RANK_ID", "OMPI_COMM_WORLD_SIZE"),
 )
 
 DEVICES_PER_HOST = 8
@@ -44,15 +47,33 @@ class Process:
     is_scheduler: bool = False
     on_modelarts: bool = False
 
+    def as_rank(self, rank: int, world_size: int) -> "Process":
+        """With the rank that the cluster has handed out. Only DEVICE_ID would have told the local rank before."""
+        local_rank = rank % self.local_size if self.device_id is None else self.local_rank
+        return replace(self, rank=rank, world_size=world_size, local_rank=local_rank)
+
+
+def whole_variable(environ: Mapping[str, str], *names: str) -> int | None:
+    """The first of these variables that is set."""
+    name = next((name for name in names if environ.get(name, "").strip()), None)
+    if name and not environ[name].strip().isdecimal():
+        raise SetupError(f"{name} is {environ[name]!r}; set it to a whole number, or unset it")
+    return int(environ[name]) if name else None
+
+
+def rank_table_path(environ: Mapping[str, str]) -> str | None:
+    return environ.get("MINDSPORE_HCCL_CONFIG_PATH") or environ.get("RANK_TABLE_FILE") or None
+
+
+def mpirun_master(environ: Mapping[str, str]) -> str | None:
+    """mpirun names no master. Its own address will do where it was typed on the first node."""
+    own = re.search(r"tcp4?://(?:127\.[\d.]+,)?([\d.]+)", environ.get("OMPI_MCA_orte_hnp_uri", ""))
+    return environ.get("MASTER_ADDR") or (own[1] if own else None)
+
 
 def detect_process(environ: Mapping[str, str]) -> Process:
-    def number(*names: str) -> int | None:
-        name = next((name for name in names if environ.get(name, "").strip()), None)
-        if name and not environ[name].strip().isdecimal():
-            raise SetupError(f"{name} is {environ[name]!r}; set it to a whole number, or unset it")
-        return int(environ[name]) if name else None
-
-    table_path = environ.get("RANK_TABLE_FILE") or environ.get("MINDSPORE_HCCL_CONFIG_PATH")
+    number = partial(whole_variable, environ)
+    table_path = rank_table_path(environ)
     device_id = number("DEVICE_ID")
     rank, local_rank, local_size = number("RANK_ID") or 0, device_id, number(LOCAL_SIZE_VARIABLE)
     if environ.get("MS_SIMULATION_LEVEL"):
@@ -63,16 +84,16 @@ def detect_process(environ: Mapping[str, str]) -> Process:
             rank = int(environ["MS_NODE_ID"]) % size
         if environ.get("MS_SCHED_HOST") in ("127.0.0.1", "localhost", "::1"):
             local_size = local_size or size
-    elif "OMPI_COMM_WORLD_SIZE" in environ or "PMI_SIZE" in environ:
-        launcher, size = Launcher.MPIRUN, number("OMPI_COMM_WORLD_SIZE", "PMI_SIZE") or 1
-        rank = number("OMPI_COMM_WORLD_RANK", "PMI_RANK") or 0
-        local_rank = number("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
-        local_size = number("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    elif "OMPI_COMM_WORLD_SIZE" in environ:
+        launcher, size, rank = Launcher.MPIRUN, number("OMPI_COMM_WORLD_SIZE") or 1, number("OMPI_COMM_WORLD_RANK") or 0
+        local_rank, local_size = number("OMPI_COMM_WORLD_LOCAL_RANK"), number("OMPI_COMM_WORLD_LOCAL_SIZE")
+        device_id = device_id if size == 1 else None  # every rank has inherited the same one
     elif table_path and "RANK_ID" in environ:
         table = read_rank_table(table_path)
         devices = table.server_of(rank).devices
         launcher, size, local_size = Launcher.RANK_TABLE, table.size, len(devices)
-        local_rank, device_id = list(devices).index(rank), devices[rank] if device_id is None else device_id
+        local_rank, device_id = list(devices).index(rank), number("DEVICE_ID", "ASCEND_DEVICE_ID")
+        device_id = _logical_id(devices[rank], environ) if device_id is None else device_id
     else:
         launcher, size, rank, local_rank = Launcher.NONE, 1, 0, 0
     if rank >= size:
@@ -89,6 +110,14 @@ def detect_process(environ: Mapping[str, str]) -> Process:
         is_scheduler=launcher is Launcher.DYNAMIC and environ["MS_ROLE"] == "MS_SCHED",
         on_modelarts=not {"MA_LOG_DIR", "MA_JOB_DIR", "MA_LOCAL_LOG_PATH", "BATCH_GROUP_NAME"}.isdisjoint(environ),
     )
+
+
+def _logical_id(physical: int, environ: Mapping[str, str]) -> int:
+    """A table counts the host's chips. CANN counts those that this container has, and then those that are visible."""
+    mounted = sorted(int(path.removeprefix("/dev/davinci")) for path in glob("/dev/davinci[0-9]*"))
+    visible = [int(each) for each in re.findall(r"\d+", environ.get("ASCEND_RT_VISIBLE_DEVICES", ""))]
+    device = mounted.index(physical) if physical in mounted else physical
+    return visible.index(device) if device in visible else device
 
 
 def forecast_process(environ: Mapping[str, str], rank: int, world_size: int, *, launched: bool) -> Process:

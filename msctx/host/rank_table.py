@@ -1,10 +1,11 @@
-"""HCCL's rank tables, versions 1.0, 1.2 and 2.0."""
+"""HCCL's rank tables, versions 1.0, 1.2 and 2.0, and ModelArts' own."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ class Server:
 @dataclass(frozen=True)
 class RankTable:
     servers: tuple[Server, ...]  # in the order of their ranks
+    is_hccls: bool = True  # ModelArts' form is not one that HCCL reads
 
     @property
     def size(self) -> int:
@@ -35,16 +37,23 @@ class RankTable:
         raise SetupError(f"RANK_ID is {rank}, but the rank table has {self.size} ranks")
 
 
+class IncompleteTable(SetupError):
+    """The scheduler is still writing it."""
+
+
 def read_rank_table(path: str | Path) -> RankTable:
     def refusal(cause: str) -> SetupError:
         return SetupError(f"rank table {path}: {cause}")
 
     try:
-        table = json.loads(read_text(Path(path), _MAX_BYTES))
-        if "server_list" not in table and "rank_list" not in table:
+        path = Path(path, "jobstart_hccl.json") if Path(path).is_dir() else Path(path)
+        table = json.loads(read_text(path, _MAX_BYTES))
+        if (status := table.get("status", "completed")) != "completed":
+            raise IncompleteTable(f"rank table {path}: its status is {status!r}; wait until it is 'completed'")
+        if table.keys().isdisjoint(("server_list", "rank_list", "group_list")):
             kind = "a prefill/decode table" if "prefill_device_list" in table else "not a rank table"
             raise refusal(f"this is {kind}; HCCL needs one with a `server_list`")
-        status, servers = table.get("status", "completed"), _servers(table)
+        servers, wrong_address = _servers(table), next(_wrong_addresses(table.get("server_list", ())), None)
         stated_count = _whole({"server_count": len(servers), **table}, "server_count")
     except ConfigError as error:
         raise refusal(error.diagnostics[0].message) from error
@@ -52,14 +61,14 @@ def read_rank_table(path: str | Path) -> RankTable:
         raise refusal(f"an entry lacks {error}") from error
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise refusal(f"it is malformed ({error})") from error
-    if status != "completed":
-        raise refusal(f"its status is {status!r}; wait until it is 'completed'")
     if stated_count != len(servers):
         raise refusal(f"`server_count` is {stated_count}, but it lists {len(servers)} servers")
     servers.sort(key=lambda server: sorted(server[1]))
-    if contradiction := next(_contradictions(servers), None):
+    if contradiction := next(_contradictions(servers), wrong_address):
         raise refusal(contradiction)
-    return RankTable(tuple(Server(address, dict(sorted(devices))) for address, devices in servers))
+    return RankTable(
+        tuple(Server(address, dict(sorted(devices))) for address, devices in servers), "group_list" not in table
+    )
 
 
 def _contradictions(servers: list[tuple[str, list[tuple[int, int]]]]) -> Iterator[str]:
@@ -72,17 +81,35 @@ def _contradictions(servers: list[tuple[str, list[tuple[int, int]]]]) -> Iterato
             yield f"server {address} gives device {device} to {uses} ranks"
 
 
+def _wrong_addresses(servers: Any) -> Iterator[str]:
+    """Devices reach other servers through their own network ports."""
+    addresses = Counter(device["device_ip"] for each in servers for device in each["device"] if "device_ip" in device)
+    if len(servers) > 1 and "" in addresses:
+        yield f"{addresses['']} devices have an empty `device_ip`, which they need to reach another server"
+    for address, uses in addresses.items():
+        if address and uses > 1:
+            yield f"{uses} devices have the `device_ip` {address}"
+
+
 def _servers(table: Any) -> list[tuple[str, list[tuple[int, int]]]]:
     def pairs(entries: Any) -> list[tuple[int, int]]:
         return [(_whole(entry, "rank_id"), _whole(entry, "device_id")) for entry in entries]
 
     if "server_list" in table:
         servers = table["server_list"]
-        return [(str(each.get("host_ip") or each["server_id"]), pairs(each["device"])) for each in servers]
+        return [(_address(each), pairs(each["device"])) for each in servers]
+    if "group_list" in table:
+        pods, ranks_given = [pod for group in table["group_list"] for pod in group["instance_list"]], count()
+        pods.sort(key=lambda pod: [int(each) for each in re.findall(r"\d+$", str(pod.get("pod_name", "")))])
+        return [(_address(pod), [(next(ranks_given), _whole(d, "device_id")) for d in pod["devices"]]) for pod in pods]
     # Version 2.0 names no servers: a new one begins where the device ids start again.
     ranks = sorted(pairs(table["rank_list"]))
     runs = groupby(ranks, key=lambda pair: pair[0] - pair[1])
     return [(f"server {index}", list(run)) for index, (_, run) in enumerate(runs)]
+
+
+def _address(server: Any) -> str:
+    return str(server.get("container_ip") or server.get("host_ip") or server["server_id"])
 
 
 def _whole(entry: Any, name: str) -> int:

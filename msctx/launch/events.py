@@ -66,6 +66,8 @@ class Events:
     def _take_status(self, rank: Rank, status: Any, pid: int) -> None:
         if status == STARTED:
             self.wardens[rank] = pid
+            self.statuses.pop(rank, None)  # MindSpore's fault tolerance may start a rank again
+            self.finished.discard(rank)
         elif status == SCRIPT_FINISHED:
             self.finished.add(rank)
         else:

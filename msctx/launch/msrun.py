@@ -4,15 +4,17 @@ import os
 import sys
 import sysconfig
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
 from msctx.diagnostics import SetupError
 from msctx.files import claim, run_folder
+from msctx.host.cpulist import format_list
 from msctx.host.process import BOUND_VARIABLE, CONFIG_VARIABLE, LOCAL_SIZE_VARIABLE
 from msctx.launch import warden
 from msctx.launch.cluster import Cluster
+from msctx.launch.preflight import LARGE_JOB_SECONDS, is_large
 
 # msrun's flags that msctx must set itself, and what to use in their place.
 OWN_FLAGS = {
@@ -41,6 +43,18 @@ class Launch:
     has_config: bool = True
     communicates: bool = True
     keeps_builder: bool = False
+    environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    device: int | None = None  # of a job of one rank; msrun would give it device 0
+    hang_timeout: float | None = None
+
+    @property
+    def tolerates_faults(self) -> bool:
+        """MindSpore's survivors then save an emergency checkpoint."""
+        return ":1" in self.environ.get("MS_ENABLE_TFT", "")
+
+    @property
+    def restarts_ranks(self) -> bool:
+        return any(flag in self.environ.get("MS_ENABLE_TFT", "") for flag in ("ARF:1", "RSC:1"))
 
     @property
     def events(self) -> Path:
@@ -49,6 +63,10 @@ class Launch:
     @property
     def config(self) -> Path:
         return self.folder / f"config_{self.cluster.node_rank}.yaml"
+
+    @property
+    def ending(self) -> Path:
+        return self.folder / f"ending_{self.cluster.node_rank}.json"
 
     @property
     def msrun_log(self) -> Path:
@@ -89,13 +107,23 @@ class Launch:
         retry = next((pause for most, pause in _RETRY_SECONDS.items() if self.cluster.workers <= most), None)
         if retry and not any(name.startswith("MS_RETRY_INTERVAL") for name in environ):
             defaults |= {"MS_RETRY_INTERVAL_LOWER": str(retry[0]), "MS_RETRY_INTERVAL_UPPER": str(retry[1])}
+        if is_large(self.cluster.workers, has_table=bool(self.rank_table)):
+            defaults["MS_NODE_TIMEOUT"] = str(LARGE_JOB_SECONDS)
+        if "ARF:1" in environ.get("MS_ENABLE_TFT", ""):  # the scheduler runs no script that would set it
+            defaults["MS_ENABLE_RECOVERY"] = "1"
         variables = {name: value for name, value in defaults.items() if name not in environ}
         variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
+        variables[warden.STACKS_VARIABLE] = str(self.folder / "stacks")
         variables[LOCAL_SIZE_VARIABLE] = str(self.cluster.local_workers)
         variables |= {CONFIG_VARIABLE: str(self.config)} if self.has_config else {}
         variables |= {warden.KEEP_BUILDER_VARIABLE: "1"} if self.keeps_builder else {}
+        variables |= {warden.DEVICE_VARIABLE: str(self.device)} if self.device else {}
         binds = any(flag.startswith("--bind_") and not flag.lower().endswith("=false") for flag in self.flags)
-        return variables | ({BOUND_VARIABLE: "1"} if binds else {})
+        return variables | ({BOUND_VARIABLE: format_list(os.sched_getaffinity(0))} if binds else {})
+
+
+def scheduler_command() -> list[str]:
+    return [sys.executable, "-c", warden.SCHEDULER]
 
 
 def log_folder(cluster: Cluster, output_dir: str, chosen: Path | None, *, create: bool) -> Path:

@@ -1,36 +1,58 @@
 """From a checked job and the launch's flags to a Launch that can start."""
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from msctx.config.writing import snapshot
 from msctx.diagnostics import SetupError
 from msctx.dialects.script import ScriptCommand
 from msctx.files import write_text
+from msctx.host.rank_table import RankTable
 from msctx.host.topology import discover
 from msctx.launch import preflight
-from msctx.launch.cluster import Cluster, refuse_unusable_address
+from msctx.launch.cluster import Cluster
 from msctx.launch.msrun import Launch, log_folder, msrun_program
+from msctx.launch.schedulers import Allocation
 from msctx.layout.job import Job
 from msctx.plan.values import output_folder
 from msctx.processes import user_command
-from msctx.sizing.cluster import memory_limit_mib
+
+T = TypeVar("T")
 
 
-def refuse_unfit_host(job: Job | None, cluster: Cluster, *, dry_run: bool) -> None:
-    """A dry run may be made on a laptop, for another host: what only that host has is not asked for."""
-    problems = list(preflight.launcher_problems(os.environ))
+def environment_for_ranks(allocation: Allocation, table: RankTable | None) -> dict[str, str]:
+    """Without what the scheduler has set for the launcher alone."""
+    tables = () if table and table.is_hccls else ("RANK_TABLE_FILE", "MINDSPORE_HCCL_CONFIG_PATH")
+    return {name: value for name, value in os.environ.items() if not name.startswith((*allocation.inputs, *tables))}
+
+
+def patiently(attempt: Callable[[], T], waits_for: type[SetupError], deadline: float, say: Callable[[str], None]) -> T:
+    """A scheduler starts its pods before their names resolve, or their rank table is whole."""
+    has_said = False
+    while True:
+        try:
+            return attempt()
+        except waits_for as error:
+            if time.monotonic() >= deadline:
+                raise
+            if not has_said:
+                say(f"waiting: {error}")
+            has_said = True
+        time.sleep(0.5)
+
+
+def refuse_unfit_host(
+    needs: preflight.Needs, environ: Mapping[str, str], warn: Callable[[str], None], *, dry_run: bool
+) -> None:
     host = discover()
-    wants_devices = job.device.target.value == "Ascend" if job else bool(host.devices)
-    if wants_devices and (host.devices or not dry_run):
-        limit = memory_limit_mib(job) if job else None
-        problems += preflight.device_problems(host, os.environ, cluster.local_workers, limit)
-    if problems:
+    if problems := list(preflight.problems(needs, host, environ, is_its_host=not dry_run)):
         raise SetupError("\n  ".join(["this host cannot start the job:", *problems]))
-    if not dry_run:
-        refuse_unusable_address(cluster)
+    for warning in preflight.warnings(needs, host, environ):
+        warn(warning)
 
 
 def prepare(
@@ -43,7 +65,9 @@ def prepare(
     timeout: int,
     rank_table: str | None,
     dry_run: bool,
+    environ: Mapping[str, str],
     keep_builder: bool = False,
+    hang_timeout: float | None = None,
     script: ScriptCommand | None = None,
 ) -> Launch:
     """Unless it is a dry run, make the log folder and write the resolved config there. `script` is to read that one."""
@@ -60,6 +84,9 @@ def prepare(
         has_config=job is not None,
         communicates=job.parallelism.enabled.value if job else cluster.workers > 1,
         keeps_builder=keep_builder,
+        environ=environ,
+        device=preflight.lone_device(job, environ) if cluster.workers == 1 else None,
+        hang_timeout=hang_timeout,
     )
     if script:
         launch = replace(launch, command=tuple(user_command(script.with_config(str(launch.config.absolute())))))

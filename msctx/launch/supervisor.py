@@ -6,13 +6,16 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import replace
 
 import psutil
 
+from msctx.diagnosis.folders import record_cause
+from msctx.diagnosis.stacks import Stack, take_stacks
 from msctx.host.cpulist import format_list
+from msctx.launch.ending import Narrator, Outcome
 from msctx.launch.events import Events, Rank
+from msctx.launch.hangs import HangWatch
 from msctx.launch.msrun import Launch
 from msctx.launch.peers import Peers
 from msctx.launch.warden import CHANNEL_VARIABLE
@@ -25,31 +28,27 @@ _POLL_SECONDS = 0.05
 _ECHO_SECONDS = 0.2  # in which an earlier failure may still be recorded
 _REGISTERED = re.compile(r"The new node: (\d+)\(role: MS_WORKER\).* is registered successfully")
 _CLUSTER_IS_UP = "Cluster is successfully initialized"
-_CLUSTER_DID_NOT_FORM = re.compile("Failed to initialize distributed job cluster|could not join a dynamic cluster")
-_WAITED_IN_VAIN = re.compile(
-    r"Failed to wait for receiving|Launch kernel failed.*(AllReduce|AllGather|Broadcast)|EI0002"
-)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    status: int
-    headline: str = ""
-    details: tuple[str, ...] = ()
-    log: str = ""
-    scripts_finished: bool = False
+_EMERGENCY_SECONDS = 600  # for the survivors to save, under MindSpore's fault tolerance
 
 
 def supervise(launch: Launch, shown_rank: int, *, progress: Echo, output: Echo) -> Outcome:
     """Every process of the job is gone when this returns."""
     with ExitStack() as stack:
         watch = _Watch(launch, shown_rank, progress, output, stack)
-        peers = stack.enter_context(closing(Peers(launch.cluster))) if launch.cluster.nodes > 1 else None
+        peers = (
+            stack.enter_context(closing(Peers(launch.cluster)))
+            if launch.cluster.nodes > 1 and not launch.cluster.scheduler_is_apart
+            else None
+        )
         try:
-            with owning_descendants():
+            with owning_descendants(_EMERGENCY_SECONDS if launch.tolerates_faults else 2):
                 outcome = watch.until_the_end(peers)
+                if not outcome.scripts_finished:
+                    outcome = outcome.with_stacks(watch.take_stacks())
+                if outcome.cause:
+                    record_cause(launch.ending, outcome.cause)
                 if peers and not outcome.scripts_finished:
-                    peers.announce("\n".join([outcome.headline, *outcome.details[-4:]]))
+                    peers.announce("\n".join([outcome.headline, *outcome.details[-4:], *outcome.stacks[:4]]))
         except Interrupted as stop:
             outcome = Outcome(128 + stop.signal, f"{stop.signal.name} stopped the job on {watch.here}")
             if peers:
@@ -70,6 +69,13 @@ class _Watch:
         self.joined: set[int] = set()  # known only beside the scheduler
         self.is_up = False
         self.started = time.monotonic()
+        self.narrator = Narrator(launch, self.events, self.logs)
+        self.hangs = (
+            stack.enter_context(closing(HangWatch(launch, self.events, self.take_stacks)))
+            if launch.hang_timeout
+            else None
+        )
+        self.first_failure: float | None = None
 
     def until_the_end(self, peers: Peers | None) -> Outcome:
         msrun = self._start_msrun()
@@ -80,20 +86,30 @@ class _Watch:
             if peers and (news := peers.news()):
                 headline, *lines = news.split("\n")
                 return Outcome(1, headline, tuple(lines))
+            if self.hangs and self.hangs.has_hung(peers, is_forming=self._is_forming()):
+                return self.narrator.hang(self.take_stacks())
             self.show_output()
             time.sleep(_POLL_SECONDS)
+
+    def take_stacks(self) -> dict[int, Stack]:
+        living = {rank: pid for rank, pid in self.events.wardens.items() if rank not in self.events.statuses}
+        return take_stacks(self.launch.folder, {rank: pid for rank, pid in living.items() if rank is not None})
 
     def show_output(self, *, final: bool = False) -> None:
         lines = self.logs[self.shown_rank].new_lines(final=final)
         if not self.is_up and any(_CLUSTER_IS_UP in line for line in lines):
             self.is_up = True
-            if self.cluster.node_rank:
+            if not self.cluster.hosts_scheduler:
                 self.progress("joined the cluster")
         for line in without_noise(lines):
             self.output(line)
 
     def _start_msrun(self) -> "subprocess.Popen[bytes]":
-        environ = os.environ | self.launch.variables(os.environ) | {CHANNEL_VARIABLE: self.events.channel}
+        environ = {
+            **self.launch.environ,
+            **self.launch.variables(self.launch.environ),
+            CHANNEL_VARIABLE: self.events.channel,
+        }
         with self.launch.msrun_log.open("w") as log:
             return subprocess.Popen(
                 self.launch.command_line(),
@@ -108,12 +124,15 @@ class _Watch:
         nothing_runs = msrun.poll() is not None and not self._all_have_started() and not _has_living_children()
         self._look()
         # MindSpore's shutdown can crash, and that must not stop a rank that is still saving.
-        if set(self._failures()) - self.events.finished:
+        has_failed = bool(set(self._failures()) - self.events.finished)
+        if self._leaves_it_to_mindspore(msrun, has_failed=has_failed):
+            return None
+        if has_failed:
             time.sleep(_ECHO_SECONDS)
             self._look()
             return self._explain_failure()
         if deserters := self._deserters():
-            return self._left_early(deserters[0], "without joining the cluster, for which the others wait")
+            return self.narrator.left_early(deserters[0], "without joining the cluster, for which the others wait")
         if self._awaited() <= self.events.statuses.keys():
             return replace(self._explain_failure() if self._failures() else Outcome(0), scripts_finished=True)
         if msrun.returncode or (nothing_runs and not self._all_have_started()):
@@ -122,29 +141,51 @@ class _Watch:
             return Outcome(1, headline, tuple(last_words(last_lines(log))), str(log))
         return None
 
+    def _leaves_it_to_mindspore(self, msrun: "subprocess.Popen[bytes]", *, has_failed: bool) -> bool:
+        """Under its fault tolerance the survivors save and then end, and an msrun that stays restarts the ranks."""
+        if not has_failed or not self.launch.tolerates_faults:
+            self.first_failure = None
+            return False
+        if self.first_failure is None:
+            self.first_failure = time.monotonic()
+            self.progress("a rank has failed; under MS_ENABLE_TFT the others get time to save, or to restart")
+        if self.launch.restarts_ranks and msrun.poll() is None:
+            return True
+        has_survivors = not set(self.ranks) <= self.events.statuses.keys()
+        return has_survivors and time.monotonic() - self.first_failure < _EMERGENCY_SECONDS
+
+    def _is_forming(self) -> bool:
+        """On one host, once some ranks have joined, the others are late for a reason of their own."""
+        is_up = self.is_up or len(self.joined) == self.cluster.workers or not self.launch.communicates
+        return (
+            not is_up
+            and time.monotonic() - self.started < self.launch.timeout
+            and not (self.cluster.nodes == 1 and self.joined)
+        )
+
     def _abandoned_barrier(self, peers: Peers | None) -> Outcome | None:
         first_to_leave = self.events.first_to_leave()
         if peers:
             first_to_leave = peers.first_to_leave(first_to_leave)
-        if first_to_leave is None:
+        if first_to_leave is None or self.launch.restarts_ranks:  # a restarted rank counts its barriers anew
             return None
         barriers, leaver = first_to_leave
         waiting = [rank for rank, entered in self.events.barriers.items() if entered > barriers]
         if not waiting:
             return None
-        return self._left_early(leaver, f"while rank {format_list(waiting)} waited for it in a barrier")
+        return self.narrator.left_early(leaver, f"while rank {format_list(waiting)} waited for it in a barrier")
 
     def _all_have_started(self) -> bool:
         return self.events.wardens.keys() >= set(self.ranks)
 
     def _awaited(self) -> set[Rank]:
         """The other hosts' ranks need the scheduler after ours have finished."""
-        hosts_others = self.cluster.nodes > 1 and self.cluster.node_rank == 0 and self.launch.communicates
+        hosts_others = self.cluster.nodes > 1 and self.cluster.hosts_scheduler and self.launch.communicates
         return {*self.ranks, None} if hosts_others else set(self.ranks)
 
     def _look(self) -> None:
         self.events.update()
-        if self.cluster.node_rank:
+        if not self.cluster.hosts_scheduler:
             return
         matches = map(_REGISTERED.search, self.logs[None].new_lines())
         if new := {int(match[1]) for match in matches if match} - self.joined:
@@ -160,7 +201,7 @@ class _Watch:
     def _deserters(self) -> list[int]:
         """The ranks that ended well but never joined a cluster that others wait in."""
         ended = [rank for rank in self.ranks if self.events.statuses.get(rank) == 0]
-        if self.cluster.node_rank == 0:
+        if self.cluster.hosts_scheduler:
             is_forming = 0 < len(self.joined) < self.cluster.workers
             absent = [rank for rank in ended if is_forming and rank not in self.joined]
         else:
@@ -168,39 +209,8 @@ class _Watch:
         return [rank for rank in absent if self.logs[rank].lacks(_CLUSTER_IS_UP)]
 
     def _explain_failure(self) -> Outcome:
-        rank = self._failures()[0]
-        status, log = self.events.statuses[rank], self.logs[rank]
-        lines = log.last_lines()
-        text = "\n".join(lines[-200:])
-        timed_out = time.monotonic() - self.started >= self.launch.timeout
-        if timed_out and (rank is None or _CLUSTER_DID_NOT_FORM.search(text)) and (absent := self._absentees()):
-            return Outcome(1, f"{absent} within {self.launch.timeout} s", (), str(log.path))
-        gone = [other for other in self.ranks if other in self.events.finished and other != rank]
-        if gone and _WAITED_IN_VAIN.search(text):
-            return self._left_early(gone[0], f"while rank {rank} waited for it in a collective")
-        when = "in its shutdown, after its script had finished" if rank in self.events.finished else "first"
-        headline = f"{self._name(rank)} failed {when}: it {describe_status(status)}"
-        return Outcome(status if status > 0 else 128 - status, headline, tuple(last_words(lines)), str(log.path))
-
-    def _left_early(self, rank: int, circumstance: str) -> Outcome:
-        headline = f"{self._name(rank)} left early: its script ended {circumstance}"
-        if log := self.logs.get(rank):
-            return Outcome(1, headline, tuple(last_words(log.last_lines())), str(log.path))
-        return Outcome(1, headline)
-
-    def _name(self, rank: Rank) -> str:
-        who = "the scheduler" if rank is None else f"rank {rank}"
-        if self.cluster.nodes == 1:
-            return who
-        return f"{who} on {self.cluster.name_of((rank or 0) // self.cluster.local_workers)}"
-
-    def _absentees(self) -> str | None:
-        if self.cluster.node_rank:
-            return f"the cluster at {self.cluster.name_of(0)}, port {self.cluster.master_port}, did not form"
-        missing = sorted(set(range(self.cluster.workers)) - self.joined)
-        by_node = groupby(missing, key=lambda rank: rank // self.cluster.local_workers)
-        parts = [f"{self.cluster.name_of(node)} with rank {format_list(ranks)}" for node, ranks in by_node]
-        return f"{', '.join(parts)} never joined" if parts else None
+        timed_out = time.monotonic() - self.started >= self.launch.timeout and not self.is_up
+        return self.narrator.failure(self._failures(), self.narrator.absentees(self.joined) if timed_out else None)
 
 
 def _has_living_children() -> bool:

@@ -6,6 +6,7 @@ msrun starts this with whichever `python` is on the PATH, so it uses the standar
 """
 
 import atexit
+import faulthandler
 import json
 import os
 import runpy
@@ -21,6 +22,8 @@ from contextlib import suppress
 # A named pipe that `msctx launch` reads. Unlike a file among the logs, it survives a full disk and a deleted folder.
 CHANNEL_VARIABLE = "MSCTX_LAUNCH_CHANNEL"
 KEEP_BUILDER_VARIABLE = "MSCTX_KEEP_BUILDER"
+DEVICE_VARIABLE = "MSCTX_DEVICE_ID"
+STACKS_VARIABLE = "MSCTX_STACKS"
 IN_PROCESS = "--in-process"
 STARTED, SCRIPT_FINISHED = "started", "script finished"
 
@@ -28,7 +31,7 @@ _POLL_MILLISECONDS = 50
 
 # The scheduler only introduces the ranks to each other. Running the user's script there would cost
 # its imports, and repeat whatever it does before init().
-_SCHEDULER = "from mindspore.communication import init; init()"
+SCHEDULER = "from mindspore.communication import init; init()"
 
 
 def record(channel: int, status: int | str) -> None:
@@ -50,8 +53,10 @@ def open_channel(events_file: str) -> int:
 
 def watch(channel: int, python: str, command: list[str]) -> int:
     environ = dict(os.environ)
+    if DEVICE_VARIABLE in environ:
+        environ["DEVICE_ID"] = environ[DEVICE_VARIABLE]
     if environ.get("MS_ROLE") == "MS_SCHED":
-        command = [python, "-c", _SCHEDULER]
+        command = [python, "-c", SCHEDULER]
         environ.update(GLOG_v="2", GLOG_logtostderr="1")  # its log tells which ranks have joined
     elif command[0].endswith(".py"):
         command = [python, __file__, str(channel), IN_PROCESS, *command]
@@ -84,6 +89,8 @@ def run_script(channel: int, script: str) -> None:
     """Record a failure before the interpreter shuts down: MindSpore can wait there for the other ranks."""
     status = 0
     pid = os.getpid()
+    with suppress(OSError, KeyError, AttributeError):
+        _dump_stacks_on_signal()
     try:
         run_as_main(script)
     except SystemExit as stop:
@@ -103,6 +110,13 @@ def run_script(channel: int, script: str) -> None:
     else:  # this runs once the script's threads have ended, and before every other exit handler
         atexit.register(record, channel, SCRIPT_FINISHED)
     sys.exit(status)
+
+
+def _dump_stacks_on_signal() -> None:
+    """The handler is written in C, so it runs even while the rank is blocked in a collective."""
+    os.makedirs(os.environ[STACKS_VARIABLE], exist_ok=True)
+    path = os.path.join(os.environ[STACKS_VARIABLE], f"rank_{os.environ['RANK_ID']}.txt")
+    faulthandler.register(signal.SIGRTMIN + 7, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
 
 
 def _exit_status(code: object) -> int:

@@ -1,7 +1,8 @@
 """The typed job: a config's sections, the facts about its run that the config does not hold, and what follows."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import gcd, lcm
 from typing import Any
@@ -27,6 +28,7 @@ class Job:
     uses_every_section: bool = False  # False: its script may read no more than `build_context` does
     mindformers: str | None = None  # None: a release that suits the config
     sources: tuple[str, ...] = ()  # folders and scripts in which the user's own classes are registered
+    environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
 
     def __post_init__(self) -> None:
         self.dialect = dialect = dialect_of(self.config)

@@ -38,6 +38,9 @@ class Mesh:
         degree = self.degree(axis)
         if axis == "ep":
             stage = self.stage(rank)
+            if self.order == INFERENCE_ORDER:  # there, neighbours split one expert among them
+                step = max(len(stage) // degree, 1)
+                return stage[stage.index(rank) % step :: step]
             start = stage.index(rank) // degree * degree
             return stage[start : start + degree]
         first = rank - self.index(axis, rank) * self.stride(axis)

@@ -15,6 +15,7 @@ from msctx.plan.binding import binding_steps
 from msctx.plan.step import Step, step, steps_for
 
 INIT = "mindspore.communication.init"
+FORM_CLUSTER = "msctx.runtime.mpi.form_dynamic_cluster"
 COMPARE = "msctx.runtime.agreement.compare_ranks"
 
 
@@ -45,12 +46,10 @@ def make_plan(job: Job, process: Process, environ: Mapping[str, str]) -> Plan:
     """Decide everything, and touch nothing. The job must have passed the rules."""
     output_dir = values.output_folder(job, environ)
     context = values.context_values(job, process, output_dir)
-    setup = [
-        *binding_steps(job, process, environ),
-        *_dump_steps(context, process, environ),
-        *steps_for("context", context),
-        *_inference_steps(job, environ),
-    ]
+    binding = binding_steps(job, process, environ)
+    device = [*_dump_steps(context, process, environ), *steps_for("context", context)]
+    reads_bind_file = isinstance(job.device.affinity.value, str)  # MindSpore looks its device up in that file
+    setup = [*(device + binding if reads_bind_file else binding + device), *_inference_steps(job, environ)]
     parallel: dict[str, Any] = {"parallel_mode": "stand_alone", "device_num": 1}
     joined: list[Step] = []
     if job.parallelism.enabled.value:
@@ -58,6 +57,8 @@ def make_plan(job: Job, process: Process, environ: Mapping[str, str]) -> Plan:
         if job.device.target.value == "CPU" and not process.is_scheduler and "MS_NODE_TIMEOUT" not in environ:
             # A CPU collective would give up on a rank that is 30 s late. On Ascend it waits half an hour.
             setup.append(step("os.environ.update", MS_NODE_TIMEOUT="1800"))
+        if job.device.target.value == "CPU" and process.launcher is Launcher.MPIRUN:
+            setup.append(step(FORM_CLUSTER, process.rank, process.world_size, process.local_size))
         setup.append(step(INIT))
         joined = [] if process.is_scheduler else _parallel_steps(job, process, parallel)
     return Plan(

@@ -56,7 +56,8 @@ def _why_no_prompt(job: Job, *, has_prompt: bool) -> str | None:
 
 def _why_no_checkpoint(job: Job, weights: Input, rank: int, *, is_cut: bool) -> str | None:
     if weights.path is None:
-        return f"{weights.name} is not here"
+        sizes = ", so any size that the config leaves out is its class's default" if weights.content == "model" else ""
+        return f"{weights.name} is not here{sizes}"
     if weights.content == "model" and not any(weights.path.glob("*.safetensors")):
         return f"{weights.name} holds no weights"
     if is_cut:

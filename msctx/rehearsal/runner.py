@@ -17,6 +17,7 @@ import psutil
 
 from msctx.config import read_config
 from msctx.config.paths import moved_paths, owned_paths
+from msctx.diagnosis.failure import failure_in
 from msctx.diagnostics import SetupError
 from msctx.dialects.rehearsal import DATASET
 from msctx.dialects.script import ScriptCommand
@@ -55,6 +56,8 @@ class Result:
     slices: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # whole and local shapes
     log: str | None = None
     strategy_file: str | None = None
+    code: str | None = None  # of a failure that `msctx diagnose` knows
+    help: str | None = None
     real: Sequence[str] = ()  # the parts of a MindFormers job that were its own
     made_up: Mapping[str, str] = field(default_factory=dict)  # the others, each with the reason
 
@@ -220,6 +223,10 @@ class _Child:
         if error := report.get("error"):
             text = cause.summarise(error, log)
             source = cause.source_line(error, report["frames"])
+            if (
+                known := failure_in([f"[ERROR] {line}" for line in text.splitlines()])
+            ) and known.signature.role == "first":
+                result = replace(result, code=known.signature.code, help=known.signature.help)
             return replace(result, error=text, source=source, key=cause.config_key(text, self.rehearsal.job))
         if phase == "done":
             return self._with_memory(result, log) if self.rehearsal.memory else replace(result, passed=True)

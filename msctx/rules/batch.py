@@ -59,6 +59,20 @@ def sink_size(job: Job) -> Findings:
 
 @rule(
     "error",
+    bad={"runner_config.sink_size": 2},
+    good={"runner_config.sink_size": 1},
+    dialects=GRAPH_TRAINER,
+    environ={"MS_ENABLE_TFT": "{TTP:1}"},
+)
+def fault_tolerance(job: Job) -> Findings:
+    """With MindSpore's fault tolerance on, in MS_ENABLE_TFT, MindFormers needs `sink_size: 1`."""
+    flags, size = job.environ.get("MS_ENABLE_TFT", ""), job.batch.sink_size
+    if any(f"{name}:1" in flags for name in ("TTP", "UCE", "ARF", "HCCE")) and size.given and size.value != 1:
+        yield Finding(size, f"under MS_ENABLE_TFT, `sink_size` must be 1, not {size.value}", {size: 1}, safe=True)
+
+
+@rule(
+    "error",
     bad={"context.dataset_broadcast_opt_level": 3, SINK_MODE: False},
     good={"context.dataset_broadcast_opt_level": 0},
     dialects=GRAPH_TRAINER,

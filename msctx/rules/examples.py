@@ -30,6 +30,8 @@ KV_HEADS = f"{MODEL}.num_key_value_heads"
 FLASH = f"{MODEL}.use_flash_attention"
 OFFSET = f"{MODEL}.offset"
 CHUNKS = f"{MODEL}.pp_interleave_num"
+TIED = f"{MODEL}.tie_word_embeddings"
+ACCUMULATION = "runner_config.gradient_accumulation_steps"
 TWO_STAGES = {DP: 4, PP: 2, MICRO_BATCHES: 2}
 CORPUS = {
     f"{LOADER}.type": "BlendedMegatronDatasetDataLoader",

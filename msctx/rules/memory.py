@@ -2,7 +2,9 @@
 
 from contextlib import suppress
 
+from msctx.host.hccl import buffer_mib
 from msctx.layout.job import Job
+from msctx.layout.mesh import AXES
 from msctx.rules.examples import MAX_MEMORY
 from msctx.rules.rule import Finding, Findings, rule
 from msctx.sizing.cluster import cluster_of, memory_limit_mib, names_a_device
@@ -23,8 +25,29 @@ def memory_limit(job: Job) -> Findings:
     if limit > cluster.usable_mib:
         message = f"a {cluster.device} of {cluster.memory_mib / 1024:g} GiB cannot give {setting.value}"
         fix = {setting: f"{cluster.usable_mib // 1024:.0f}GB"} if cluster.usable_mib >= 1024 else {}
+        yield Finding(setting, message, fix, "" if fix else "lower it", confirmed=limit > cluster.free_mib, safe=True)
+
+
+@rule(
+    "warning",
+    bad={"msctx.cluster.device": "910B3", MAX_MEMORY: "59GB"},
+    good={MAX_MEMORY: "56GB"},
+    environ={"HCCL_BUFFSIZE": "2048"},
+)
+def hccl_buffers(job: Job) -> Findings:
+    """Each communication group takes twice HCCL_BUFFSIZE, outside `max_device_memory`. The rule needs `--device`."""
+    if not names_a_device(job) or (limit := memory_limit_mib(job)) is None or job.world_size == 1:
+        return
+    groups = 1 + sum(1 < job.mesh.degree(axis) < job.world_size for axis in AXES)
+    needed, free = groups * buffer_mib(job.environ), cluster_of(job).free_mib
+    if limit <= cluster_of(job).usable_mib and needed > free - limit:
+        message = (
+            f"{groups} groups take {needed / 1024:.1f} GiB for HCCL, and only {(free - limit) / 1024:.1f} GiB is left"
+        )
+        most = int(free - needed) // 1024
+        fix = {job.device.max_memory: f"{most}GB"} if most > 0 else {}
         yield Finding(
-            setting, message, fix, "" if fix else "lower it", confirmed=limit >= cluster.memory_mib, safe=True
+            job.device.max_memory, message, fix, "lower HCCL_BUFFSIZE" + f", or the limit to {most}GB" * (most > 0)
         )
 
 

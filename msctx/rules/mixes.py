@@ -2,11 +2,8 @@
 
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.layout.job import Job
-from msctx.rules.examples import CORPUS, MODEL, SHARD_LEVEL, SHARD_OPTIMIZER, SINK_MODE, TWO_STAGES
+from msctx.rules.examples import ACCUMULATION, CORPUS, SHARD_LEVEL, SHARD_OPTIMIZER, SINK_MODE, TIED, TWO_STAGES
 from msctx.rules.rule import Finding, Findings, rule
-
-_TIED = f"{MODEL}.tie_word_embeddings"
-_ACCUMULATION = "runner_config.gradient_accumulation_steps"
 
 
 def _compiles(job: Job) -> bool:
@@ -46,7 +43,7 @@ def sharded_weights_in_pipeline(job: Job) -> Findings:
 
 @rule(
     "error",
-    bad={**TWO_STAGES, _TIED: True, SHARD_OPTIMIZER: True, SHARD_LEVEL: "level2"},
+    bad={**TWO_STAGES, TIED: True, SHARD_OPTIMIZER: True, SHARD_LEVEL: "level2"},
     good={SHARD_LEVEL: "level1"},
     dialects=GRAPH_TRAINER,
 )
@@ -64,7 +61,7 @@ def tied_embeddings_in_pipeline(job: Job) -> Findings:
 
 @rule(
     "error",
-    bad={"calculate_per_token_loss": True, _ACCUMULATION: 2},
+    bad={"calculate_per_token_loss": True, ACCUMULATION: 2},
     good={"calculate_per_token_loss": False},
     dialects=(Mcore,),
 )

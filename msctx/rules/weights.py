@@ -162,7 +162,7 @@ def weights_need_concat(job: Job) -> Findings:
     reshards = job.task.trains and job.parallelism.enabled.value and job.checkpoints.reshard.value
     if not reshards or job.parts.model.get(concat.name) or job.parts.top_level.get("use_legacy_format") is False:
         return
-    if weights and weights.path and "model.embed_tokens.weight" in _tensors(_whole_files(weights.path)):
+    if weights and weights.path and any("embed_tokens" in name for name in _tensors(_whole_files(weights.path))):
         yield Finding(weights.setting, "these weights cannot be resharded without `qkv_concat`", {concat: True})
 
 

@@ -10,7 +10,7 @@ import psutil
 
 from msctx.diagnostics import SetupError
 from msctx.host.cpu_choice import CpuChoice, read_choice
-from msctx.host.cpulist import format_list
+from msctx.host.cpulist import format_list, parse_list
 from msctx.host.placement import memory_nodes, place
 from msctx.host.process import BOUND_VARIABLE, DEVICES_PER_HOST, Launcher, detect_process
 from msctx.host.topology import Host, discover, visible_devices
@@ -85,13 +85,13 @@ def _bind(local_rank: int, local_size: int, choice: Any) -> Binding:
     visible = visible_devices(host.devices, os.environ)
     device = visible[local_rank].id if local_rank < len(visible) else local_rank
     chosen = read_choice(choice, host, local_rank, device)
-    if _msrun_has_bound():
+    if launcher := _bound_by():
         cpus = tuple(sorted(os.sched_getaffinity(0)))
         _tell_mindspore(chosen, cpus)
         nodes: tuple[int, ...] = ()
         with suppress(OSError):
             nodes = kernel.preferred_nodes()
-        return Binding(cpus, nodes, None, None if nodes else "msrun set no policy", by="msrun")
+        return Binding(cpus, nodes, None, None if nodes else f"{launcher} set no policy", by=launcher)
     if chosen.cpus:
         wanted, nodes = chosen.cpus, chosen.nodes or memory_nodes(host, chosen.cpus)
     else:
@@ -136,15 +136,21 @@ def _bind_memory(nodes: tuple[int, ...]) -> tuple[tuple[int, ...], str | None]:
         return (), denial.strerror
 
 
-def _msrun_has_bound() -> bool:
-    if not {"MSRUN_BIND_FILE", "MSRUN_CPU_LIST", BOUND_VARIABLE}.isdisjoint(os.environ):
-        return True
-    with suppress(psutil.Error, OSError):  # its other ways of binding leave no variable
+def _bound_by() -> str | None:
+    """The launcher that has given this rank CPUs of its own. msrun may decline, though it was asked to."""
+    if not {"MSRUN_BIND_FILE", "MSRUN_CPU_LIST"}.isdisjoint(os.environ):
+        return "msrun"
+    mine = {cpu for node in _host().nodes for core in node.cores for cpu in core} | set(_host().reserved)
+    if BOUND_VARIABLE in os.environ:
+        return "msrun" if set(parse_list(os.environ[BOUND_VARIABLE])) > mine else None
+    with suppress(psutil.Error, OSError):  # the other ways of binding leave no variable
         parent = psutil.Process(os.getppid())
-        return any(word.startswith(("--bind_core", "--bind_numa")) for word in parent.cmdline()) and (
-            os.sched_getaffinity(0) != os.sched_getaffinity(parent.pid)
-        )
-    return False
+        is_confined = os.sched_getaffinity(parent.pid) > mine
+        if is_confined and "OMPI_COMM_WORLD_SIZE" in os.environ:
+            return "mpirun"
+        if is_confined and any(word.startswith(("--bind_core", "--bind_numa")) for word in parent.cmdline()):
+            return "msrun"
+    return None
 
 
 def _tell_mindspore(chosen: CpuChoice, cpus: tuple[int, ...]) -> None:

@@ -3,6 +3,8 @@
 import json
 from hashlib import sha256
 
+from mindspore._c_expression import is_reboot_node
+
 from msctx.config import Config
 from msctx.config.tree import leaves, thaw
 from msctx.diagnostics import SetupError, spell
@@ -16,6 +18,8 @@ _DIGEST_BITS = 128
 
 def compare_ranks(plan: Plan) -> None:
     """One AllReduce of 128 numbers, whatever the size of the cluster. Only a mismatch gathers the settings."""
+    if is_reboot_node():  # MindSpore has restarted this rank alone, and the others are past this point
+        return
     mine = json.dumps(shared_settings(plan.job.config), sort_keys=True).encode()
     digest = int.from_bytes(sha256(mine).digest(), "big")
     ones = sum_over_ranks([digest >> bit & 1 for bit in range(_DIGEST_BITS)])

@@ -4,7 +4,6 @@ import os
 import pkgutil
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from msctx.config import Config, Source, load_config, read_config
@@ -69,7 +68,7 @@ def substitute_overrides(cfg: Source) -> dict[str, Any]:
     ignored = [*read_config(cfg).ignored, "missing-path"]
     if path := os.environ.get(CONFIG_VARIABLE):
         ignored += read_config(path).ignored
-    return {"msctx.ignore": sorted(set(ignored))}
+    return {Job(read_config(cfg)).own.ignore.key: sorted(set(ignored))}
 
 
 def refusal(cfg: Source, overrides: Mapping[str, Any]) -> str | None:
@@ -112,10 +111,18 @@ def _checked_plan(config: Config, process: Process, *, quiet: bool = False) -> P
             "`use_parallel` is true, but no launcher started this process: run it with "
             "`msctx launch FILE -- SCRIPT`, msrun or mpirun, or set `use_parallel: false`"
         )
+    if process.is_scheduler and not _has_device(job):  # it computes nothing, and may have a host to itself
+        job = job.with_values({job.device.target.key: "CPU"})
     plan = make_plan(job, process, os.environ)
     for diagnostic in (*(diagnostics if process.rank == 0 else ()), *plan.notes) if not quiet else ():
         report(diagnostic)
     return plan
+
+
+def _has_device(job: Job) -> bool:
+    from msctx.runtime import device
+
+    return device.is_here(job.device.target.value)
 
 
 def _apply(plan: Plan) -> "Context":
@@ -128,7 +135,8 @@ def _apply(plan: Plan) -> "Context":
     if INIT in results and not plan.process.is_scheduler:
         rank, world_size = device.rank_and_world_size()
         if (rank, world_size) != (plan.process.rank, plan.process.world_size):
-            plan = _checked_plan(plan.job.config, replace(plan.process, rank=rank, world_size=world_size))
+            plan = _checked_plan(plan.job.config, plan.process.as_rank(rank, world_size))
+            results |= {step.call: _run(step, plan) for step in plan.setup if step.call == BIND}
     for step in plan.joined:
         _run(step, plan)
     binding = results.get(BIND)

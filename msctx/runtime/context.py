@@ -135,6 +135,11 @@ class Context:
     def _group(self, purpose: str, ranks: list[int]) -> str:
         if len(ranks) == self.device_num:
             return str(GlobalComm.WORLD_COMM_GROUP)
+        if self.plan.process.launcher is Launcher.RANK_TABLE and (self.plan.job.mindspore or ()) >= (2, 8):
+            raise SetupError(
+                f"started by a rank table alone, this MindSpore would make the {purpose} group span every rank; "
+                "start the job with `msctx launch --rank-table FILE`"
+            )
         name = f"msctx_{purpose}_{ranks[0]}"
         if name not in self._groups:
             create_group(name, ranks)

@@ -10,9 +10,13 @@ except ImportError as error:
     raise SetupError("running a job needs MindSpore: pip install 'mindspore>=2.7,<2.11' 'numpy<2'") from error
 
 
+def is_here(target: str) -> bool:
+    return target == "CPU" or bool(MSContext.get_instance().is_pkg_support_device(target))
+
+
 def refuse_if_unusable(target: str) -> None:
     context = MSContext.get_instance()
-    if target != "CPU" and not context.is_pkg_support_device(target):
+    if not is_here(target):
         cause = context.load_plugin_error().strip() or f"MindSpore {ms.__version__} has no {target} plugin"
         raise SetupError(
             f"`context.device_target` is {target}, but MindSpore finds no {target} here: source CANN's set_env.sh "

@@ -241,7 +241,7 @@ _LAYOUT_ROWS = _section(
     Option("recompute_slice_activation", FLAG, "Split what a recomputed layer keeps", default=False),
 ) + _section(
     "runner_config",
-    Option("batch_size", COUNT, "Samples in a micro batch", default=1),
+    Option("batch_size", kinds.either(COUNT, choice(-1)).called(COUNT.expects), "Samples in a micro batch", default=1),
     Option("gradient_accumulation_steps", COUNT, "Micro batches in a step without a pipeline", default=1),
     Option("sink_mode", FLAG, "Feed data through the device's queue", default=True),
     Option("sink_size", whole(-(2**31)), "Steps in one feed", default=1),

@@ -9,9 +9,6 @@ from msctx.host.npu_smi import Device
 from msctx.layout.job import Job
 from msctx.schema.kinds import mebibytes
 
-# What CANN and HCCL keep outside MindSpore's pool: an idle card shows 2.6 to 3.3 GiB in use.
-SYSTEM_MIB = 4096
-
 
 @dataclass(frozen=True)
 class Cluster:
@@ -26,9 +23,14 @@ class Cluster:
     switched: bool = False  # in a full mesh, a small group can use only some of a device's links
 
     @property
+    def free_mib(self) -> float:
+        """On an idle card: 60.97 GiB of 64, and 29.4 of 32."""
+        return max(self.memory_mib - (3104 if self.memory_mib > 49152 else 2654), self.memory_mib / 2)
+
+    @property
     def usable_mib(self) -> float:
-        """Half as much is held back on a 32 GiB card, where MindFormers' own files ask for 30GB."""
-        return self.memory_mib - min(SYSTEM_MIB, self.memory_mib / 16)
+        """The most that MindSpore's pool should take, since HCCL's buffers lie outside it."""
+        return self.free_mib - self.memory_mib / 64
 
 
 CLUSTERS = {
@@ -84,5 +86,5 @@ def memory_cap_mib(job: Job) -> float:
     """What MindSpore's pool can grow to."""
     limit, card = memory_limit_mib(job), cluster_of(job).usable_mib
     if limit is None:
-        return card
+        return cluster_of(job).free_mib * 15 / 16  # MindSpore's default
     return min(limit, card) if names_a_device(job) else limit

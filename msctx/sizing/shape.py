@@ -183,7 +183,9 @@ def _refuse_the_unknown(job: Job) -> None:
         ),
     }
     if obstacle := next((reason for reason, present in obstacles.items() if present), None):
-        raise NotUnderstood(f"no estimate: {obstacle}; `msctx rehearse --memory` measures it")
+        # A dry run cannot plan memory for the dynamic shapes of inference.
+        advice = "; `msctx rehearse --memory` measures it" if job.task.trains and job.is_mindformers else ""
+        raise NotUnderstood(f"no estimate: {obstacle}{advice}")
 
 
 def _bytes(dtype: Setting[Any]) -> int:

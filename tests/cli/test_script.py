@@ -20,7 +20,8 @@ COMMANDS = [
 # The real script, with its `main` changed to print the config that it would train with.
 PRINTS_CONFIGS = """
 import json, sys
-source = open("run_mindformer.py").read().replace("    main(config_)", "    print('CONFIG', json.dumps(config_))")
+prints = "    print('CONFIG', json.dumps(config_, default=str))"
+source = open("run_mindformer.py").read().replace("    main(config_)", prints)
 for words in json.loads(sys.argv[1]):
     sys.argv = ["run_mindformer.py", *words]
     exec(source, {"__name__": "__main__", "__file__": "run_mindformer.py", "json": json})

@@ -60,4 +60,5 @@ def fake_npu_smi(folder, output, status=0):
     program = folder / "npu-smi"
     program.write_text(f'#!/bin/sh\ncd "${{0%/*}}"; echo "$LC_ALL $*" >> calls.txt; cat output.txt; exit {status}\n')
     program.chmod(0o755)
-    return {"PATH": f"{folder}:/usr/bin:/bin"}
+    (folder / "libascendcl.so").touch()
+    return {"PATH": f"{folder}:/usr/bin:/bin", "LD_LIBRARY_PATH": str(folder)}

@@ -4,87 +4,17 @@ import json
 import os
 import re
 import shlex
-import shutil
 import signal
 import socket
-import subprocess
 import sys
 import time
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from tests.host.hosts import fake_npu_smi, npu_smi_table
 from tests.host.test_discovery import table
+from tests.launch.jobs import CPU, start, wait_for
 from tests.support import ROOT, msctx, output_of, run, write_yaml
-
-CPU = ROOT / "configs/cpu.yaml"
-SCRIPT = """
-import atexit, os, signal, subprocess, sys, threading, time
-import msctx
-
-def fail(how):
-    crash = lambda: os.kill(os.getpid(), signal.SIGSEGV)
-    if os.environ["RANK_ID"] == "1":
-        open("failed_at", "w").write(str(time.time()))
-        {"raises": lambda: 1 / 0, "exits": lambda: sys.exit(3), "signal": crash, "leaves": sys.exit}[how]()
-
-when, how = sys.argv[1:3]
-if when == "before":
-    fail(how)
-if when == "shutdown":
-    atexit.register(fail, how)  # runs after MindSpore's own exit handler, which is registered later
-ctx = msctx.build_context(overrides={"optimizer.lr": ctx_lr} if (ctx_lr := os.environ.get("LR")) else {})
-print("READY", ctx.rank_id, ctx.config["seed"], sys.argv[3:])
-if when == "forever":
-    subprocess.Popen(["sleep", "300"], start_new_session=True)
-open(f"ready_{ctx.rank_id}", "w").close()
-if when == "after":
-    fail(how)
-if when == "forever":
-    time.sleep(300)
-ctx.barrier()
-if when == "thread":
-    threading.Timer(1, fail, [how]).start()
-if when == "shutdown" and ctx.rank_id == 0:
-    while not os.path.exists("failed_at"):
-        time.sleep(0.1)
-    time.sleep(2)
-    print("SAVED")
-"""
-
-
-@pytest.fixture
-def job(tmp_path):
-    """A folder with the script. No process may still work in it when the test ends."""
-    (tmp_path / "train.py").write_text(SCRIPT)
-    yield tmp_path
-    survivors = processes_in(tmp_path)
-    for process in survivors:
-        process.kill()
-    assert survivors == []
-
-
-def processes_in(folder):
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            found += [process] if process.cwd() == str(folder) else []
-    return found
-
-
-def start(job, *words, prefix=(), env=()):
-    command = [*prefix, sys.executable, "-m", "msctx", "launch", *map(str, words)]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, cwd=job, env=os.environ | dict(env), **options)
-
-
-def wait_for(*paths):
-    deadline = time.monotonic() + 200
-    while not all(path.exists() for path in paths):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def test_a_job_gets_its_config_and_arguments_and_keeps_earlier_logs(job):
@@ -114,6 +44,11 @@ def test_a_failing_rank_ends_the_job_at_once_and_is_named(job, when, how, status
     assert time.time() - float((job / "failed_at").read_text()) < 5
     assert result.returncode == status, output_of(result)
     ending = result.stderr.rpartition("error: ")[2]
+    assert (
+        msctx("diagnose", *job.glob("output/*/launch/*"), *job.glob("output/launch/*"))
+        .stdout.split("]: ")[1]
+        .startswith("rank 1 failed")
+    )
     assert ending.startswith("rank 1 failed first")
     assert cause in ending
     assert ending.endswith("worker_1.log\n")
@@ -147,25 +82,6 @@ def test_a_signal_stops_everything(job):
     launch.send_signal(signal.SIGTERM)
     launch.communicate(timeout=20)
     assert launch.returncode == 128 + signal.SIGTERM
-
-
-@pytest.fixture
-def hosts():
-    """Two network namespaces joined by a cable, as command prefixes."""
-    names = [f"msctx{os.getpid()}{side}" for side in "ab"]
-    if not shutil.which("ip") or run("ip", "netns", "add", names[0]).returncode:
-        pytest.skip("network namespaces cannot be made here")
-    try:
-        cable = ("link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", names[1])
-        if run("ip", "netns", "add", names[1]).returncode or run("ip", "-n", names[0], *cable).returncode:
-            pytest.skip("network namespaces cannot be joined here")
-        for number, name in enumerate(names, 1):
-            for words in (f"addr add 192.0.2.{number}/24 dev eth0", "link set eth0 up", "link set lo up"):
-                run("ip", "-n", name, *words.split(), check=True)
-        yield [("ip", "netns", "exec", name) for name in names]
-    finally:
-        for name in names:
-            run("ip", "netns", "delete", name)
 
 
 def on_two_hosts(job, hosts, *script, nodes=(0, 1), flags=(), env=({}, {})):
@@ -301,7 +217,10 @@ def test_the_shell_launchers_arguments(job, arguments, flags):
     result = run(
         "bash", ROOT / "scripts/msrun_launcher.sh", command, *arguments.split(), cwd=job, env={"PYTHON": sys.executable}
     )
-    assert result.stdout == f"{['launch', *flags.split(), '--', 'train.py', '--name', 'a b', '$(touch', 'x)']}\n"
+    assert (
+        result.stdout
+        == f"{['launch', *flags.split(), '--bind_core=True', '--', 'train.py', '--name', 'a b', '$(touch', 'x)']}\n"
+    )
 
 
 def test_the_shell_launcher_runs_a_job(job):

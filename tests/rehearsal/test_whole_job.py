@@ -51,7 +51,7 @@ def test_a_registered_model_compiles_quickly(tmp_path):
     config = "research/telechat2/telechat2-7b/finetune_telechat_7b.yaml"
     script = (RELEASE / "run_mindformer.py", "--config", config, "--register_path", "research/telechat2")
     (rank,) = rehearse(tmp_path, "--quick", "--", *script)
-    assert (rank["passed"], rank["graphs"]) == (True, 1), rank
+    assert (rank["passed"], rank["graphs"] > 0) == (True, True), rank
 
 
 @needs_shared

@@ -59,4 +59,4 @@ def test_its_trainer_compiles_a_sharded_model_after_our_builder(tmp_path):
     job = small_job("legacy", {"parallel_config": {"data_parallel": 4, "model_parallel": 2}})
     (rank,) = rehearse(tmp_path, write_yaml(tmp_path / "job.yaml", job))
     assert rank["passed"], rank
-    assert rank["slices"]["lm_head.weight"] == [[1024, 512], [512, 512]]
+    assert rank["slices"]["model.layers.0.feed_forward.w2.weight"] == [[512, 1024], [512, 512]]

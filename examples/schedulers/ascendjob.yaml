@@ -1,0 +1,26 @@
+# Two nodes as a MindCluster AscendJob. The Scheduler pod has devices too, so it is node 0.
+apiVersion: mindxdl.gitee.com/v1
+kind: AscendJob
+metadata:
+  name: train
+  labels: {framework: mindspore, ring-controller.atlas: ascend-910b}
+spec:
+  schedulerName: volcano
+  runPolicy:
+    schedulingPolicy: {minAvailable: 2, queue: default}
+  successPolicy: AllWorkers
+  replicaSpecs:
+    Scheduler: &node
+      replicas: 1
+      restartPolicy: Never
+      template:
+        spec:
+          containers:
+            - name: ascend
+              image: IMAGE  # with CANN, MindSpore and msctx
+              workingDir: /job  # mount job.yaml and train.py here
+              command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml -- train.py"]
+              resources:
+                limits: {huawei.com/Ascend910: 8}
+              ports: [{name: ascendjob-port, containerPort: 2222}]
+    Worker: *node
