@@ -52,7 +52,8 @@ def check():
     for count in (100, 200, 400):
         print(f"{count} files: {measure(*MSCTX, 'check', *[QWEN_32B] * count)[0]:.2f} s")
     for dp in (1, 4096):
-        flags = ("--set", f"parallel_config.data_parallel={dp}", "--set", f"parallel.dataset_strategy=[[{dp}, 1]]")
+        flags = ("--set", f"parallel_config.data_parallel={dp}", "--set", f"parallel.dataset_strategy={[[dp, 1]] * 4}")
+        flags += ("--ignore", "too-few-samples")
         print(f"{16 * dp} ranks: {measure(*MSCTX, 'check', QWEN_32B, *flags, runs=5)[0]:.2f} s")
 
 

@@ -24,8 +24,8 @@ from msctx.schema.source import Classes, Signature, calls_of, last_name, literal
 VERSIONS = ("1.0.2", "1.1.0", "1.2.0", "1.3.2", "1.6.0", "1.7.0", "1.8.0", "1.9.0", "2.0.0", "2.1.0")
 TABLE = Path(__file__).parents[1] / "msctx/schema/mindformers.json"
 
-ROLES_WITH_ARGUMENTS = ("optimizer", "lr", "callback", "wrapper", "dataset_loader", "config", "mcore_config")
-OTHER_ROLES = ("trainer", "dataset", "models", "mcore_models", "metric", "processor", "tokenizer", "data_handler")
+ROLES_WITH_ARGUMENTS = ("trainer", "optimizer", "lr", "callback", "wrapper", "dataset_loader", "config", "mcore_config")
+OTHER_ROLES = ("dataset", "models", "mcore_models", "metric", "processor", "tokenizer", "data_handler")
 FROM_MINDSPORE = {
     "optimizer": nn.optim,
     "lr": nn.learning_rate_schedule,

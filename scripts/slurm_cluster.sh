@@ -41,6 +41,7 @@ SlurmdParameters=config_overrides
 NodeName=npu0[1-2] NodeAddr=192.0.2.[1-2] CPUs=1
 PartitionName=all Nodes=ALL Default=YES
 END
+  echo CgroupPlugin=cgroup/v1 >"$folder/cgroup.conf" # this one starts without cgroups, and none are used
   mungekey --create --force --keyfile "$folder/munge.key"
   on_node 1 munged --foreground --force --key-file "$folder/munge.key" --socket "$folder/munge.socket" \
     --pid-file "$folder/munged.pid" --seed-file "$folder/munge.seed" &>"$folder/munged.log" &

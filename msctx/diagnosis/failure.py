@@ -67,7 +67,7 @@ def _windows(file: BinaryIO) -> Iterator[list[str]]:
     size = end = file.seek(0, 2)
     windows = 0
     while end > 0:
-        start = max(end - _BLOCK_BYTES, 0)
+        start = max(end - (_BLOCK_BYTES // 8 if end == size else _BLOCK_BYTES), 0)  # most need only their end
         file.seek(start)
         block = file.read(end - start + _WINDOW_BYTES)
         places = [place for marker in _MARKERS if 0 <= (place := block.find(marker)) < end - start]
@@ -125,8 +125,16 @@ def _earliest(lines: Sequence[str]) -> Failure | None:
                 found.setdefault(signature.role, Failure(signature, line.strip()[:500], _time_of(stamped)))
     if awaits_exception:  # the log was cut
         found.setdefault("exception", Failure(SIGNATURES["exception"], _TRACEBACK, _time_of(stamped)))
+    if "echo" in found and (line := _failed_bind(lines) or ""):
+        found.setdefault("first", Failure(SIGNATURES["port-in-use"], line.strip()[:500], _time_of(line)))
     failure = next((found[role] for role in ("first", "echo", "wrapper", "exception") if role in found), None)
     return failure and replace(failure, source=source)
+
+
+def _failed_bind(lines: Sequence[str]) -> str | None:
+    """It is only a warning, since a worker goes on to try another port and to wait for the cluster."""
+    steps = [line for line in lines if "Failed to call bind" in line or "Topology build timed out" in line]
+    return steps[-1] if steps and "Failed to call bind" in steps[-1] else None
 
 
 def _is_an_error(line: str, *, in_traceback: bool) -> bool:

@@ -156,7 +156,11 @@ class _Watch:
 
     def _is_forming(self) -> bool:
         """On one host, once some ranks have joined, the others are late for a reason of their own."""
-        is_up = self.is_up or len(self.joined) == self.cluster.workers or not self.launch.communicates
+        is_up = (
+            self.is_up
+            or len(self.joined) == self.cluster.workers
+            or (not self.launch.communicates and self._all_have_started())
+        )
         return (
             not is_up
             and time.monotonic() - self.started < self.launch.timeout

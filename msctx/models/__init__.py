@@ -37,7 +37,7 @@ FAMILIES = {
         Family("qwen2", ("mcore",), {"qkv_has_bias": True}),
         Family("qwen3", ("mcore",), {**_QWEN3, "head_dim": 128}, refuses_unknown_keys=True),
         Family("qwen3_moe", ("mcore",), _QWEN3, has_experts=True, has_dense_layers=False, refuses_unknown_keys=True),
-        Family("deepseek_v3", ("mcore",), {"qk_layernorm": True}, has_experts=True),
+        Family("deepseek_v3", ("mcore",), {"qk_layernorm": True, "first_k_dense_replace": 3}, has_experts=True),
         Family("deepseek_v4", has_experts=True, has_kv_heads=False),
         Family("telechat3", ("mcore",)),
         Family("telechat3_moe", ("mcore",), has_experts=True, has_dense_layers=False),

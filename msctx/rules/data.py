@@ -55,9 +55,12 @@ def _lacking_sections(job: Job) -> Findings:
     if not parts.dataset_task.whole.given and parts.loader.class_name == MEGATRON_LOADER:
         fix = {parts.dataset_task["type"]: "CausalLanguageModelDataset"}
         yield Finding(parts.dataset.whole, "`train_dataset` needs a `train_dataset_task`", fix, confirmed=is_tested)
-    if not parts.model.whole.given and not parts.top_level.get("pretrained_model_dir") and job.is_mcore:
-        advice = "describe it under `model.model_config`, or set `pretrained_model_dir`"
-        yield Finding(parts.top_level["trainer"], "the config has no model", advice=advice)
+    absent = [part for part in (parts.model, parts.architecture) if not part.whole.given]
+    if absent and not parts.top_level.get("pretrained_model_dir") and parts.loader.class_name == MEGATRON_LOADER:
+        advice = "add it, or set `pretrained_model_dir`"
+        yield Finding(
+            parts.top_level["trainer"], f"the config has no `{absent[0].key}`", advice=advice, confirmed=is_tested
+        )
 
 
 def _lacking(part: Part, groups: Groups) -> Findings:

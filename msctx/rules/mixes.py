@@ -11,7 +11,10 @@ def _compiles(job: Job) -> bool:
 
 
 def _sharding_level(job: Job) -> str | None:
-    is_sharded = job.optimizer.sharded.value and job.mesh.dp * job.mesh.cp > 1 and job.optimizer.shard_size.value != 1
+    # The tensor-parallel ranks hold copies only of the norms, which any threshold spares.
+    shards_norms = job.mesh.mp > 1 and job.optimizer.shard_threshold_kb.value == 0
+    has_copies = job.mesh.dp * job.mesh.cp > 1 or (shards_norms and job.optimizer.level.value == "level3")
+    is_sharded = job.optimizer.sharded.value and has_copies and job.optimizer.shard_size.value != 1
     return job.optimizer.level.value if is_sharded else None
 
 

@@ -136,7 +136,7 @@ def _of_mcore(job: Job) -> Findings:
         yield Finding(
             job.parallelism.mode, "mcore's flash attention has no auto-parallel mode", {job.parallelism.mode: 1}
         )
-    if model.family.has_experts:
+    if model.family.has_experts and model.experts.ffn.given:
         yield from _of_experts(job)
 
 

@@ -180,7 +180,11 @@ def ulysses_heads(job: Job) -> Findings:
 def hybrid_context(job: Job) -> Findings:
     """`hybrid_cp` gives a factor of the context degree to Ulysses. MindFormers 1.9's mcore lacks it."""
     algorithm, degree = job.parallelism.cp_algorithm, job.parallelism.ulysses_degree
-    if algorithm.value != "hybrid_cp" or (cp := job.mesh.cp) == 1:
+    cp = job.mesh.cp
+    if job.is_mcore and job.task.trains and cp > 1 and algorithm.value == "colossalai_cp" and degree.value > 1:
+        message = "mcore splits the heads by `ulysses_degree_in_cp` even under `colossalai_cp`, which can fail"
+        yield Finding(degree, message, {degree: 1}, confirmed=False, safe=True)
+    if algorithm.value != "hybrid_cp" or cp == 1:
         return
     if cp % degree.value:
         message = f"a Ulysses degree of {degree.value} does not divide context_parallel {cp}"

@@ -54,8 +54,11 @@ def unknown_setting(job: Job) -> Findings:
             yield _unknown_in_section(job, part, name, [other for other in known if other not in part.settings])
     yield from _misspelt_sections(job.parts.top_level)
     model = job.parts.top_level.section("model")
-    if not job.parts.model.whole.given and (near := nearest("model_config", model.settings, cutoff=0.75)):
-        yield renaming(model[near], "model_config", "`model` has no `model_config`", safe=True)
+    for part in (job.parts.model, job.parts.architecture):
+        name = part.key.rpartition(".")[2]
+        if not part.whole.given and (near := nearest(name, model.settings, cutoff=0.75)):
+            yield renaming(model[near], name, f"`model` has no `{name}`", safe=True)
+            return
 
 
 def _unknown_in_section(job: Job, part: Part, name: str, unused: list[str]) -> Finding:
@@ -209,6 +212,9 @@ def warmup(job: Job) -> Findings:
         return
     defaults = (job.registry.signature(schedule) or Signature()).defaults
     steps, ratio = schedule["warmup_steps"], schedule["warmup_ratio"]
+    starts = ("decay_start_steps", "decay_start_ratio")
+    if all(name in defaults and defaults[name] is None and not schedule[name].given for name in starts):
+        yield Finding(schedule.whole, f"{schedule.class_name} needs `{starts[0]}` or `{starts[1]}`", advice="add one")
     if schedule.get("warmup_epochs") and not ratio.otherwise(0):
         yield Finding(
             schedule["warmup_epochs"], "`warmup_epochs` needs a `warmup_ratio` above 0", advice="use `warmup_steps`"
