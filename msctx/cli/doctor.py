@@ -33,7 +33,7 @@ def doctor(file: str | None, nodes: int | None, overrides: dict[str, Any], world
     visible = len(visible_devices(host.devices, os.environ))
     local_workers = _local_workers(job, nodes, len(host.devices)) if job else visible
     needs = preflight.Needs(job, job.world_size if job else visible, local_workers, table)
-    environ = environment_for_ranks(allocation, table)
+    environ = environment_for_ranks(allocation)
     problems = [*version_problems(versions), *preflight.problems(needs, host, environ)]
     warnings = list(preflight.warnings(needs, host, environ))
     if format == "json":

@@ -14,7 +14,7 @@ from msctx.cli.target import Target, read_target, warn, warn_unless_it_gets_the_
 from msctx.cli.terminal import Terminal
 from msctx.diagnostics import ConfigError, Diagnostic, SetupError
 from msctx.dialects.script import script_command
-from msctx.host.rank_table import IncompleteTable, read_rank_table
+from msctx.host.rank_table import IncompleteTable, RankTable, read_rank_table
 from msctx.host.versions import mindspore_release
 from msctx.launch.cluster import Cluster, make_cluster, resolved, with_usable_address
 from msctx.launch.msrun import OWN_FLAGS, Launch, scheduler_command
@@ -106,10 +106,8 @@ def launch(
         size = world_size or allocation.workers or unimplied_size(target.config, table, allocation, hosts["nodes"])
         job = _checked(target, size, ignore, dry_run, may_go_unchecked=may_go_unchecked)
     workers = job.world_size if job else world_size or 1
-    cluster = make_cluster(workers, table, with_node_count(allocation, job, workers), **hosts)
-    environ = environment_for_ranks(allocation, table)
-    if hosts["master_port"] not in (None, cluster.master_port):
-        terminal.say(f"port {hosts['master_port']} is in use: taking {cluster.master_port}")
+    cluster = _cluster(workers, table, with_node_count(allocation, job, workers), hosts, terminal)
+    environ = environment_for_ranks(allocation)
     if not skip_host_checks and not allocation.is_scheduler_only:
         refuse_unfit_host(Needs(job, workers, cluster.local_workers, table), environ, warn, dry_run=dry_run)
     if not dry_run:
@@ -133,6 +131,17 @@ def launch(
         _echo_plan(run, allocation, format, terminal)
     else:
         _start(run, shown_rank, terminal)
+
+
+def _cluster(
+    workers: int, table: RankTable | None, allocation: Allocation, flags: dict[str, Any], terminal: Terminal
+) -> Cluster:
+    cluster = make_cluster(workers, table, allocation, **flags)
+    if allocation.warning and cluster.nodes == 1 and not flags["nodes"]:
+        warn(allocation.warning)
+    if flags["master_port"] not in (None, cluster.master_port):
+        terminal.say(f"port {flags['master_port']} is in use: taking {cluster.master_port}")
+    return cluster
 
 
 def _reachable(cluster: Cluster, deadline: float, terminal: Terminal, *, checks: bool) -> Cluster:

@@ -117,13 +117,15 @@ def script_command(words: Sequence[str]) -> ScriptCommand | None:
     if place is None or os.path.basename(words[place]) != SCRIPT_NAME:
         return None
     parser = _Parser(add_help=False)
-    parser.add_argument("--config", required=True)
+    parser.add_argument("--config")
     parser.add_argument("--num_samples", type=int)
     for name, (_, kind) in (_BEFORE_OPTIONS | _AFTER_OPTIONS).items():
         parser.add_argument(f"--{name}", type=kind)
     for name in ("options", *_KEPT_LISTS, *_KEPT_VALUES):
         parser.add_argument(f"--{name}", nargs=None if name in _KEPT_VALUES else "+")
     flags, rest = parser.parse_known_args(words[place + 1 :])
+    if flags.config is None:  # an edited copy may have a default of its own
+        return None
     return ScriptCommand(tuple(words[: place + 1]), flags, tuple(piece for word in rest for piece in word.split("=")))
 
 

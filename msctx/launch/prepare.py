@@ -11,7 +11,6 @@ from msctx.config.writing import snapshot
 from msctx.diagnostics import SetupError
 from msctx.dialects.script import ScriptCommand
 from msctx.files import write_text
-from msctx.host.rank_table import RankTable
 from msctx.host.topology import discover
 from msctx.launch import preflight
 from msctx.launch.cluster import Cluster
@@ -24,9 +23,10 @@ from msctx.processes import user_command
 T = TypeVar("T")
 
 
-def environment_for_ranks(allocation: Allocation, table: RankTable | None) -> dict[str, str]:
+def environment_for_ranks(allocation: Allocation) -> dict[str, str]:
     """Without what the scheduler has set for the launcher alone."""
-    tables = () if table and table.is_hccls else ("RANK_TABLE_FILE", "MINDSPORE_HCCL_CONFIG_PATH")
+    # msrun names the table in the first of these, and MindSpore would prefer the second.
+    tables = ("RANK_TABLE_FILE", "MINDSPORE_HCCL_CONFIG_PATH")
     return {name: value for name, value in os.environ.items() if not name.startswith((*allocation.inputs, *tables))}
 
 

@@ -26,6 +26,7 @@ class Allocation:
     is_scheduler_only: bool = False  # and this is that pod
     doubt: str | None = None
     refusal: str | None = None
+    warning: str | None = None
 
 
 def detect_allocation(environ: Environ) -> Allocation:
@@ -112,8 +113,8 @@ def _slurm(environ: Environ) -> Allocation | None:
     """Only a step's variables count: sbatch's own script runs on one node."""
     if "SLURM_STEP_NODELIST" not in environ:
         is_batch = (whole_variable(environ, "SLURM_JOB_NUM_NODES") or 1) > 1
-        doubt = "this is no job step, so it runs on one of the job's nodes; write `srun --ntasks-per-node=1` before it"
-        return Allocation("Slurm", doubt=doubt) if is_batch else None
+        warning = "this is no Slurm step, so it runs on one of the job's nodes; write `srun --ntasks-per-node=1` first"
+        return Allocation(warning=warning) if is_batch else None
     nodes, tasks = (whole_variable(environ, f"SLURM_STEP_NUM_{name}") or 1 for name in ("NODES", "TASKS"))
     return Allocation(
         "Slurm",

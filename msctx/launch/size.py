@@ -25,10 +25,11 @@ def unimplied_size(config: Config, table: RankTable | None, allocation: Allocati
 
 def with_node_count(allocation: Allocation, job: Job | None, workers: int) -> Allocation:
     """An Indexed Job does not tell its size, but each of its pods has as many devices as this one."""
-    if allocation.nodes or allocation.node_rank is None:
+    if allocation.nodes or allocation.node_rank is None or allocation.is_scheduler_only:
         return allocation
     nodes = (job and job.hardware.nodes.value) or -(-workers // (_devices_here() or DEVICES_PER_HOST))
-    return replace(allocation, nodes=nodes)
+    warning = "each pod of this Indexed Job runs the whole job by itself; set NNODES to join them"
+    return replace(allocation, nodes=nodes, warning=warning if nodes == 1 < workers else None)
 
 
 def _devices_here() -> int:

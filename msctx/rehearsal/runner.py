@@ -111,6 +111,11 @@ def rehearse(rehearsal: Rehearsal, ranks: Sequence[int], progress: Callable[[str
 
 def _script(rehearsal: Rehearsal) -> list[str]:
     job = rehearsal.job
+    if rehearsal.memory and job.is_mindformers and job.task.predicts and (rehearsal.command or not rehearsal.script):
+        raise SetupError(
+            "a dry run cannot plan a prediction's memory: its shapes depend on values that are never computed; "
+            "rehearse it without --memory"
+        )
     if rehearsal.script:
         words = user_command(rehearsal.script)
         if not words[0].endswith(".py"):

@@ -1,15 +1,18 @@
 """Applies the fixes that the rules offer to a config's text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
 from msctx.config.writing import fixed_text
 from msctx.diagnostics import ConfigError, Diagnostic, Fix
 from msctx.layout.job import Job
-from msctx.rules.engine import check_job
+from msctx.rules.engine import Report, check_job
 
-_MOST_FIXES = 200
+_MOST_FIXES = 500
+_UNCOVERING = ("bad-value", "wrong-value", "unknown-class", "section-form")
 
 
 @dataclass(frozen=True)
@@ -20,32 +23,38 @@ class Mended:
 
 
 def mend(job: Job, *, unsafe: bool = False) -> Mended | None:
-    """Fix one finding at a time, since each fix changes what is found next. None where there is nothing to fix."""
+    """Fix in rounds, since each fix changes what is found next. None where there is nothing to fix."""
     fixed: list[Diagnostic] = []
-    edits = Fix()
-    while len(fixed) < _MOST_FIXES and (step := next(_improvements(job, unsafe), None)):
-        diagnostic, job = step
-        fixed.append(diagnostic)
-        edits = edits.followed_by(diagnostic.fix)
-    return Mended(job, tuple(fixed), fixed_text(Path(str(job.config.path)), edits)) if fixed else None
-
-
-def _improvements(job: Job, unsafe: bool) -> Iterator[tuple[Diagnostic, Job]]:
-    """Each fix that clears its finding and brings no new error, with the job that it leaves."""
     report = check_job(job)
-    errors = {(each.code, each.key) for each in report.errors}
-    unchecked = {each.code for each in report.not_checked}
-    for diagnostic in report.diagnostics:
-        if not diagnostic.fix or diagnostic.severity == "note" or not (unsafe or diagnostic.fix.safe):
-            continue
-        try:
-            after = job.with_values(diagnostic.fix)
-        except ConfigError:
-            continue
-        found = check_job(after).diagnostics
-        is_cleared = all((each.code, each.key) != (diagnostic.code, diagnostic.key) for each in found)
-        # Mending a name or a value lets rules run that could not, and what they find is not new.
-        uncovers = diagnostic.fix.renames or diagnostic.code in ("bad-value", "unknown-class", "section-form")
-        new = [each for each in found if each.severity == "error" and (each.code, each.key) not in errors]
-        if is_cleared and (uncovers or all(each.code in unchecked for each in new)):
-            yield diagnostic, after
+    while len(fixed) < _MOST_FIXES and (step := next(_improvements(job, report, unsafe), None)):
+        diagnostics, job, report = step
+        fixed += diagnostics
+    return Mended(job, tuple(fixed), fixed_text(Path(str(job.config.path)), _together(fixed))) if fixed else None
+
+
+def _improvements(job: Job, report: Report, unsafe: bool) -> Iterator[tuple[list[Diagnostic], Job, Report]]:
+    """Fixes that clear their findings and bring no new error: all that change one key each, or else one alone."""
+    offered = [
+        each for each in report.diagnostics if each.fix and each.severity != "note" and (unsafe or each.fix.safe)
+    ]
+    respellings = list({each.key: each for each in offered if each.fix.safe and [*each.fix] == [each.key]}.values())
+    for diagnostics in ([respellings] if len(respellings) > 1 else []) + [[each] for each in offered]:
+        with suppress(ConfigError):
+            after = job.with_values(_together(diagnostics))
+            if _is_better(report, found := check_job(after), diagnostics):
+                yield diagnostics, after, found
+
+
+def _is_better(before: Report, after: Report, fixed: list[Diagnostic]) -> bool:
+    def identities(diagnostics: Iterable[Diagnostic]) -> set[tuple[str, str]]:
+        return {(each.code, each.key) for each in diagnostics}
+
+    # Mending a name or a value lets rules run that could not, and what they find is not new.
+    uncovers = any(each.fix.renames or each.code in _UNCOVERING for each in fixed)
+    new = {code for code, _ in identities(after.errors) - identities(before.errors)}
+    is_cleared = identities(fixed).isdisjoint(identities(after.diagnostics))
+    return is_cleared and (uncovers or new <= {each.code for each in before.not_checked})
+
+
+def _together(diagnostics: list[Diagnostic]) -> Fix:
+    return reduce(Fix.followed_by, (each.fix for each in diagnostics))

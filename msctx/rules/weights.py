@@ -180,7 +180,8 @@ def nothing_to_resume(job: Job) -> Findings:
         yield Finding(switch, "`resume_training` has no `load_checkpoint` to resume from", {switch: False})
         return
     tensors = _tensors(_latest_files(weights.path)) if weights.path else {}
-    if tensors and not any(map(_OPTIMIZER_STATE.search, tensors)):
+    is_published = weights.path and (weights.path / "config.json").exists()  # as in a Hugging Face folder
+    if (tensors or is_published) and not any(map(_OPTIMIZER_STATE.search, tensors)):
         yield Finding(weights.setting, f"the weights in {weights.name} hold no optimizer state", {switch: is_new_form})
 
 

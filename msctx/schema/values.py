@@ -151,6 +151,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind]] = {
 EXPECTED_VALUES: dict[str, dict[str, Kind]] = {
     "top_level": {"load_ckpt_format": _FORMAT},
     "lr": {"learning_rate": _POSITIVE},
+    "megatron_config": dict.fromkeys(("eod", "pad", "eod_pad_length"), _WHOLE),
     "callback CheckpointMonitor": {"checkpoint_format": _FORMAT},
     "pet_config": {"pet_type": one_of("lora", "slora", "ptuning2", "prefixtuning")},
 }

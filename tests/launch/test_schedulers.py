@@ -61,7 +61,6 @@ def test_flags_win():
     ("environ", "advice"),
     [
         (variables("Slurm", 0) | {"SLURM_STEP_NUM_TASKS": "16"}, "--ntasks-per-node=1"),
-        ({"SLURM_JOB_NUM_NODES": "2", "SLURM_NODEID": "0"}, "no job step"),
         (variables("Open MPI", 0) | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, "ppr:1:node"),
         (variables("Volcano", 0) | {"VC_MASTER_HOSTS": "a"}, "one task"),
     ],
@@ -69,6 +68,13 @@ def test_flags_win():
 def test_traps_are_refused(environ, advice):
     with pytest.raises(SetupError, match=advice):
         make_cluster(16, None, detect_allocation(environ))
+
+
+def test_sbatchs_own_script_waits_for_no_other_node(job):
+    result = msctx(
+        "launch", CPU, "--dry-run", "--", "train.py", cwd=job, env={"SLURM_JOB_NUM_NODES": "2", "SLURM_NODEID": "0"}
+    )
+    assert ("--local_worker_num=2" in result.stdout, "srun --ntasks-per-node=1" in result.stderr) == (True, True)
 
 
 def test_host_names():

@@ -11,7 +11,18 @@ from msctx.layout.job import Job
 from msctx.rehearsal import standin
 from msctx.rehearsal.quick import cut
 from msctx.rules import check_job
-from tests.support import MODEL, SHARED, needs_mindformers, needs_shared, python, rehearse, run, small_job, write_yaml
+from tests.support import (
+    MODEL,
+    SHARED,
+    msctx,
+    needs_mindformers,
+    needs_shared,
+    python,
+    rehearse,
+    run,
+    small_job,
+    write_yaml,
+)
 
 RELEASE = SHARED / "mindformers-configs/r1.9.0"
 CALLS_CREATE_OPERATOR = """
@@ -88,3 +99,8 @@ def test_the_stand_in_returns_an_operator_without_touching_its_argument(machine,
     (tmp_path / "b.cpp").write_text(CALLS_CREATE_OPERATOR)
     run(f"{machine}-linux-gnu-g++", "-static", "-xc", "a.c", "-xc++", "b.cpp", cwd=tmp_path, check=True)
     assert run(*emulator, "./a.out", cwd=tmp_path, env={"MS_SIMULATION_LEVEL": "0"}).returncode == 0
+
+
+def test_a_predictions_memory_is_refused_with_the_reason(tmp_path):
+    path = write_yaml(tmp_path / "job.yaml", small_job("dense", {"run_mode": "predict"}))
+    assert "never computed" in msctx("rehearse", path, "--memory", "--output", tmp_path).stderr

@@ -95,3 +95,10 @@ def test_json_data_must_be_json(tmp_path):
     assert found(loader) == [("data-format", "error")]
     (tmp_path / "a.json").write_text('[{"text": ""}]')
     assert found(loader) == []
+
+
+def test_a_pynative_file_is_told_to_load_no_optimizer(tmp_path):
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf/config.json").write_text("{}")
+    config = read_config(small_job("pynative", {"checkpoint": {"load_path": "hf", "no_load_optim": False}}))
+    assert [each.fix for each in check_job(Job(config)).diagnostics] == [{"checkpoint.no_load_optim": True}]
