@@ -82,8 +82,8 @@ def launch(
     """Check a config, then run a script on its cluster through msrun.
 
     The script's build_context() gets the config. The hosts come from the scheduler, unless flags name them.
-    Flags that are not listed here go to msrun. run_mindformer.py needs
-    no FILE. For another script that brings its own config, leave FILE out and give --workers.
+    Flags that are not listed here go to msrun. run_mindformer.py needs no FILE. For another script that brings its
+    own config, leave FILE out and give --workers.
     """
     file, flags = _file_and_flags(words)
     has_config = bool(file or script_command(script))

@@ -48,7 +48,7 @@ def _ascend_job(environ: Environ) -> Allocation | None:
         master_addr=environ.get("MS_SCHED_HOST"),
         master_port=whole_variable(environ, "MS_SCHED_PORT") or 2222,
         workers=workers,
-        inputs=("MS_ROLE", "MS_SCHED_", "MS_WORKER_NUM", "MS_NODE_RANK", "MS_LOCAL_WORKER"),
+        inputs=("MS_ROLE", "MS_SCHED_", "MS_WORKER_NUM"),
         scheduler_is_apart=has_no_devices or (node_rank == 0 and environ.get("MS_ROLE") == "MS_WORKER"),
         is_scheduler_only=has_no_devices,
     )
