@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 source scripts/environment.sh
 if [[ -n ${MINDFORMERS:-} ]]; then
   enter_environment ".venv-mindformers-$MINDFORMERS" --editable '.[test]' "mindformers==$MINDFORMERS.*"
-  exec pytest tests/runtime/test_releases.py "$@"
+  exec pytest -m "slow or not slow" tests/runtime/test_releases.py "$@"
 elif [[ -n ${MINDSPORE:-} ]]; then
   enter_environment ".venv-$MINDSPORE-$(basename "${PYTHON:-python3}")" --editable '.[test]' "mindspore==$MINDSPORE.*"
 else

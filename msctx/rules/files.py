@@ -21,6 +21,7 @@ def missing_path(job: Job) -> Findings:
     `check` only warns, since it may run on another machine. Remote paths and names on a model hub are not missing.
     """
     will_read = job.parts.top_level["trainer"].given or job.dialect.derives_dp
+    will_read = will_read and not job.environ.get("MS_SIMULATION_LEVEL")  # a dry run often goes without its files
     for each in inputs_of(job):
         if each.path is None and not each.may_be_elsewhere:
             what = f"{each.name}.idx with {each.name}.bin" if each.content == "corpus" else each.name

@@ -61,6 +61,7 @@ def test_a_rank_that_leaves_while_others_wait_is_named_at_once(job, when, circum
     assert re.search(f"error: rank 1 left early: .*{circumstance}", result.stderr), output_of(result)
 
 
+@pytest.mark.slow
 def test_the_others_wait_for_the_main_process_beyond_the_collectives_time_out(job):
     (job / "first.py").write_text(
         "import time, msctx\nctx = msctx.build_context()\n"

@@ -56,6 +56,7 @@ def test_a_prediction_compiles(tmp_path):
     assert (rank["passed"], rank["graphs"]) == (True, 1), rank
 
 
+@pytest.mark.slow
 @needs_shared
 @needs_mindformers
 def test_a_registered_model_compiles_quickly(tmp_path):

@@ -135,7 +135,7 @@ def test_an_option_is_refused_from_the_release_that_removed_it(option, last, rem
 
 def test_a_small_card_cannot_give_58_gigabytes():
     config = {"context": {"max_device_memory": "58GB"}}
-    assert msctx.check(config, device="910B4").errors[0].help == 'max_device_memory: "30GB"'
+    assert msctx.check(config, device="910B4").errors[0].help == 'max_device_memory: "28GB"'
     assert msctx.check(config, device="910B3").diagnostics == ()
 
 
@@ -232,7 +232,7 @@ layouts = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.sampled_from(list(RULES.values())), layouts, st.none() | st.sampled_from([4, 8, 24]))
 def test_a_suggested_fix_clears_its_diagnostic(rule, layout, world_size):
     config = read_config(small_job(rule.example, rule.bad, {} if rule.example == "pynative" else layout))

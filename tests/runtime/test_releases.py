@@ -39,7 +39,10 @@ def test_an_unedited_script_gets_our_builder(tmp_path):
     assert output_of(result).count("--keep-builder") == 1
 
 
-@pytest.mark.parametrize(("flags", "context"), [(["--keep-builder"], {}), ([], {"max_call_depth": 10, "amp": 1})])
+@pytest.mark.parametrize(
+    ("flags", "context"),
+    [pytest.param(["--keep-builder"], {}, marks=pytest.mark.slow), ([], {"max_call_depth": 10, "amp": 1})],
+)
 def test_their_builder_stays_when_asked_or_when_ours_would_refuse(tmp_path, flags, context):
     if context and version("mindformers") < "1.9":
         pytest.skip("this release hands an unknown key to MindSpore, which refuses it")
@@ -55,6 +58,7 @@ def test_an_unknown_release_is_refused_before_any_side_effect(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_its_trainer_compiles_a_sharded_model_after_our_builder(tmp_path):
     job = small_job("legacy", {"parallel_config": {"data_parallel": 4, "model_parallel": 2}})
     (rank,) = rehearse(tmp_path, write_yaml(tmp_path / "job.yaml", job))
