@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from itertools import dropwhile
 
 import click
 import pytest
@@ -62,7 +63,7 @@ def test_configs_pass(block, tmp_path):
 @pytest.mark.parametrize("block", blocks("sh"))
 def test_commands_too_long_to_run_exist_and_parse(block):
     for line in block.splitlines():
-        program, *words = (word for word in shlex.split(line.partition(" > ")[0], comments=True) if "=" not in word)
+        program, *words = dropwhile(lambda word: "=" in word, shlex.split(line.partition(" > ")[0], comments=True))
         if program == "msctx":
             main.get_command(click.Context(main), words[0]).make_context(words[0], words[1:])
         else:

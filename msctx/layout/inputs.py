@@ -61,7 +61,8 @@ def has_tokenizer(job: Job) -> bool:
 
 def _named(job: Job) -> Iterator[tuple[Setting[Any], Content]]:
     parts = job.parts
-    yield parts.top_level["pretrained_model_dir"], "model"
+    if job.is_mcore or not (job.is_mindformers and job.task.trains):  # legacy training passes it over
+        yield parts.top_level["pretrained_model_dir"], "model"
     yield parts.new_checkpoint["load_path"], "weights"
     if not job.is_mindformers:
         return

@@ -13,11 +13,10 @@ from msctx.schema.releases import RELEASES, span
 
 _LORA = {"pet_type": "lora", "lora_rank": 8, "lora_alpha": 16, "lora_dropout": 0.0, "target_modules": ".*linear_qkv"}
 _FROZEN = {"freeze_include": ["*"], "freeze_exclude": ["*lora*"]}
-_MCORE_LAYERS = (
-    *("output_layer", "linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "experts"),
-    *("linear_q", "linear_k", "linear_v", "linear_qb", "linear_kvb", "linear_q_proj", "linear_q_down_proj"),
-    *("linear_q_up_proj", "linear_kv_down_proj", "linear_kv_up_proj", "gating", "eh_proj"),
-)
+_MCORE_LAYERS: tuple[str, ...] = ("output_layer", "linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
+_MCORE_LAYERS += ("experts", "gating", "eh_proj", "linear_q", "linear_k", "linear_v")
+_LATENT_LAYERS: tuple[str, ...] = ("linear_qb", "linear_kvb", "linear_q_proj", "linear_q_down_proj", "linear_q_up_proj")
+_LATENT_LAYERS += ("linear_kv_down_proj", "linear_kv_up_proj")
 _LORA_WEIGHTS = ("mindpet_delta_lora_a", "mindpet_delta_lora_b", "weight", "bias")
 _LEGACY_LAYERS = ("tok_embeddings", "lm_head", "wq", "wk", "wv", "wo", "w_qkv", "w1", "w2", "w3", "w_gate_hidden")
 
@@ -203,6 +202,7 @@ def lora(job: Job) -> Findings:
     if job.is_mcore and tuning.get("freeze_include") == ("*",) and not _spares_adapters(kept.otherwise(())):
         yield Finding(kept if kept.given else tuning.whole, "every weight would be frozen", {kept: ["*lora*"]})
     targets, layers = tuning["target_modules"], _MCORE_LAYERS if job.is_mcore else _LEGACY_LAYERS
+    layers += _LATENT_LAYERS if job.is_mcore and (job.model.latent.enabled.value or not job.model.hidden.given) else ()
     advice = f"write one such as '{'.*linear_qkv|.*linear_proj' if job.is_mcore else '.*wq|.*wk|.*wv'}'"
     if not targets.given:
         yield Finding(tuning.whole, "LoRA needs `target_modules`", advice=advice)

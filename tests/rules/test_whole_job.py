@@ -149,3 +149,9 @@ def test_each_fix_of_a_slip_clears_it_and_brings_no_new_error(case, tmp_path):
         path.write_text(mended.text)
     assert {each.code for each in msctx.check(path, **facts).errors} <= without_fix
     assert mend(whole_job(read_config(path), **facts), unsafe=True) is None
+
+
+@pytest.mark.parametrize(("targets", "codes"), [(".*q_proj", ["lora"]), (".*linear_qkv", [])])
+def test_hugging_faces_layer_names_match_nothing_in_mcore(targets, codes):
+    lora = {"pet_type": "lora", "target_modules": targets, "freeze_include": ["*"], "freeze_exclude": ["*lora*"]}
+    assert [error.code for error in check({f"{MODEL}.pet_config": lora}).errors] == codes
