@@ -78,5 +78,5 @@ def test_generated_pages_are_current(name):
 def test_links_lead_somewhere():
     for page in PAGES:
         for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path).read_text())
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (path or page.name)).read_text())
             assert not heading or heading in [text.lower().replace(" ", "-") for text in headings], (page, heading)
