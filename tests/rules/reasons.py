@@ -67,7 +67,7 @@ REASONS = {
     "compressed-mask": "larger than 2048",
     "missing-path": "absent is not existed",
     "model-folder": "config.json does not exist",
-    "pynative-world-size": "world_size",
+    "pynative-world-size": "!= WORLD_SIZE(8)",
     "pynative-sequence-parallel": "sequence_parallel",
     "pynative-batch": "global_batch_size",
     "pynative-layers": "layers",
