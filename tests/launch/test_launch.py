@@ -107,16 +107,19 @@ def test_a_failure_on_one_host_stops_the_other(job, hosts):
         assert "ZeroDivisionError" in output
 
 
+@pytest.mark.slow
 def test_a_rank_that_leaves_another_hosts_barrier_is_named(job, hosts):
     (first, status), _ = on_two_hosts(job, hosts, "after", "leaves")
     assert (status, "rank 1 on node 1 left early" in first) == (1, True), first
 
 
+@pytest.mark.slow
 def test_a_crash_in_shutdown_leaves_the_other_host_alone(job, hosts):
     (first, first_status), (second, second_status) = on_two_hosts(job, hosts, "shutdown", "signal")
     assert (first_status, "SAVED" in first, second_status) == (0, True, 139), first + second
 
 
+@pytest.mark.slow
 def test_a_stale_config_stops_every_rank(job, hosts):
     for output, status in on_two_hosts(job, hosts, "never", "-", env=({"LR": "new"}, {"LR": "old"})):
         assert status == 1

@@ -80,6 +80,7 @@ def test_state_sharding(tmp_path, options, rows, level, units):
     assert (one_block != other) == (options["state"] == "zero3")
 
 
+@pytest.mark.slow
 def test_a_pipeline_slices_only_a_stages_own_layers_and_saves_whole_shapes(tmp_path):
     options = {"stages": "blocks", "layers": 3, "state": "zero2"}
     (first, last), report, _ = compiled(tmp_path, "transformer", options, "--memory", save=["full.ckpt"], stages=2)
@@ -89,6 +90,7 @@ def test_a_pipeline_slices_only_a_stages_own_layers_and_saves_whole_shapes(tmp_p
     assert json.loads((tmp_path / "saved.json").read_text()) == report["whole"]
 
 
+@pytest.mark.slow
 def test_recomputation_lowers_the_peak(tmp_path):
     size = {"layers": 4, "repeat": 32}
     kept, recomputed = (
