@@ -1,6 +1,7 @@
 """The classes that sections name, and their arguments."""
 
 import re
+from dataclasses import replace
 from difflib import SequenceMatcher
 
 from msctx.diagnostics import Fix, nearest, spell
@@ -10,7 +11,7 @@ from msctx.models import family_called
 from msctx.rules.rule import Finding, Findings, renaming, rule
 from msctx.schema.releases import NO_LONGER_NEEDED, SUCCESSORS, releases_with, span
 from msctx.schema.source import Signature
-from msctx.schema.values import SUPPLIED
+from msctx.schema.values import ONLY_MORE, SUPPLIED
 from msctx.sections.part import Part
 
 _OTHER_DIALECT = {"config": "mcore_config", "mcore_config": "config"}
@@ -121,6 +122,9 @@ def unknown_argument(job: Job) -> Findings:
         signature = job.registry.signature(part)
         if signature is None or part.role in ("dataset_loader", "mcore_config", "config"):
             continue
+        more = ONLY_MORE.get(f"{part.role} {part.class_name}") if job.registry.is_built_in(part) else None
+        if more is not None:
+            signature = replace(signature, defaults={**signature.defaults, **dict.fromkeys(more)}, takes_more=False)
         unused = [name for name in signature.defaults if name not in part.settings and name not in _supplied(part)]
         for name, setting in part.arguments.items():
             if name in signature.defaults or name == "warmup_epochs":

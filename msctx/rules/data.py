@@ -43,11 +43,20 @@ def dataset_incomplete(job: Job) -> Findings:
         yield from _lacking(parts.megatron, _MEGATRON_NEEDS)
     if parts.dataset in parts.used and parts.dataset_task in parts.used:
         yield from _lacking(parts.dataset, [("data_loader",)])
+    if _reads_corpus(job) and _batches_by_its_keys(job):
+        yield from _lacking(parts.dataset, [("drop_remainder",)])
     if parts.dataset in parts.used and job.task.trains_explicitly and parts.top_level["trainer"].given:
         yield from _lacking_sections(job)
     evaluates = parts.top_level["do_eval"]
     if job.task.trains and evaluates.otherwise(None) is True and not parts.evaluation.whole.given:
         yield Finding(evaluates, "`do_eval` needs an `eval_dataset`", {evaluates: False})
+
+
+def _batches_by_its_keys(job: Job) -> bool:
+    """In 1.9 this task passes `drop_remainder` on without a default. Its own copy of the dataset may hold it."""
+    task = job.parts.dataset_task
+    is_causal = task.class_name == "CausalLanguageModelDataset" and job.registry.release.name == "1.9"
+    return is_causal and not task.section("dataset_config")["drop_remainder"].given
 
 
 def _lacking_sections(job: Job) -> Findings:

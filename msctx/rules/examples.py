@@ -44,5 +44,6 @@ CORPUS = {
         "create_attention_mask": False,
     },
     "train_dataset_task.type": "CausalLanguageModelDataset",
+    "train_dataset.drop_remainder": True,
     "train_dataset.input_columns": ["input_ids", "labels", "loss_mask", "position_ids"],
 }

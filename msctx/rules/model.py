@@ -113,6 +113,9 @@ def model_unsupported(job: Job) -> Findings:
 def _of_attention(job: Job) -> Findings:
     model = job.model
     size = model.head_size.otherwise(None) or model.hidden.value // model.heads.value
+    if job.parts.model.get("use_ring_attention") is True and job.is_mcore and job.mesh.cp == 1 and job.mesh.size > 1:
+        ring = job.parts.model["use_ring_attention"]
+        yield Finding(ring, "ring attention needs `context_parallel` above 1", {ring: False}, safe=True)
     if size % 2 and not model.latent.enabled.value:
         message = f"rotary embeddings turn pairs of channels, but a head has {size}"
         yield Finding(
@@ -135,6 +138,10 @@ def _of_mcore(job: Job) -> Findings:
         yield Finding(
             job.parallelism.mode, "mcore's flash attention has no auto-parallel mode", {job.parallelism.mode: 1}
         )
+    factor = part["mtp_loss_factor"]
+    has_factor = any(part[name].given or name in model.stored for name in (factor.name, "mtp_loss_scaling_factor"))
+    if model.latent.enabled.value and model.mtp_layers.given and model.mtp_layers.value and not has_factor:
+        yield Finding(model.mtp_layers, f"an MTP layer needs `{factor.name}`", {factor: 0.3})
     if model.family.has_experts and model.experts.ffn.given:
         yield from _of_experts(job)
 

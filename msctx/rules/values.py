@@ -11,7 +11,7 @@ from msctx.dialects import GRAPH_TRAINER
 from msctx.layout.job import Job
 from msctx.rules.examples import DP
 from msctx.rules.rule import Finding, Findings, renaming, rule
-from msctx.schema.kinds import BOOLEAN, FLAG, Kind, either
+from msctx.schema.kinds import BOOLEAN, FLAG, RECOMPUTE, Kind, either
 from msctx.schema.options import OPTIONS, TOP_LEVEL_KEYS, Option
 from msctx.schema.releases import RELEASES
 from msctx.schema.source import Signature
@@ -179,14 +179,30 @@ def _as_whole(value: Any) -> Any:
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
-@rule("warning", bad={DP: "8"}, good={DP: 8}, dialects=GRAPH_TRAINER)
+@rule("error", bad={DP: "8"}, good={DP: 8}, dialects=GRAPH_TRAINER, after_setup=True)
 def needs_msctx_builder(job: Job) -> Findings:
-    """msctx's `build_context` understands this spelling, but MindFormers' own refuses it or takes it for another."""
+    """msctx's `build_context` understands this spelling, but MindFormers' own refuses it or takes it for another.
+
+    `check` cannot know which of the two will start a whole MindFormers job, so there a refusal is an error.
+    """
     for option, setting in job.given_options:
         written, normal = job.dialect.written(setting), thaw(setting.value)
         if not setting.key.startswith("msctx") and _is_respelt(option, written, normal):
             message = f"only msctx reads {spell(written)[:60]} as {spell(normal)}"
-            yield Finding(setting, message, {setting: normal}, safe=True)
+            yield Finding(setting, message, {setting: normal}, safe=True, confirmed=_is_refused(job, option, written))
+
+
+def _is_refused(job: Job, option: Option, written: Any) -> bool:
+    """Whether the value reaches code that tests its type."""
+    if not job.parts.top_level["trainer"].given or not job.registry.release.is_tested or not job.task.trains:
+        return False
+    if type(written) is int:
+        return job.is_tested
+    section = option.key.partition(".")[0]
+    if section == "context":
+        return bool(option.via) and not option.via.startswith("set_device")
+    is_degree = any(option.key == each.key for each in (*job.parallelism.degrees.values(), job.batch.micro_batches))
+    return job.compiler_shards and (is_degree or (section == "parallel" and bool(option.via)))
 
 
 def _is_respelt(option: Option, written: Any, normal: Any) -> bool:
@@ -195,6 +211,8 @@ def _is_respelt(option: Option, written: Any, normal: Any) -> bool:
     if isinstance(written, str) and isinstance(normal, str):
         is_mindspores = written.upper() == normal and "_PARALLEL" in normal  # its own names for the modes
         return written != normal and not is_mindspores and not re.fullmatch(r"[\d.]+GB", written)
+    if option.kind is RECOMPUTE and type(written) is int:  # MindFormers takes no number for a flag here
+        return True
     return isinstance(written, str | float) and type(written) is not type(normal)
 
 

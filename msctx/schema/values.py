@@ -72,7 +72,7 @@ _DTYPE = one_of(
 _LEGACY_DTYPE = any_case("float32", "float16", "bfloat16", "int8")
 _ADAM = {"betas": _BETAS, "eps": _POSITIVE_FLOAT, "weight_decay": _DECAY}
 _DATASET = {"seed": _SEED, "prefetch_size": _COUNT, "num_parallel_workers": _COUNT, "numa_enable": BOOLEAN}
-_DATASET |= {"input_columns": _NAMES, "construct_args_key": _NAMES}
+_DATASET |= {"drop_remainder": BOOLEAN, "input_columns": _NAMES, "construct_args_key": _NAMES}
 _SIZES = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "seq_length"), _COUNT)
 _MCORE_COUNTS = (
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
@@ -119,7 +119,9 @@ REQUIRED_VALUES: dict[str, dict[str, Kind]] = {
         "sizes": list_of(_WHOLE, least=3).called("the samples for training, validation and test, such as [1000, 0, 0]"),
     },
     "megatron_config": {
-        "seq_length": _COUNT, "seed": _SEED, "data_path": _LIST,
+        "seq_length": _COUNT, "seed": _SEED,
+        "data_path": _where((tuple,), 'a weight and then a path for each corpus, such as ["1", "data/corpus"]',
+                            lambda items: "" not in items),
         "split": _where((str,), 'the shares of training, validation and test, such as "1, 0, 0"',
                         lambda text: text.lstrip("0., ")[:1].isdecimal() and text.replace(" ", "")[:2] != "0,"),
     },
@@ -139,7 +141,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind]] = {
     "mcore_config deepseek_v3": _ROUTER,
     "config LlamaConfig": {
         **_SIZES, **dict.fromkeys(("num_layers", "num_heads", "n_kv_heads"), _COUNT),
-        **dict.fromkeys(_LEGACY_DTYPES, _LEGACY_DTYPE), "rms_norm_eps": _FLOAT,
+        **dict.fromkeys(_LEGACY_DTYPES, _LEGACY_DTYPE), "rms_norm_eps": _FLOAT, "init_method_std": ANY_NUMBER,
     },
     "lora": {
         "lora_rank": _COUNT, "lora_alpha": ANY_NUMBER, "lora_dropout": _RATIO, "target_modules": _TEXT,
@@ -174,3 +176,6 @@ SUPPLIED = {
     "callback TrainFaultTolerance": ("ckpt_save_path",),
     "dataset_loader": ("dataset_files", "dataset_dir", "column_names", "columns_list", "tokenizer", "source"),
 }
+
+# Classes whose signature takes any further argument, but whose code refuses all except these.
+ONLY_MORE = {"optimizer Adam": ("use_lazy", "use_offload")}

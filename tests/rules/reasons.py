@@ -12,6 +12,7 @@ REASONS = {
     "missing-argument": "required argument: 'learning_rate'",
     "unknown-setting": "unexpected key: epoch",
     "wrong-value": "'learning_rate' must be",
+    "needs-msctx-builder": "'data_parallel' must be int",
     "warmup": "warmup_step must be int",
     "fused-optimizer": "unexpected keyword argument 'amsgrad'",
     "swap-entries": "KeyError: 'backward_prefetch'",

@@ -36,7 +36,7 @@ def with_a_whole_dataset(tree):
     if "config" not in tree.get("train_dataset", {}).get("data_loader", {}):
         return tree
     dataset = tree["train_dataset"]
-    dataset |= {"construct_args_key": dataset["input_columns"], "drop_remainder": True, "num_parallel_workers": 1}
+    dataset |= {"construct_args_key": dataset["input_columns"], "num_parallel_workers": 1}
     dataset |= {"seed": 1, "prefetch_size": 1, "numa_enable": False, "python_multiprocessing": False}
     dataset["data_loader"]["config"] |= {"seed": 1, "eod": 1, "pad": -1, "data_path": ["1", "data/corpus"]}
     task = {"type": "CausalLanguageModelDataset", "dataset_config": dataset}

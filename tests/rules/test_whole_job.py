@@ -13,6 +13,7 @@ from msctx.config import read_config
 from msctx.config.json_schema import json_schema
 from msctx.layout.job import Job
 from msctx.rules import check_job, whole_job
+from msctx.rules.examples import CORPUS
 from msctx.rules.fixing import mend
 from tests.support import MODEL, SHARED, needs_shared, python, small_job, write_yaml
 from tests.support import msctx as command
@@ -155,3 +156,23 @@ def test_each_fix_of_a_slip_clears_it_and_brings_no_new_error(case, tmp_path):
 def test_hugging_faces_layer_names_match_nothing_in_mcore(targets, codes):
     lora = {"pet_type": "lora", "target_modules": targets, "freeze_include": ["*"], "freeze_exclude": ["*lora*"]}
     assert [error.code for error in check({f"{MODEL}.pet_config": lora}).errors] == codes
+
+
+@pytest.mark.parametrize(
+    ("changes", "code"),
+    [
+        ({"recompute_config.recompute": 1}, "needs-msctx-builder"),
+        ({"context.mode": "0"}, "needs-msctx-builder"),
+        ({"optimizer.type": "Adam", "optimizer.betas": [0.9, 0.95]}, "unknown-argument"),
+        ({f"{MODEL}.use_ring_attention": True}, "model-unsupported"),
+        ({**CORPUS, "train_dataset.drop_remainder": None}, "dataset-incomplete"),
+        ({**CORPUS, "train_dataset.data_loader.config.data_path": ["", "corpus"]}, "wrong-value"),
+    ],
+)
+def test_slips_that_the_trainer_fails_on(changes, code):
+    assert [error.code for error in check(changes).errors] == [code]
+
+
+def test_a_spelling_that_only_msctx_reads_stops_no_job_that_msctx_starts():
+    job = Job(read_config(small_job("dense", {"context.mode": "0"})), mindformers="1.9")
+    assert [(each.code, each.severity) for each in check_job(job).diagnostics] == [("needs-msctx-builder", "warning")]
