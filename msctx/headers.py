@@ -2,7 +2,7 @@
 
 import json
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -16,6 +16,7 @@ _GIT_LFS_POINTER = b"version https://git-lfs"
 class Tensor:
     dtype: str
     shape: tuple[int, ...]
+    start: int = field(default=0, compare=False)  # of its bytes in the file
 
 
 def safetensors(path: Path) -> dict[str, Tensor]:
@@ -26,7 +27,10 @@ def safetensors(path: Path) -> dict[str, Tensor]:
         entries = json.loads(_start(path, 8 + length)[8:])
         entries.pop("__metadata__", None)
         end = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
-        tensors = {name: Tensor(str(entry["dtype"]), tuple(entry["shape"])) for name, entry in entries.items()}
+        tensors = {
+            name: Tensor(str(entry["dtype"]), tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+            for name, entry in entries.items()
+        }
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ValueError("is not a safetensors file") from None
     _refuse_if_short(size, end)
@@ -61,6 +65,11 @@ def mindrecord(path: Path) -> None:
 def json_data(path: Path) -> None:
     if not _start(path, 4096).removeprefix(b"\xef\xbb\xbf").lstrip().startswith((b"{", b"[")):
         raise ValueError("is not JSON")
+
+
+def reason(error: ValueError | OSError) -> str:
+    """What is wrong with a file, to follow its name."""
+    return f"cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)
 
 
 def _start(path: Path, count: int) -> bytes:

@@ -25,7 +25,7 @@ needs_mindformers = pytest.mark.skipif(not importlib.util.find_spec("mindformers
 def small_job(kind="dense", *changes):
     """A reference job that compiles in half a minute, as a dict. A change to None removes its key."""
     tree = load_config(REFERENCES / f"{kind}.yaml").to_dict()
-    if kind != "pynative":
+    if kind not in ("pynative", "custom"):
         layers = "num_layers" if kind == "legacy" else "num_hidden_layers"
         sizes = {
             layers: 2,

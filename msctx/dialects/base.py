@@ -62,7 +62,7 @@ class Dialect(Reader):
             return self.other(self.first_given(f"context.{name}", name))
 
         mode, output = self.option("run_mode"), self.option("output_dir")
-        return Task(mode, output, switch("train_precision_sync"), switch("infer_precision_sync"))
+        return Task(mode, output, switch("train_precision_sync"), switch("infer_precision_sync"), switch("seed"))
 
     def device(self) -> Device:
         def option(name: str) -> Setting[Any]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from math import gcd, lcm
 from typing import Any
 
-from msctx.config import Config, ParallelMode, read_config
+from msctx.config import Config, Mode, ParallelMode, read_config
 from msctx.dialects import Legacy, Mcore, dialect_of
 from msctx.layout.mesh import COMPILER_ORDER, INFERENCE_ORDER, Mesh
 from msctx.layout.registry import Registry, registry_for
@@ -124,6 +124,24 @@ class Job:
             return self.degrees if self._must_fit_exactly() else Mesh(dp=self.world_size)
         stand_alone = self.is_mindformers and self.parallel_mode is ParallelMode.STAND_ALONE
         return replace(self.degrees, dp=dp, order=INFERENCE_ORDER if stand_alone else COMPILER_ORDER)
+
+    def network_mesh(self, mp: int | None, cp: int | None) -> Mesh:
+        """For a network with degrees of its own. Raises ValueError where they do not suit the job."""
+        if mp is None and cp is None:
+            return self.mesh
+        mp, cp = (1 if degree is None else degree for degree in (mp, cp))
+        if not all(type(degree) is int and degree > 0 for degree in (mp, cp)):
+            raise ValueError(f"a network's degrees are {mp!r} and {cp!r}; write whole numbers of at least 1")
+        if self.world_size == 1:  # the same config serves on a laptop
+            return self.mesh
+        if self.device.mode.value is not Mode.PYNATIVE_MODE:
+            raise ValueError("the compiler has one layout for the whole job; set `mode: PYNATIVE_MODE`")
+        if (together := self.mesh.mp * self.mesh.cp) % (mp * cp):
+            raise ValueError(
+                f"a network is split over {mp * cp} ranks, but in this job {together} work on the same data; "
+                f"make the job's model_parallel x context_parallel a multiple of {mp * cp}"
+            )
+        return replace(self.mesh, dp=self.mesh.dp * together // (mp * cp), mp=mp, cp=cp)
 
     @property
     def parallel_mode(self) -> ParallelMode:

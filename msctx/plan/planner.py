@@ -8,6 +8,7 @@ from typing import Any
 from msctx.config import ParallelMode
 from msctx.config.tree import freeze, nested
 from msctx.diagnostics import Diagnostic, SetupError
+from msctx.dialects import Custom
 from msctx.host.process import Launcher, Process
 from msctx.layout.job import Job
 from msctx.plan import values
@@ -16,6 +17,7 @@ from msctx.plan.step import Step, step, steps_for
 
 INIT = "mindspore.communication.init"
 FORM_CLUSTER = "msctx.runtime.mpi.form_dynamic_cluster"
+SET_SEED = "msctx.sharding.randomness.set_seed"
 COMPARE = "msctx.runtime.agreement.compare_ranks"
 
 
@@ -50,6 +52,8 @@ def make_plan(job: Job, process: Process, environ: Mapping[str, str]) -> Plan:
     device = [*_dump_steps(context, process, environ), *steps_for("context", context)]
     reads_bind_file = isinstance(job.device.affinity.value, str)  # MindSpore looks its device up in that file
     setup = [*(device + binding if reads_bind_file else binding + device), *_inference_steps(job, environ)]
+    if job.task.has_usable_seed and isinstance(job.dialect, Custom):  # MindFormers' trainers apply it themselves
+        setup.append(step(SET_SEED, job.task.seed.value))
     parallel: dict[str, Any] = {"parallel_mode": "stand_alone", "device_num": 1}
     joined: list[Step] = []
     if job.parallelism.enabled.value:

@@ -45,8 +45,9 @@ def data_format(job: Job) -> Findings:
                 name = path
                 read(path)
         except (ValueError, OSError) as error:
-            reason = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
-            yield Finding(each.setting, f"{name} {reason}", advice="make or copy it again, or name another")
+            yield Finding(
+                each.setting, f"{name} {headers.reason(error)}", advice="make or copy it again, or name another"
+            )
 
 
 def _files(given: Input) -> Iterator[tuple[Path, Callable[[Path], None]]]:

@@ -14,6 +14,7 @@ from msctx.rules.rule import Rule
 from msctx.schema.options import OPTIONS, Option, release_name
 
 _EXAMPLE_JOBS = {
+    "custom": "a network of your own",
     "dense": "an mcore model in semi-auto mode",
     "moe": "an mcore mixture of experts",
     "latent": "an mcore DeepSeek",

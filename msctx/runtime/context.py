@@ -1,12 +1,14 @@
 """The Context: this process's place in the job."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from types import MappingProxyType
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from mindspore import set_auto_parallel_context
+import mindspore as ms
+import numpy as np
 from mindspore.communication import GlobalComm, create_group
 
 from msctx.config import Config, Mode, ParallelMode
@@ -14,13 +16,14 @@ from msctx.diagnostics import SetupError
 from msctx.host.process import Launcher
 from msctx.layout.mesh import Mesh
 from msctx.plan import Plan
+from msctx.runtime import data, policies, state
 from msctx.runtime.affinity import Binding
 from msctx.runtime.barrier import Barrier
-from msctx.runtime.collectives import sum_over_ranks
 from msctx.runtime.log import logger
-from msctx.sharding import Axis, Policy, PolicyError, checkpoint, engines
-from msctx.sharding.assignment import assign
-from msctx.sharding.summary import split_shapes, summary
+from msctx.runtime.ranks import Ranks
+from msctx.sharding import Policy, PolicyError, checkpoint, network
+from msctx.sharding.axis import Place, Tensor, is_simulated
+from msctx.sharding.gradients import deferring, global_norm
 
 Net = TypeVar("Net")
 
@@ -39,7 +42,10 @@ class Context:
         self.binding = binding  # None where binding was not asked for
         self.output_dir: str = plan.output_dir
         self.shard_summary = ""  # of the last call of `shard`
-        self._groups: set[str] = set()
+        self._groups: dict[tuple[str, tuple[int, ...]], str] = {}
+        self._rehearsed_states: dict[Path, Any] = {}
+        leaders = tuple(self.mesh.group("dp", 0))
+        self._ranks = Ranks(self.rank_id, self.coordinates["dp"], self.mesh.dp, leaders, self._has_peers)
         self._barrier = Barrier(self.rank_id) if self._has_peers else None
 
     def __repr__(self) -> str:
@@ -73,35 +79,106 @@ class Context:
         if self.is_main_process:
             self.barrier()
 
-    def shard(self, net: Net, policy: Policy | str | None = None) -> Net:
+    def shard(
+        self,
+        net: Net,
+        policy: Policy | str | None = None,
+        *,
+        weights: str | os.PathLike[str] | None = None,
+        verify: Any = None,
+    ) -> Net:
         """Split `net` in place, at the config's degrees, and return it. Make the optimizer afterwards.
 
-        Without a policy it is `msctx.sharding`; a name picks one of `msctx.sharding.networks`.
+        Without a policy it is `msctx.sharding`, and failing that the model's own plan, or plain data parallelism.
+        A name picks one of `msctx.sharding.networks`. `weights` is a safetensors file or a Hugging Face folder, of
+        which each rank reads its slices. `verify` holds arguments for `net`, whose output must stay the same.
         A PolicyError lists everything that is wrong, and comes before any change.
         """
-        policy = policy if isinstance(policy, Policy) else self._configured_policy(policy)
-        mesh, job = self.mesh, self.plan.job
-        splits = mesh.size > mesh.dp or (policy.state in engines.OPTIMIZER_LEVELS and mesh.size > 1)
-        if not self._is_eager and splits and not job.compiler_shards:
+        job = self.plan.job
+        policy = policies.resolved(job, net, policy)
+        place = Place(policies.mesh_of(job, policy), self.rank_id, self._group)
+        splits = place.mesh.size > place.mesh.dp or (policy.shards_state and place.mesh.size > 1)
+        if self._is_eager:
+            self.shard_summary = network.shard_eagerly(net, policy, place, weights, verify)
+            self._ranks.align_random_numbers()
+        elif splits and not job.compiler_shards:
             raise PolicyError(
                 f"no engine shards in graph mode with {job.parallel_mode.name}; "
                 "set `parallel_mode: SEMI_AUTO_PARALLEL`, or `mode: PYNATIVE_MODE`"
             )
-        cell_plans = assign(net, policy, mesh, "eager" if self._is_eager else "graph")
-        shapes = split_shapes(cell_plans, mesh)
-        if self._is_eager:
-            self._start_alike(net)
-            engines.shard_eagerly(cell_plans, mesh, self._axis)
-            self._arrange_gradients(net, splits)
         else:
-            engines.shard_for_compiler(net, cell_plans, policy, mesh)
-            if not job.compiler_shards:
-                self._start_alike(net)
-                self._arrange_gradients(net, splits)
-        self.shard_summary = summary(cell_plans, shapes)
+            self.shard_summary = network.shard_graph(
+                net, policy, place, weights, verify, compiler_shards=job.compiler_shards
+            )
+        if not self._compiler_shards and (job.compiler_shards or splits):
+            self._stand_alone()
         if self.is_main_process:
-            logger.info("sharded %s over %s\n%s", type(net).__name__, mesh, self.shard_summary)
+            logger.info("%s", f"sharded {type(net).__name__} over {place.mesh}\n{self.shard_summary}".strip())
         return net
+
+    def policy(self, name: str) -> Policy:
+        """That of one of `msctx.sharding.networks`, to be joined with a policy written in Python."""
+        return policies.configured(self.plan.job, name)
+
+    def no_sync(self, enabled: bool = True) -> AbstractContextManager[None]:
+        """For each micro batch of a step but the last, so that the ranks exchange gradients once a step.
+
+        Add up the gradients of all the micro batches. Those that are held back are zeros, and come with the last.
+        """
+        return deferring(enabled)
+
+    def clip_grad_norm(
+        self, parameters: Sequence[Any], gradients: Sequence[Tensor], max_norm: float
+    ) -> tuple[tuple[Tensor, ...], Tensor]:
+        """The gradients, scaled down so that the whole network's have a norm of `max_norm` at most, and that norm."""
+        self._refuse_under_the_compiler("clip_grad_norm", "ops.clip_by_global_norm")
+        if len(parameters) != len(gradients) or not max_norm > 0:
+            raise ValueError(
+                f"got {len(parameters)} parameters, {len(gradients)} gradients and a max_norm of {max_norm}; "
+                "expected one gradient for each parameter, and a max_norm above 0"
+            )
+        norm = global_norm(parameters, gradients, Place(self.mesh, self.rank_id, self._group).world)
+        scale = (float(max_norm) / norm).clamp(max=1.0)
+        return tuple(gradient * scale.astype(gradient.dtype) for gradient in gradients), norm
+
+    @property
+    def data_shard(self) -> dict[str, int]:
+        """Arguments for a MindSpore dataset or sampler: `GeneratorDataset(source, columns, **ctx.data_shard)`."""
+        return {"num_shards": self._ranks.replicas, "shard_id": self._ranks.replica}
+
+    def split_data(self, samples: Any, *, drop_remainder: bool = False) -> Any:
+        """This rank's part of a batch or a dataset: a list, an array, a dict of them, or anything read by index."""
+        return data.part_of(samples, self._ranks, drop_remainder)
+
+    def gather(self, value: Any) -> Tensor:
+        """The values of all data-parallel ranks, end to end in the order of `split_data`. Every rank must call this."""
+        return ms.Tensor(np.concatenate([np.atleast_1d(each) for each in data.of_each_replica(value, self._ranks)]))
+
+    def mean(self, value: Any) -> Tensor:
+        """The mean of a value over the data-parallel ranks. Every rank must call this."""
+        return ms.Tensor(np.mean(data.of_each_replica(value, self._ranks), 0))
+
+    def save_state(self, folder: str | os.PathLike[str], net: Any, optimizer: Any = None, *, extra: Any = None) -> None:
+        """Save weights, optimizer state, random state and rank 0's `extra`. Every rank must call this.
+
+        However the save ends, the folder holds the new state or the one before it.
+        """
+        self._refuse_under_the_compiler("save_state", "save_full_checkpoint")
+        extra = {} if extra is None else extra
+        if is_simulated():  # one rank of a dry run must not replace a real state
+            self._rehearsed_states[Path(folder)] = state.as_json(extra)
+        else:
+            state.save(Path(folder), net, optimizer, extra, self._ranks)
+
+    def load_state(self, folder: str | os.PathLike[str], net: Any, optimizer: Any = None) -> Any:
+        """Load what `save_state` wrote on any layout, and return its `extra`. Every rank must call this.
+
+        A state that is damaged, or is another network's, raises SetupError before any change.
+        """
+        self._refuse_under_the_compiler("load_state", "mindspore.load_checkpoint before `shard`")
+        if Path(folder) in self._rehearsed_states:
+            return self._rehearsed_states[Path(folder)]
+        return state.load(Path(folder), net, optimizer, self._ranks)
 
     def save_full_checkpoint(self, net: object, path: str | os.PathLike[str]) -> None:
         """Write the unsharded parameters as one .safetensors or .ckpt file. Every rank must call this.
@@ -109,20 +186,19 @@ class Context:
         The file is whole, or the old one is untouched, and every rank learns which.
         """
         checkpoint.format_of(path)
-        if self._is_eager or not self.plan.job.compiler_shards:
-            tensors = list(checkpoint.joined_slices(net, self._axis))
-        else:
+        if self._compiler_shards:
             stage = self._group("stage", self.mesh.stage(self.rank_id))
-            tensors = list(checkpoint.merged_slices(net, stage, self._axis("pp") if self.mesh.pp > 1 else None))
-        written = not self.is_main_process
-        try:
-            if self.is_main_process:
-                checkpoint.write_checkpoint(tensors, path)
-                written = True
-        finally:
-            failures = sum_over_ranks([not written])[0] if self._has_peers else 0
-        if failures:
-            raise SetupError(f"rank 0 could not write {path}; its log has the cause")
+            pipeline = Place(self.mesh, self.rank_id, self._group).axis("pp") if self.mesh.pp > 1 else None
+            entries, tensors = checkpoint.merged_parameters(net, stage, pipeline)
+        else:
+            entries, tensors = checkpoint.whole_parameters(net)
+        with self._ranks.together():
+            try:
+                if self.is_main_process:
+                    checkpoint.write_checkpoint(entries, tensors, path)
+            finally:
+                for _ in tensors:  # each one is a collective, which the other ranks wait in
+                    pass
 
     @property
     def _has_peers(self) -> bool:
@@ -140,37 +216,27 @@ class Context:
                 f"started by a rank table alone, this MindSpore would make the {purpose} group span every rank; "
                 "start the job with `msctx launch --rank-table FILE`"
             )
-        name = f"msctx_{purpose}_{ranks[0]}"
-        if name not in self._groups:
-            create_group(name, ranks)
-            self._groups.add(name)
-        return name
+        key = purpose, tuple(ranks)
+        if key not in self._groups:
+            is_the_jobs = purpose == "stage" or ranks == self.mesh.group(purpose, self.rank_id)
+            suffix = "" if is_the_jobs else f"_to_{ranks[-1]}_of_{len(ranks)}"
+            create_group(f"msctx_{purpose}_{ranks[0]}{suffix}", ranks)
+            self._groups[key] = f"msctx_{purpose}_{ranks[0]}{suffix}"
+        return self._groups[key]
 
-    def _axis(self, name: str) -> Axis:
-        return Axis(self.mesh.degree(name), self.coordinates[name], self.group(name))
+    @property
+    def _compiler_shards(self) -> bool:
+        return self.plan.job.compiler_shards and not self._is_eager
 
-    def _start_alike(self, net: object) -> None:
-        if self._has_peers:
-            engines.start_alike(net)
+    def _refuse_under_the_compiler(self, method: str, instead: str) -> None:
+        if self._compiler_shards:
+            raise SetupError(f"{method} is for PyNative mode; where the compiler shards, use {instead}")
 
-    def _arrange_gradients(self, net: object, splits: bool) -> None:
+    def _stand_alone(self) -> None:
         """MindSpore's own reduction goes over all ranks, and its compiler would split the slices again."""
-        if self.mesh.dp > 1:
-            engines.average_gradients(net, self._axis("dp"))
-        mode = self.plan.job.parallel_mode
-        if self.plan.job.compiler_shards or (splits and mode is not ParallelMode.STAND_ALONE):
+        if ms.get_auto_parallel_context("parallel_mode") != ParallelMode.STAND_ALONE.value:
             # With `full_batch`, MindSpore would also divide PyNative gradients by the number of ranks.
-            set_auto_parallel_context(parallel_mode=ParallelMode.STAND_ALONE.value, full_batch=False)
+            ms.set_auto_parallel_context(parallel_mode=ParallelMode.STAND_ALONE.value, full_batch=False)
             logger.warning(
                 "the parallel mode is now STAND_ALONE: only networks given to `shard` average their gradients"
             )
-
-    def _configured_policy(self, name: str | None) -> Policy:
-        setting = self.plan.job.own.sharding
-        section = setting.value or {}
-        if name is not None:
-            section = (section.get("networks") or {}).get(name) or {}
-        if not section or set(section) == {"networks"}:
-            key = setting.key if name is None else f"{setting.key}.networks.{name}"
-            raise PolicyError(f"the config has no policy under `{key}`; add one, or pass a Policy")
-        return Policy.from_mapping(section)

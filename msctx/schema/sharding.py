@@ -1,14 +1,40 @@
 """What `msctx.sharding` may hold. The styles themselves need MindSpore; a test keeps this table equal to them."""
 
+from typing import Any
+
 STATE_MODES = ("no_shard", "zero2", "zero3", "model")
-POLICY_ARGUMENTS = ("styles", "recompute", "stages", "offset", "state", "units")
+COMPUTE_DTYPES = ("bfloat16", "float16")
+DEGREES = ("model_parallel", "context_parallel")
+POLICY_ARGUMENTS = ("styles", "recompute", "stages", "offset", "state", "units", "compute_dtype", *DEGREES)
+SHIPPED_POLICY = "shipped_policy"
 
 STYLE_OPTIONS = {
-    "column": ("split_input", "split_output"),
+    "column": ("split_input", "split_output", "fused", "heads"),
     "row": ("split_input", "split_output"),
+    "heads": (),
+    "norm": ("dim",),
+    "per_head": (),
     "group_norm": (),
     "vocabulary": (),
-    "sequence": ("dim", "masks"),
+    "sequence": ("dim", "masks", "per_token", "projections"),
     "divide": ("attributes",),
     "replace": ("method", "function"),
+}
+
+# For mindone's models: the styles of the cells that each has, and of those that only some variants have.
+SHIPPED_POLICIES: dict[str, tuple[dict[Any, Any], dict[Any, Any]]] = {
+    "autoencoder_kl": ({"**.conv1": "column", "**.norm2": "group_norm", "**.conv2": "row"}, {}),
+    "wan_vae": ({"**.conv1": "column", "**.norm2": {"style": "norm", "dim": 1}, "**.conv2": "row"}, {}),
+    "wan_transformer": (
+        {
+            "blocks.*": {"style": "sequence", "per_token": ("temb",)},
+            "blocks.*.attn?": "heads",
+            "blocks.*.attn?.to_?": "column",
+            "blocks.*.attn?.norm_*": "norm",
+            "blocks.*.attn?.to_out.0": "row",
+            "blocks.*.ffn.net.0.proj": "column",
+            "blocks.*.ffn.net.2": "row",
+        },
+        {"blocks.*.attn2.add_?_proj": "column"},
+    ),
 }

@@ -19,6 +19,12 @@ class Task:
     output_dir: Setting[str]
     train_deterministic: Setting[bool | None]
     infer_deterministic: Setting[bool | None]
+    seed: Setting[Any]
+
+    @property
+    def has_usable_seed(self) -> bool:
+        seed = self.seed.otherwise(None)
+        return type(seed) is int and 0 <= seed < 2**32
 
     @property
     def trains(self) -> bool:

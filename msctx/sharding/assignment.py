@@ -9,8 +9,11 @@ from mindspore import nn
 
 from msctx.layout.mesh import Mesh
 from msctx.layout.stages import balanced_chunks, layers_per_chunk, stage_of_each_layer
+from msctx.sharding import attention
+from msctx.sharding.cells import Cell, own_parameters, walk
+from msctx.sharding.placement import placement_of
 from msctx.sharding.policy import Policy, PolicyError, Selector
-from msctx.sharding.style import Cell, Style
+from msctx.sharding.style import Style
 
 DONE = "msctx_sharded"  # set on a cell that has its styles
 
@@ -26,14 +29,14 @@ class CellPlan:
 
 def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, CellPlan]:
     """By path, in the network's order. Raises PolicyError, and never changes the network."""
-    cells = dict(_walk(net, ""))
+    cells = dict(walk(net))
     by_cell = {id(cell): CellPlan(cell) for cell in cells.values()}
     plans = {path: by_cell[id(cell)] for path, cell in cells.items()}
     problems: list[str] = []
 
     def selected(selector: Selector) -> list[str]:
         paths = selector.select(cells)
-        problems.extend([] if paths else [_no_match(selector, cells)])
+        problems.extend([] if paths or selector.is_optional else [_no_match(selector, cells)])
         return paths
 
     for selector, style in policy.styles:
@@ -54,6 +57,7 @@ def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, Cell
     problems += _cell_problems(plans, mesh, engine)
     if not problems and engine == "eager" and mesh.mp > 1:
         problems += _sharing_problems(plans)
+        problems += attention.complete({path: (plan.cell, plan.styles) for path, plan in plans.items()}, mesh.mp)
     if problems:
         raise PolicyError("\n  ".join(["the policy cannot be applied:", *dict.fromkeys(problems)]))
     return plans
@@ -70,13 +74,6 @@ def _cell_problems(plans: Mapping[str, CellPlan], mesh: Mesh, engine: str) -> It
         yield from (f"{path or 'the network'}: {problem}" for problem in _style_problems(plan, mesh, engine))
 
 
-def _walk(cell: Cell, path: str, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Cell]]:
-    yield path, cell
-    for name, child in cell._cells.items():
-        if child is not None and id(child) not in (*ancestors, id(cell)):
-            yield from _walk(child, f"{path}.{name}".lstrip("."), (*ancestors, id(cell)))
-
-
 def _no_match(selector: Selector, cells: Mapping[str, Cell]) -> str:
     known = {re.sub(r"\b\d+\b", "*", path) if "*" in str(selector) else path for path in cells}
     near = get_close_matches(str(selector), known | {type(cell).__name__ for cell in cells.values()}, 3, 0.4)
@@ -87,7 +84,8 @@ def _style_problems(plan: CellPlan, mesh: Mesh, engine: str) -> Iterator[str]:
     if len(exclusive := [style for style in plan.styles if style.exclusive]) > 1:
         yield f"it has two styles, {exclusive[0].name} and {exclusive[1].name}; narrow one pattern"
         return
-    if plan.styles and hasattr(plan.cell, DONE):
+    is_sliced = any(placement_of(each).cuts for each in own_parameters(plan.cell).values())
+    if plan.styles and (hasattr(plan.cell, DONE) or is_sliced):
         yield "it is sharded already; shard each network once"
         return
     for style in plan.styles:
@@ -96,6 +94,8 @@ def _style_problems(plan: CellPlan, mesh: Mesh, engine: str) -> Iterator[str]:
         if degree > 1 and not hasattr(style, engine):
             mode = "PyNative" if engine == "graph" else "semi-auto graph"
             yield f"the {engine} engine has no style {style.name}; it needs {mode} mode"
+        if degree > 1 and engine == "graph":
+            yield from (f"{style.name}: {problem}" for problem in style.graph_problems(plan.cell))
 
 
 def _sharing_problems(plans: Mapping[str, CellPlan]) -> Iterator[str]:
@@ -109,8 +109,8 @@ def _sharing_problems(plans: Mapping[str, CellPlan]) -> Iterator[str]:
 
 
 def _state_problems(policy: Policy, units: list[str], engine: str) -> Iterator[str]:
-    if policy.state not in (None, "no_shard") and engine == "eager":
-        yield f"the eager engine has no state mode {policy.state}: MindSpore shards state only in semi-auto graph mode"
+    if policy.compute_dtype and engine == "graph":
+        yield "`compute_dtype` is for PyNative mode; in graph mode use mindspore.amp"
     if policy.units and policy.state not in ("zero3", "model"):
         yield "`units` needs `state: zero3` or `state: model`"
     if policy.state == "model":

@@ -1,27 +1,35 @@
 """One axis of the mesh in PyNative mode: collectives that know their own gradients."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import mindspore as ms
-from mindspore import nn, ops
+from mindspore import ops
+from mindspore.common._grad_function import _Function
+from mindspore.communication import GlobalComm
+
+from msctx.layout.mesh import Mesh
 
 Tensor = Any
 
-SPLIT_DIM = "msctx_split_dim"  # set on a parameter that holds only this rank's slice
+
+class _WithGradient(_Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(saved: Any, forward: Callable[..., Any], backward: Callable[..., Any], *tensors: Tensor) -> Any:
+        saved.gradient_of = backward
+        return forward(*tensors)
+
+    @staticmethod
+    def backward(saved: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        result = saved.gradient_of(*gradients)
+        return (None, None, *result) if isinstance(result, tuple) else (None, None, result)
 
 
-class _WithGradient(nn.Cell):  # type: ignore[misc]
-    def __init__(self, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.forward, self.backward = forward, backward
-
-    def construct(self, tensor: Tensor) -> Tensor:
-        return self.forward(tensor)
-
-    def bprop(self, tensor: Tensor, output: Tensor, gradient: Tensor) -> tuple[Tensor]:
-        return (self.backward(gradient),)
+def with_gradient(forward: Callable[..., Any], backward: Callable[..., Any], *tensors: Tensor) -> Any:
+    """`forward(*tensors)`, whose gradients are `backward` of the results' gradients."""
+    return _WithGradient.apply(forward, backward, *tensors)
 
 
 @dataclass(frozen=True)
@@ -34,45 +42,88 @@ class Axis:
 
     def enter(self, tensor: Tensor) -> Tensor:
         """A whole tensor that each rank uses in its own way: the gradients add up."""
-        return _WithGradient(_same, self.sum)(tensor)
+        return with_gradient(_same, self.sum, tensor)
 
     def leave(self, tensor: Tensor) -> Tensor:
         """Partial results become their sum."""
-        return _WithGradient(self.sum, _same)(tensor)
+        return with_gradient(self.sum, _same, tensor)
 
     def split(self, tensor: Tensor, dim: int) -> Tensor:
-        return _WithGradient(lambda whole: self.slice(whole, dim), lambda part: self.join(part, dim))(tensor)
+        return with_gradient(lambda whole: self.slice(whole, dim), lambda part: self.join(part, dim), tensor)
 
     def gather(self, tensor: Tensor, dim: int) -> Tensor:
-        return _WithGradient(lambda part: self.join(part, dim), lambda whole: self.slice(whole, dim))(tensor)
+        return with_gradient(lambda part: self.join(part, dim), lambda whole: self.slice(whole, dim), tensor)
+
+    def exchange(self, tensor: Tensor, split: int, join: int) -> Tensor:
+        """All-to-all: a tensor that is split along `join` becomes one that is split along `split`."""
+        return with_gradient(
+            lambda part: self._all_to_all(part, split, join), lambda part: self._all_to_all(part, join, split), tensor
+        )
 
     def sliced(self, parameter: Any, dim: int) -> Any:
         """This rank's part, as a new parameter: MindSpore remembers the shape of one that it has used."""
-        part = ms.Parameter(self.slice(parameter, dim), parameter.name, parameter.requires_grad)
-        setattr(part, SPLIT_DIM, dim)
-        return part
+        from msctx.sharding.placement import Cut, placement_of
 
-    # The three below carry no gradient of their own.
+        return placement_of(parameter).cut(self, Cut(dim)).parameter(self.slice(parameter, dim), like=parameter)
+
+    # Those below carry no gradient of their own. Within a group the CPU can only sum, so the rest is made of that.
 
     def sum(self, tensor: Tensor) -> Tensor:
-        reduce = ops.AllReduce(group=self.group)
-        if _on_cpu():  # whose collectives take only float32
-            return reduce(tensor.astype(ms.float32).contiguous()).astype(tensor.dtype)
-        return reduce(tensor.contiguous())
+        return tensor if self.size == 1 else _collective(ops.AllReduce(group=self.group), tensor)
 
     def slice(self, tensor: Tensor, dim: int) -> Tensor:
         length = tensor.shape[dim] // self.size
-        return ops.gather(tensor, ms.Tensor([*range(self.index * length, (self.index + 1) * length)], ms.int32), dim)
+        return _same(tensor.narrow(dim, self.index * length, length))  # a copy, so that the whole can be freed
 
     def join(self, tensor: Tensor, dim: int) -> Tensor:
-        if _on_cpu():  # which cannot gather within a group
-            parts = [tensor if index == self.index else ops.zeros_like(tensor) for index in range(self.size)]
-            return self.sum(ops.cat(parts, dim))
-        return ops.cat(ops.chunk(ops.AllGather(group=self.group)(tensor.contiguous()), self.size), dim)
+        if _on_cpu() and self.group != GlobalComm.WORLD_COMM_GROUP:
+            zeros = ops.zeros_like(tensor)
+            return self.sum(ops.cat([tensor if index == self.index else zeros for index in range(self.size)], dim))
+        rows = _collective(ops.AllGather(group=self.group), tensor)
+        return rows if dim == 0 else ops.cat(ops.chunk(rows, self.size), dim)
+
+    def sum_and_slice(self, tensor: Tensor) -> Tensor:
+        """Reduce-scatter, along the first dim."""
+        if _on_cpu():
+            return self.slice(self.sum(tensor), 0)
+        return ops.ReduceScatter(group=self.group)(tensor.contiguous())
+
+    def _all_to_all(self, tensor: Tensor, split: int, join: int) -> Tensor:
+        if _on_cpu():
+            return self.slice(self.join(tensor, join), split)
+        return ops.AlltoAll(self.size, split % tensor.ndim, join % tensor.ndim, self.group)(tensor.contiguous())
+
+
+@dataclass(frozen=True)
+class Place:
+    """This rank in the mesh of one network. `group` makes a communication group of some ranks, and names it."""
+
+    mesh: Mesh
+    rank: int
+    group: Callable[[str, list[int]], str]
+
+    def axis(self, name: str) -> Axis:
+        ranks = self.mesh.group(name, self.rank)
+        return Axis(len(ranks), ranks.index(self.rank), self.group(name, ranks) if len(ranks) > 1 else "")
+
+    @property
+    def world(self) -> Axis:
+        return Axis(self.mesh.size, self.rank, GlobalComm.WORLD_COMM_GROUP)
+
+
+def is_simulated() -> bool:
+    """In a dry run, tensors have shapes but no values."""
+    return bool(os.environ.get("MS_SIMULATION_LEVEL"))
+
+
+def _collective(operator: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    if _on_cpu():  # whose collectives take only float32
+        return operator(tensor.astype(ms.float32).contiguous()).astype(tensor.dtype)
+    return operator(tensor.contiguous())
 
 
 def _same(tensor: Tensor) -> Tensor:
-    return tensor * 1  # a new tensor, so that the gradient passes through the cell
+    return ops.logical_and(tensor, tensor) if tensor.dtype == ms.bool_ else tensor * 1  # a new tensor
 
 
 def _on_cpu() -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,13 @@ from mindspore import ops
 from mindspore.nn.cell import _cell_graph_executor
 from mindspore.parallel._tensor import _reshape_param_data
 
+from msctx import headers
 from msctx.diagnostics import SetupError
 from msctx.files import replacing
-from msctx.sharding.axis import SPLIT_DIM, Axis, Tensor
-from msctx.sharding.style import Cell
+from msctx.sharding.axis import Axis, Tensor
+from msctx.sharding.cells import Cell
+from msctx.sharding.placement import placements_with_optimizer_state
+from msctx.sharding.tensor_files import dtype_name, write
 
 WHOLE_SHAPE = "msctx_whole_shape"  # set on each parameter that the compiler may slice
 FORMATS = ("safetensors", "ckpt")
@@ -26,13 +29,23 @@ def format_of(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
-def joined_slices(net: Cell, axis_of: Callable[[str], Axis]) -> Iterator[tuple[str, Tensor]]:
-    for parameter in net.get_parameters():
-        dim = getattr(parameter, SPLIT_DIM, None)
-        yield parameter.name, parameter if dim is None else axis_of("mp").join(parameter, dim)
+def whole_parameters(net: Cell) -> tuple[dict[str, headers.Tensor], Iterator[Tensor]]:
+    """What they will be, and then each in turn. `net` may be an optimizer, or hold one."""
+    net.check_names_and_refresh_name()
+    parameters = list(net.get_parameters())
+    placed = list(zip(parameters, placements_with_optimizer_state(parameters), strict=True))
+    entries = {each.name: headers.Tensor(dtype_name(each), placement.shape) for each, placement in placed}
+    return entries, (placement.joined(each.init_data()) for each, placement in placed)
 
 
-def merged_slices(net: Cell, stage_group: str, pipeline: Axis | None) -> Iterator[tuple[str, Tensor]]:
+def merged_parameters(
+    net: Cell, stage_group: str, pipeline: Axis | None
+) -> tuple[dict[str, headers.Tensor], Iterator[Tensor]]:
+    merged = dict(_merged_slices(net, stage_group, pipeline))
+    return {name: headers.Tensor(dtype_name(each), each.shape) for name, each in merged.items()}, iter(merged.values())
+
+
+def _merged_slices(net: Cell, stage_group: str, pipeline: Axis | None) -> Iterator[tuple[str, Tensor]]:
     """Undo what the compiler sliced within a stage. Each stage then sends its parameters to the others."""
     layouts = _compiled_layouts()
     staged = (cell for _, cell in net.cells_and_names() if getattr(cell, "pipeline_stage", None) is not None)
@@ -70,7 +83,12 @@ def _merged(part: Tensor, layout: Any, stage_group: str) -> Tensor:
     return _reshape_param_data(ops.AllGather(group=stage_group)(part), device_matrix, tensor_map)
 
 
-def write_checkpoint(tensors: list[tuple[str, Tensor]], path: str | os.PathLike[str]) -> None:
+def write_checkpoint(
+    entries: dict[str, headers.Tensor], tensors: Iterable[Tensor], path: str | os.PathLike[str]
+) -> None:
     with replacing(path) as draft:
-        entries = [{"name": name, "data": tensor} for name, tensor in tensors]
-        ms.save_checkpoint(entries, str(draft), integrated_save=False, format=format_of(path))
+        if format_of(path) == "safetensors":
+            write(draft, entries, tensors)
+        else:
+            named = [{"name": name, "data": tensor} for name, tensor in zip(entries, tensors, strict=True)]
+            ms.save_checkpoint(named, str(draft), integrated_save=False, format="ckpt")

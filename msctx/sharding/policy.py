@@ -8,14 +8,21 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from msctx.diagnostics import MsctxError, nearest
-from msctx.schema.sharding import POLICY_ARGUMENTS, STATE_MODES
+from msctx.schema.sharding import (
+    COMPUTE_DTYPES,
+    DEGREES,
+    POLICY_ARGUMENTS,
+    SHIPPED_POLICIES,
+    SHIPPED_POLICY,
+    STATE_MODES,
+)
 from msctx.sharding.style import STYLES, Style
 
 Target = str | type
 
 
 class PolicyError(MsctxError, ValueError):
-    """The policy does not suit the network or the job. Nothing has been changed."""
+    """The policy does not suit the network or the job. Nothing has been changed, unless `verify` found it."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Selector:
 
     target: Target
     prefix: str = ""
+    is_optional: bool = False
 
     def __str__(self) -> str:
         name = self.target if isinstance(self.target, str) else self.target.__name__
@@ -50,6 +58,8 @@ class Policy:
     A style is a name, a Style, a mapping such as `{"style": "column", "split_output": False}`, or a list of them.
     `stages` names the list of layers that is dealt out to the pipeline's stages, evenly or by `offset`.
     `state` is one of STATE_MODES, and `units` names the cells whose weights are gathered together.
+    With `compute_dtype`, layers compute in that type while their weights stay as they are.
+    `model_parallel` and `context_parallel` give this network a layout of its own.
     """
 
     def __init__(
@@ -61,7 +71,15 @@ class Policy:
         offset: int | Iterable[int] | None = None,
         state: str | None = None,
         units: Target | Iterable[Target] = (),
+        compute_dtype: str | None = None,
+        model_parallel: int | None = None,
+        context_parallel: int | None = None,
     ) -> None:
+        if compute_dtype not in (None, *COMPUTE_DTYPES):
+            raise PolicyError(f"compute_dtype is {compute_dtype!r}; expected one of {', '.join(COMPUTE_DTYPES)}")
+        for name, degree in zip(DEGREES, (model_parallel, context_parallel), strict=True):
+            if degree is not None and (type(degree) is not int or degree < 1):
+                raise PolicyError(f"{name} is {degree!r}; expected a whole number of at least 1")
         if state not in (None, *STATE_MODES):
             raise PolicyError(f"state is {state!r}; expected one of {', '.join(STATE_MODES)}")
         self.styles = [
@@ -72,16 +90,32 @@ class Policy:
         self.recompute, self.units = _selectors(recompute), _selectors(units)
         self.stages = None if stages is None else _selector(stages)
         self.offset = offset if offset is None or isinstance(offset, int) else list(offset)
-        self.state = state
+        self.state, self.compute_dtype = state, compute_dtype
+        self.model_parallel, self.context_parallel = model_parallel, context_parallel
+
+    @property
+    def shards_state(self) -> bool:
+        return self.state not in (None, "no_shard")
 
     @classmethod
     def from_mapping(cls, section: Mapping[str, Any]) -> "Policy":
         """From `msctx.sharding`. A key that is none of the arguments above is a path or a class's name."""
         styles: dict[Target, Any] = {
-            key: value for key, value in section.items() if key not in (*POLICY_ARGUMENTS, "networks")
+            key: value for key, value in section.items() if key not in (*POLICY_ARGUMENTS, SHIPPED_POLICY, "networks")
         }
         options = {name: section[name] for name in POLICY_ARGUMENTS[1:] if name in section}
-        return cls({**styles, **section.get("styles", {})}, **options)
+        policy = cls({**styles, **section.get("styles", {})}, **options)
+        return policy | cls.shipped(section[SHIPPED_POLICY]) if SHIPPED_POLICY in section else policy
+
+    @classmethod
+    def shipped(cls, name: str) -> "Policy":
+        """One of the tested policies for models that carry no plan of their own."""
+        if not isinstance(name, str) or name not in SHIPPED_POLICIES:
+            raise PolicyError(f"no shipped policy is called {name!r}; they are {', '.join(SHIPPED_POLICIES)}")
+        required, optional = SHIPPED_POLICIES[name]
+        policy = cls({**required, **optional})
+        policy.styles = [(replace(each, is_optional=each.target in optional), style) for each, style in policy.styles]
+        return policy
 
     def under(self, *prefixes: str) -> "Policy":
         """The same rules, for the cells below each of these paths."""
@@ -103,7 +137,7 @@ class Policy:
         policy = copy(self)
         for name in ("styles", "recompute", "units"):
             setattr(policy, name, getattr(self, name) + getattr(other, name))
-        for name in ("stages", "offset", "state"):
+        for name in ("stages", "offset", "state", "compute_dtype", *DEGREES):
             mine, theirs = getattr(self, name), getattr(other, name)
             if None not in (mine, theirs) and mine != theirs:
                 raise PolicyError(f"the policies disagree on `{name}`: {mine} and {theirs}; keep one")

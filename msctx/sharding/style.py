@@ -7,8 +7,9 @@ from typing import Any, ClassVar, TypeVar
 
 from msctx.layout.mesh import Mesh
 from msctx.sharding.axis import Axis
+from msctx.sharding.cells import Cell, override
+from msctx.sharding.placement import Cut
 
-Cell = Any
 StyleType = TypeVar("StyleType", bound=type["Style"])
 
 STYLES: dict[str, type["Style"]] = {}
@@ -24,10 +25,19 @@ class Style:
     name: ClassVar[str] = "style"
     axis: ClassVar[str] = "mp"
     exclusive: ClassVar[bool] = True  # a cell takes one such style, and any number of the others
+    sums_gradients: ClassVar[bool] = False  # whether each rank sees only a part of its whole weights' gradients
 
     def problems(self, cell: Cell, degree: int) -> Iterator[str]:
         """Why this cell cannot be split so. Asked of every cell before any is changed."""
         return iter(())
+
+    def graph_problems(self, cell: Cell) -> Iterator[str]:
+        """Why it cannot be split so in graph mode."""
+        return iter(())
+
+    def cuts(self, cell: Cell, degree: int) -> Mapping[str, Cut]:
+        """`split_dims`, for a style whose slices are not simply equal parts."""
+        return {name: Cut(dim) for name, dim in self.split_dims(cell).items()}
 
     def split_dims(self, cell: Cell) -> Mapping[str, int]:
         """The cell's parameters that are sliced, by attribute, and along which dim."""
@@ -97,8 +107,3 @@ class Replace(Style):
         override(cell, self.method, MethodType(self.function, cell))
 
     graph = eager
-
-
-def override(cell: Cell, name: str, value: object) -> None:
-    """Cell's own `__setattr__` would refuse a function in an operator's place."""
-    object.__setattr__(cell, name, value)

@@ -12,9 +12,10 @@ def split_shapes(plans: Mapping[str, CellPlan], mesh: Mesh) -> dict[str, str]:
     shapes = {}
     for path, plan in plans.items():
         for style in plan.styles:
-            for name, dim in list(style.split_dims(plan.cell).items())[:1]:
+            degree = mesh.degree(style.axis)
+            for name, cut in list(style.cuts(plan.cell, degree).items())[:1]:
                 whole = list(getattr(plan.cell, name).shape)
-                local = [size // mesh.degree(style.axis) if at == dim else size for at, size in enumerate(whole)]
+                local = [size * cut.copies // degree if at == cut.dim else size for at, size in enumerate(whole)]
                 shapes[path] = " -> ".join("x".join(map(str, shape)) for shape in (whole, local))
     return shapes
 
@@ -27,4 +28,4 @@ def summary(plans: Mapping[str, CellPlan], shapes: Mapping[str, str]) -> str:
         done += [] if plan.stage is None else [f"stage {plan.stage}"]
         if done:
             rows.append((path or "(network)", type(plan.cell).__name__, ", ".join(done), shapes.get(path, "")))
-    return format_table(("cell", "class", "done", "weight"), rows)
+    return format_table(("cell", "class", "done", "weight"), rows) if rows else ""

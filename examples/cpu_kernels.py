@@ -1,0 +1,76 @@
+"""Lets mindone's models run on a CPU, by writing with `ops` the `mint` functions that have no kernel there.
+
+Call `install()` before mindone is imported. On Ascend it is not needed.
+"""
+
+import mindspore as ms
+import numpy as np
+from mindspore import mint, ops
+
+
+def layer_norm(x, normalized_shape, weight=None, bias=None, eps=1e-5):
+    deviation = x - x.mean(-1, True)
+    result = deviation / ops.sqrt(deviation.square().mean(-1, True) + eps)
+    if weight is not None:
+        result = result * weight
+    return result if bias is None else result + bias
+
+
+def rms_norm(x, gamma, epsilon=1e-6):
+    factor = ops.rsqrt(x.square().mean(-1, True) + epsilon)
+    return x * factor * gamma, factor
+
+
+def pad(x, widths, mode="constant", value=0.0):
+    for number, width in enumerate(widths):
+        if width:
+            dim = x.ndim - 1 - number // 2
+            filling = ops.full((*x.shape[:dim], width, *x.shape[dim + 1 :]), value or 0, dtype=x.dtype)
+            x = ops.cat([x, filling] if number % 2 else [filling, x], dim)
+    return x
+
+
+def convolution(self, x):
+    padding = [self.padding] * (x.ndim - 2) if isinstance(self.padding, int) else self.padding
+    x = pad(x, [width for width in reversed(padding) for _ in range(2)])
+    convolve = ops.conv2d if x.ndim == 4 else ops.conv3d
+    return convolve(x, self.weight, self.bias, tuple(self.stride), dilation=tuple(self.dilation), groups=self.groups)
+
+
+def dropout(x, p=0.5, training=True, inplace=False):
+    return ops.dropout(x, p, training) if p else x
+
+
+def arange(start=0, end=None, step=1, *, dtype=None):
+    start, end = (0, start) if end is None else (start, end)
+    numbers = np.arange(*(bound.item() if isinstance(bound, ms.Tensor) else bound for bound in (start, end, step)))
+    return ms.Tensor(numbers, dtype or (ms.float32 if numbers.dtype.kind == "f" else ms.int64))
+
+
+def repeat_interleave(x, repeats, dim=None, output_size=None):
+    return ops.gather(x, ms.Tensor(np.arange(x.shape[dim]).repeat(repeats)), dim)
+
+
+def clone(x):
+    return ops.logical_or(x, x) if x.dtype == ms.bool_ else x * 1
+
+
+def install():
+    functional = mint.nn.functional
+    functional.layer_norm, functional.dropout, functional.pad = layer_norm, dropout, pad
+    functional.gelu = lambda x, approximate="none": ops.gelu(x, approximate)
+    functional.normalize = lambda x, p=2, dim=1, eps=1e-12: x / ops.sqrt(x.square().sum(dim, keepdim=True) + eps**2)
+    mint.nn.Conv2d.construct = mint.nn.Conv3d.construct = convolution
+    mint.nn.Dropout.construct = lambda self, x: dropout(x, self.p, self.training)
+    mint.nn.Embedding.construct = lambda self, ids: ops.gather(self.weight, ids, 0)
+    mint.nn.GELU.construct = lambda self, x: ops.gelu(x)
+    mint.nn.LayerNorm.construct = lambda self, x: layer_norm(x, None, self.weight, self.bias, self.eps)
+    mint.addmm = lambda bias, x, weight: x @ weight + bias
+    mint.multinomial = lambda weights, num_samples, **_: ops.multinomial(weights, num_samples)
+    mint.outer = lambda column, row: column[:, None] * row[None]
+    mint.randn = lambda *shape, dtype=None, generator=None: ops.randn(*shape, dtype=dtype)
+    mint.stack = lambda tensors, dim=0: ops.cat([each.unsqueeze(dim) for each in tensors], dim)
+    mint.arange, ops.rms_norm = arange, rms_norm
+    mint.clone = ms.Tensor.clone = clone
+    ms.Tensor.repeat_interleave = repeat_interleave
+    ms.Tensor.masked_fill_ = lambda x, mask, value: x.copy_(ops.where(mask, ops.full_like(x, value), x))

@@ -1,0 +1,95 @@
+"""Walking a network, wrapping its cells, and reaching the tensors in their arguments."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import mindspore as ms
+
+Cell = Any
+
+
+def walk(cell: Cell, path: str = "", ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Cell]]:
+    """Each cell after its parent. One that stands at several paths comes once for each."""
+    yield path, cell
+    for name, child in cell._cells.items():
+        if child is not None and id(child) not in (*ancestors, id(cell)):
+            yield from walk(child, f"{path}.{name}".lstrip("."), (*ancestors, id(cell)))
+
+
+def own_parameters(cell: Cell) -> dict[str, Any]:
+    return {name: parameter for name, parameter in cell._params.items() if parameter is not None}
+
+
+def override(cell: Cell, name: str, value: object) -> None:
+    """Cell's own `__setattr__` would refuse a function in an operator's place."""
+    object.__setattr__(cell, name, value)
+
+
+@contextmanager
+def overriding(cell: Cell, values: Mapping[str, object]) -> Iterator[None]:
+    """Inside the block the cell's code sees these attributes, in place of its own or of its parameters."""
+    attributes = cell.__dict__
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
+
+
+@contextmanager
+def evaluating(net: Cell) -> Iterator[None]:
+    """No dropout and no gradients. Each cell gets its own mode back."""
+    modes = [(cell, cell.training) for _, cell in walk(net)]
+    net.set_train(False)
+    try:
+        with ms._no_grad():
+            yield
+    finally:
+        for cell, training in modes:  # parents come first, and would set their children's
+            if cell.training != training:
+                cell.set_train(training)
+
+
+def around(cell: Cell, function: Callable[..., Any]) -> None:
+    """The cell now computes `function(construct, *args, **kwargs)`, and keeps the signature that callers inspect."""
+    construct = cell.construct
+
+    def wrapper(_: Cell, /, *args: Any, **kwargs: Any) -> Any:
+        return function(construct, *args, **kwargs)
+
+    if isinstance(construct, MethodType):
+        wraps(construct.__func__)(wrapper)
+    override(cell, "construct", MethodType(wrapper, cell))
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    """The same tuples, lists and dicts, with `function` of each tensor. One without tensors is not copied."""
+    if isinstance(value, ms.Tensor):
+        return function(value)
+    if not tensors_in(value):
+        return value
+    if isinstance(value, dict):
+        result = copy(value)
+        for key, item in value.items():
+            result[key] = map_tensors(function, item)
+        return result
+    items = [map_tensors(function, item) for item in value]
+    return value._make(items) if hasattr(value, "_make") else type(value)(items)
+
+
+def tensors_in(value: Any) -> list[Any]:
+    if isinstance(value, ms.Tensor):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    return [tensor for item in items for tensor in tensors_in(item)]
+
+
+def is_float(value: object) -> bool:
+    return isinstance(value, ms.Tensor) and bool(value.is_floating_point())

@@ -1,0 +1,142 @@
+"""Adds up gradients over the ranks, in buckets, when a backward pass ends."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import mindspore as ms
+from mindspore import ops
+from mindspore.common.api import _pynative_executor
+from mindspore.ops import constexpr
+
+from msctx.sharding.axis import Axis, Tensor
+from msctx.sharding.placement import Parameter, is_counted_here, placement_of
+
+BUCKET_ELEMENTS = 1 << 23  # 32 MiB of float32
+
+
+@dataclass
+class _Slot:
+    arrived: Tensor = None  # what this backward pass will return; it gets its value when the pass ends
+    deferred: Tensor = None  # the sum over the micro batches under `no_sync`
+
+
+class Reducer:
+    """For parameters whose gradients are summed over the same axes, and divided by `replicas`."""
+
+    defers = False
+
+    def __init__(self, axes: Sequence[Axis], replicas: int, inspect: Callable[[], None]) -> None:
+        self._axes, self._replicas, self._inspect = axes, replicas, inspect
+        self._slots: list[_Slot] = []
+
+    def add(self, parameter: Parameter) -> None:
+        number, replicas, arrive = len(self._slots), self._replicas, self._arrive
+        reduce = ops.AllReduce(group=self._axes[0].group)
+        self._slots.append(_Slot())
+
+        def hook(gradient: Tensor) -> Tensor:
+            if _is_compiled():  # only data parallelism compiles, and there the compiler makes the buckets
+                return ops.cast(reduce(ops.cast(gradient, ms.float32).contiguous()) / replicas, gradient.dtype)
+            return arrive(number, gradient)
+
+        _add_hook(parameter, hook)
+
+    def _arrive(self, number: int, gradient: Tensor) -> Tensor:
+        slot = self._slots[number]
+        total = gradient * 1 if slot.deferred is None else gradient + slot.deferred
+        if Reducer.defers:
+            slot.deferred = total
+            return ops.zeros_like(gradient)
+        slot.arrived, slot.deferred = total, None
+        _pynative_executor.queue_backward_final_callback(self._finish)
+        return total
+
+    def _finish(self) -> None:
+        """MindSpore calls the hook of each weight that was asked for, used or not, so all ranks have the same ones."""
+        arrived = [slot.arrived for slot in self._slots if slot.arrived is not None]
+        for slot in self._slots:
+            slot.arrived = None
+        if arrived:
+            self._inspect()
+            for bucket in _buckets(arrived):
+                self._reduce(bucket)
+
+    def _reduce(self, bucket: list[Tensor]) -> None:
+        flat = ops.cat([gradient.reshape(-1).astype(ms.float32) for gradient in bucket])
+        for axis in self._axes:
+            flat = axis.sum(flat)
+        start = 0
+        for gradient in bucket:
+            total = flat.narrow(0, start, gradient.size).reshape(gradient.shape)
+            gradient.assign_value((total / self._replicas).astype(gradient.dtype))
+            start += gradient.size
+
+
+@contextmanager
+def deferring(enabled: bool) -> Iterator[None]:
+    before, Reducer.defers = Reducer.defers, enabled
+    try:
+        yield
+    finally:
+        Reducer.defers = before
+
+
+def watch(parameter: Parameter, inspect: Callable[[], None]) -> None:
+    """For a parameter that no Reducer has."""
+
+    def hook(gradient: Tensor) -> Tensor:
+        inspect()
+        return gradient
+
+    _add_hook(parameter, hook)
+
+
+def sum_over_copies(parameter: Parameter, axis: Axis, copies: int) -> None:
+    """Neighbours that hold the same key-value head each see the gradient from their own queries."""
+    first = axis.index // copies * copies
+    _add_hook(parameter, lambda gradient: axis.join(gradient.expand_dims(0), 0).narrow(0, first, copies).sum(0))
+
+
+def global_norm(parameters: Sequence[Parameter], gradients: Sequence[Tensor], world: Axis) -> Tensor:
+    """Of the gradients of the whole network: each element counts once, however it is split or copied."""
+    whole = split = ms.Tensor([0.0], ms.float32)
+    placements = [placement_of(parameter) for parameter in parameters]
+    for placement, gradient in zip(placements, gradients, strict=True):
+        if not placement.cuts:
+            whole = whole + gradient.astype(ms.float32).square().sum()
+        elif is_counted_here(placement, world.index):
+            split = split + gradient.astype(ms.float32).square().sum()
+    if any(placement.cuts for placement in placements):
+        split = world.sum(split)
+    return (whole + split).sqrt().reshape(())
+
+
+def _add_hook(parameter: Parameter, hook: Callable[[Tensor], Tensor]) -> None:
+    """A frozen parameter gets it too, since it may be unfrozen later."""
+    is_trained, parameter.requires_grad = parameter.requires_grad, True
+    parameter.register_hook(hook)
+    parameter.requires_grad = is_trained
+
+
+def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    elements = 0
+    for gradient in gradients:
+        if bucket and elements + gradient.size > BUCKET_ELEMENTS:
+            yield bucket
+            bucket, elements = [], 0
+        bucket.append(gradient)
+        elements += gradient.size
+    yield bucket
+
+
+@constexpr(check=False)  # type: ignore[untyped-decorator]
+def _is_unknown(value: Any) -> bool:
+    return value is None
+
+
+def _is_compiled() -> bool:
+    """The compiler gives a constexpr None in place of a function."""
+    return bool(_is_unknown(_buckets))

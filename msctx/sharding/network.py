@@ -1,0 +1,73 @@
+"""The order of the steps that shard one network. Whatever can refuse comes before the first change."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msctx.sharding import compiler, eager, misuse, pretrained, tensor_files
+from msctx.sharding.assignment import DONE, CellPlan, assign
+from msctx.sharding.axis import Place
+from msctx.sharding.cells import Cell, override
+from msctx.sharding.policy import Policy, PolicyError
+from msctx.sharding.summary import split_shapes, summary
+from msctx.sharding.verification import Reference
+
+Source = str | os.PathLike[str] | None
+
+
+def shard_eagerly(net: Cell, policy: Policy, place: Place, source: Source, inputs: Any) -> str:
+    """Returns a table of what was done."""
+    plans = assign(net, policy, place.mesh, "eager")
+    shapes = split_shapes(plans, place.mesh)
+    weights = eager.decide(plans, policy, place)
+    misuse.refuse_earlier_optimizers(each.parameter for each in weights if each.cuts)
+    _find_stored(net, plans, weights, source)
+    reference = None
+    if inputs is not None:
+        eager.fill(weights, place, sliced=False)
+        reference = Reference(net, plans, inputs)
+    eager.fill(weights, place)
+    eager.apply_styles(plans, place)
+    eager.gather_on_use(plans, weights, policy, place)
+    eager.reduce_gradients(net, weights, place)
+    eager.recompute_cells(plans)
+    _mark_done(plans)
+    if reference:
+        reference.compare(place)
+    return summary(plans, shapes)
+
+
+def shard_graph(net: Cell, policy: Policy, place: Place, source: Source, inputs: Any, *, compiler_shards: bool) -> str:
+    """Unless the compiler shards, this is data parallelism alone."""
+    if inputs is not None or (source is not None and compiler_shards):
+        raise PolicyError(f"`{'weights' if inputs is None else 'verify'}` needs `mode: PYNATIVE_MODE`")
+    plans = assign(net, policy, place.mesh, "graph")
+    shapes = split_shapes(plans, place.mesh)
+    weights = [] if compiler_shards else eager.decide(plans, Policy(), place)
+    _find_stored(net, plans, weights, source)
+    compiler.shard_for_compiler(net, plans, policy, place.mesh)
+    eager.fill(weights, place)
+    eager.reduce_gradients(net, weights, place)
+    _mark_done(plans)
+    return summary(plans, shapes)
+
+
+def _find_stored(net: Cell, plans: Mapping[str, CellPlan], weights: list[eager.Weight], source: Source) -> None:
+    """Buffers are never split, so they are read at once."""
+    if source is None:
+        return
+    if len(weights) < len(list(net.get_parameters())):
+        raise PolicyError("a part of the network is sharded already; give `weights` to the first call of `shard`")
+    stored = pretrained.find_weights(net, Path(source))
+    for weight in weights:
+        weight.stored = stored.get(id(weight.parameter))
+    for buffer in (buffer for plan in plans.values() for buffer in plan.cell._buffers.values()):
+        if piece := stored.get(id(buffer)):
+            buffer.assign_value(tensor_files.read([piece], piece.held, buffer.dtype))
+
+
+def _mark_done(plans: Mapping[str, CellPlan]) -> None:
+    for plan in plans.values():
+        if plan.styles:
+            override(plan.cell, DONE, True)

@@ -1,0 +1,4 @@
+run_mode: train
+context:
+  device_target: CPU
+  mode: PYNATIVE_MODE

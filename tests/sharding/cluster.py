@@ -1,0 +1,25 @@
+"""Runs a script of this folder on a real CPU cluster."""
+
+from pathlib import Path
+
+from tests.support import ROOT, msctx, output_of, reports
+
+
+def launch(folder, script, *arguments, dp=1, mp=1, cp=1, settings=(), jit=False, **options):
+    degrees = f"parallel_config={{data_parallel: {dp}, model_parallel: {mp}, context_parallel: {cp}}}"
+    flags = [word for setting in (degrees, *settings) for word in ("--set", setting)]
+    command = (ROOT / "configs/cpu_sharded.yaml", *flags, "--", Path(__file__).parent / script, *arguments)
+    # MindSpore's optimizers would each take seconds to compile.
+    return msctx("launch", *command, cwd=folder, env={"MS_JIT": str(int(jit))}, **options)
+
+
+def reports_of(folder, script, *arguments, dp=1, mp=1, cp=1, **options):
+    for path in folder.glob("report_*.json"):
+        path.unlink()
+    result = launch(folder, script, *arguments, dp=dp, mp=mp, cp=cp, **options)
+    # Ranks that leave a crowded host together can hit a race in MindSpore's shutdown; the reports are whole by then.
+    lost_the_race = "after its script had finished: it was killed by SIGSEGV" in result.stderr
+    assert result.returncode == 0 or lost_the_race, output_of(result)
+    ranks = reports(folder)
+    assert len(ranks) == dp * mp * cp
+    return ranks
