@@ -55,7 +55,20 @@ def clone(x):
     return ops.logical_or(x, x) if x.dtype == ms.bool_ else x * 1
 
 
+def flash_attention(head_num, scale_value=1.0, input_layout="BNSD", **_):
+    """Without masks, and in float32."""
+
+    def attend(*tensors):
+        query, key, value = (each.float().swapaxes(1, 1 + (input_layout == "BSND")) for each in tensors[:3])
+        output = ops.softmax(query @ key.swapaxes(2, 3) * scale_value) @ value
+        statistics = ops.ones((*query.shape[:3], 8))
+        return statistics, statistics, None, output.swapaxes(1, 1 + (input_layout == "BSND"))
+
+    return attend
+
+
 def install():
+    ops.operations.nn_ops.FlashAttentionScore = flash_attention
     functional = mint.nn.functional
     functional.layer_norm, functional.dropout, functional.pad = layer_norm, dropout, pad
     functional.gelu = lambda x, approximate="none": ops.gelu(x, approximate)

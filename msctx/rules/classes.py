@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from difflib import SequenceMatcher
+from itertools import chain
 
 from msctx.diagnostics import Fix, nearest, spell
 from msctx.dialects import GRAPH_TRAINER
@@ -31,7 +32,7 @@ def section_form(job: Job) -> Findings:
             if part.class_key != "architectures":
                 message = f"`{part.key}` is {spell(part.whole.value)[:60]}, not a section"
                 yield Finding(part.whole, message, advice="write `key: value` lines under it, with no dash before them")
-        elif part.class_key and not part.class_name and part.settings:
+        elif part.class_key and not part.class_name and (part.settings or part.role == "callback"):
             yield from _without_class(job, part)
 
 
@@ -85,6 +86,10 @@ def _unknown(job: Job, part: Part) -> Finding:
         return Finding(setting, message, advice=f"write the `model_type` of {job.parts.architecture.class_name}")
     if part.role == "mcore_config" and family_called(name).is_known:
         return Finding(setting, message, advice="this family has no mcore model; use its legacy config")
+    if part.class_key == "architectures" and release.has(
+        part.role, headed := name.removesuffix("Model") + "ForCausalLM"
+    ):
+        return Finding(setting, message, {setting: headed}, f"did you mean {headed}?", confirmed=release.is_strict)
     advice = "if it is your own, name the folder that registers it with `--register-path`"
     return Finding(setting, message, advice=advice, confirmed=False)
 
@@ -112,7 +117,16 @@ def _near_miss(name: str, known: list[str]) -> str | None:
         other for other in candidates if len(name) < len(other) + 3 and not name[1:].lower().endswith(other.lower())
     ]
     begun = (other for other in candidates if len(name) > 12 and other.startswith(name))
-    return nearest(name, candidates, cutoff=0.88 if len(name) > 9 else 0.75) or next(begun, None)
+    shortened = (other for other in known if _leaves_words_out(name, other))
+    return nearest(name, candidates, cutoff=0.88 if len(name) > 9 else 0.75) or next(chain(begun, shortened), None)
+
+
+def _leaves_words_out(name: str, known: str) -> bool:
+    """As MegatronDataLoader does of BlendedMegatronDatasetDataLoader. A user's own class has a word of its own."""
+    words, known_words = (re.findall(r"[A-Z]+[a-z0-9]*", each) for each in (name, known))
+    remaining = iter(known_words)
+    is_inside = "".join(words) == name and all(word in remaining for word in words)
+    return is_inside and words[-1:] == known_words[-1:]
 
 
 @rule("error", bad={"optimizer.beta1": 0.9}, good={"optimizer.beta1": None}, dialects=GRAPH_TRAINER, after_setup=True)

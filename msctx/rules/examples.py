@@ -19,6 +19,7 @@ SHARD_ACCUMULATOR = "parallel.parallel_optimizer_config.gradient_accumulation_sh
 INTERLEAVE = "parallel.pipeline_config.pipeline_interleave"
 SCHEDULER = "parallel.pipeline_config.pipeline_scheduler"
 RECOMPUTE = "recompute_config.recompute"
+BATCH_SIZE = "runner_config.batch_size"
 SINK_MODE = "runner_config.sink_mode"
 SPEED_UP_FILE = "context.ascend_config.parallel_speed_up_json_path"
 MAX_MEMORY = "context.max_device_memory"

@@ -1,8 +1,23 @@
 """Features that work alone, but that MindSpore cannot compile together. The differential benchmark found these."""
 
+from math import lcm
+
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.layout.job import Job
-from msctx.rules.examples import ACCUMULATION, CORPUS, SHARD_LEVEL, SHARD_OPTIMIZER, SINK_MODE, TIED, TWO_STAGES
+from msctx.rules.examples import (
+    ACCUMULATION,
+    BATCH_SIZE,
+    CORPUS,
+    CP,
+    CP_ALGORITHM,
+    DP,
+    MP,
+    SHARD_LEVEL,
+    SHARD_OPTIMIZER,
+    SINK_MODE,
+    TIED,
+    TWO_STAGES,
+)
 from msctx.rules.rule import Finding, Findings, rule
 
 
@@ -74,3 +89,21 @@ def per_token_loss(job: Job) -> Findings:
     if _compiles(job) and setting.value is True and job.micro_batches > 1:
         message = f"`{setting.name}` does not compile with {job.micro_batches} micro batches"
         yield Finding(setting, message, {setting: False}, confirmed=_is_confirmed(job))
+
+
+@rule(
+    "error",
+    bad={DP: 2, MP: 2, CP: 2, CP_ALGORITHM: "ulysses_cp"},
+    good={BATCH_SIZE: 2},
+    dialects=(Mcore,),
+)
+def ulysses_batch(job: Job) -> Findings:
+    """Ulysses in MindFormers 1.9's mcore splits the batch where it means the heads, so the batch must divide too."""
+    if not _compiles(job) or job.mesh.cp == 1 or not _is_confirmed(job) or job.model.latent.enabled.value:
+        return
+    is_ulysses = job.parallelism.cp_algorithm.value == "ulysses_cp"
+    degree = job.mesh.cp if is_ulysses else job.parallelism.ulysses_degree.value
+    batch, parts = job.mesh.dp * job.batch.size.value, job.mesh.mp * degree
+    if degree > 1 and batch % parts:
+        message = f"a batch of {batch} over all data-parallel ranks does not divide by mp x Ulysses degree, {parts}"
+        yield Finding(job.batch.size, message, {job.batch.size: lcm(batch, parts) // job.mesh.dp})

@@ -71,7 +71,8 @@ _DTYPE = one_of(
 )
 _LEGACY_DTYPE = any_case("float32", "float16", "bfloat16", "int8")
 _ADAM = {"betas": _BETAS, "eps": _POSITIVE_FLOAT, "weight_decay": _DECAY}
-_DATASET = {"seed": _SEED, "prefetch_size": _COUNT, "num_parallel_workers": _COUNT, "numa_enable": BOOLEAN}
+# MindSpore takes no more workers than the host has CPUs.
+_DATASET = {"prefetch_size": _COUNT, "num_parallel_workers": integer(1, 1024), "numa_enable": BOOLEAN}
 _DATASET |= {"drop_remainder": BOOLEAN, "input_columns": _NAMES, "construct_args_key": _NAMES}
 _SIZES = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "seq_length"), _COUNT)
 _MCORE_COUNTS = (
@@ -152,6 +153,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind]] = {
 # The trainer starts with other values, but then fails later or does something else.
 EXPECTED_VALUES: dict[str, dict[str, Kind]] = {
     "top_level": {"load_ckpt_format": _FORMAT},
+    "dataset_config": {"seed": _SEED},
     "lr": {"learning_rate": _POSITIVE},
     "megatron_config": dict.fromkeys(("eod", "pad", "eod_pad_length"), _WHOLE),
     "callback CheckpointMonitor": {"checkpoint_format": _FORMAT},

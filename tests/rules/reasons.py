@@ -57,6 +57,7 @@ REASONS = {
     "shard-size": "Parallel init failed",
     "sharded-weights-in-pipeline": "Illegal AnfNode",
     "tied-embeddings-in-pipeline": "For 'AssignAdd'",
+    "ulysses-batch": "primitive[Reshape]",
     "per-token-loss": "primitive[Unstack]",
     "flash-without-cache": "use_past",
     "training-only-degree": "pipeline",

@@ -162,6 +162,9 @@ def test_hugging_faces_layer_names_match_nothing_in_mcore(targets, codes):
     ("changes", "code"),
     [
         ({"recompute_config.recompute": 1}, "needs-msctx-builder"),
+        ({"trainer.type": "Trainer"}, "unknown-class"),
+        ({f"{MODEL}.architectures": ["Qwen3Model"]}, "unknown-class"),
+        ({"callbacks": [{}]}, "section-form"),
         ({"context.mode": "0"}, "needs-msctx-builder"),
         ({"optimizer.type": "Adam", "optimizer.betas": [0.9, 0.95]}, "unknown-argument"),
         ({f"{MODEL}.use_ring_attention": True}, "model-unsupported"),

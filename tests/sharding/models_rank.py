@@ -51,7 +51,9 @@ def gpt2():
 def vit():
     from mindcv.models.vit import VisionTransformer
 
-    return VisionTransformer(image_size=8, patch_size=4, embed_dim=32, depth=2, num_heads=4, num_classes=6, qk_norm=True)
+    return VisionTransformer(
+        image_size=8, patch_size=4, embed_dim=32, depth=2, num_heads=4, num_classes=6, qk_norm=True
+    )
 
 
 def vit_attention(self, x):
@@ -114,7 +116,11 @@ CASES = {
     ),
     "gpt2": (gpt2, policy(GPT2, "transformer.h.*"), TOKENS),
     "gpt2_without_a_policy": (gpt2, None, TOKENS),
-    "vit": (vit, policy(VIT | {"attn": ["heads", Replace("construct", vit_attention)]}, "blocks.*"), {"x": noise(2, 3, 8, 8)}),
+    "vit": (
+        vit,
+        policy(VIT | {"attn": ["heads", Replace("construct", vit_attention)]}, "blocks.*"),
+        {"x": noise(2, 3, 8, 8)},
+    ),
     "vit_as_it_is": (vit, policy(VIT | {"attn": "heads"}, "blocks.*"), {"x": noise(2, 3, 8, 8)}),
     "autoencoder": (autoencoder, SHIPPED("autoencoder_kl"), {"sample": noise(1, 3, 8, 8)}),
     "video_autoencoder": (video_autoencoder, SHIPPED("wan_vae"), {"sample": noise(1, 3, 5, 4, 4)}),
@@ -156,7 +162,8 @@ def compare(make, policy, inputs):
 
 report = {}
 for name in sys.argv[1:]:
-  try:
-    report[name] = compare(*CASES[name])
-  except Exception: print(name, traceback.format_exc()[-900:])
+    try:
+        report[name] = compare(*CASES[name])
+    except Exception:
+        print(name, traceback.format_exc()[-900:])
 Path(f"report_{ctx.rank_id}.json").write_text(json.dumps(report))
