@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import binding, sizing, speed
+from benchmarks import binding, sizing, speed, training
 
 BENCHMARKS = {
     "check": speed.check,
@@ -12,6 +12,9 @@ BENCHMARKS = {
     "binding": binding.score,
     "memory": sizing.memory,
     "published": sizing.published,
+    "state": training.files,
+    "zero": training.zero,
+    "step": training.step,
     "rehearse": speed.rehearse,
 }
 ON_REQUEST = {"references": sizing.remake_references}

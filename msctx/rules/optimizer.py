@@ -24,7 +24,7 @@ def shard_size(job: Job) -> Findings:
     if not _shards(job) or size < 1:
         return
     holders = job.mesh.dp * job.mesh.cp
-    fix = {setting: nearest_divisors(holders, size)[0]}
+    fix = {setting: nearest_divisors(gcd(holders, job.world_size), size)[0]}  # the degrees may not fit the world
     if size > job.world_size:
         yield Finding(setting, f"{size} ranks cannot share a weight in a job of {job.world_size}", fix, safe=True)
     elif holders % size:

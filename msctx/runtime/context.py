@@ -170,6 +170,10 @@ class Context:
         else:
             state.save(Path(folder), net, optimizer, extra, self._ranks)
 
+    def has_state(self, folder: str | os.PathLike[str]) -> bool:
+        """Whether a save to this folder has ever been completed."""
+        return Path(folder) in self._rehearsed_states or Path(folder, state.INDEX).exists()
+
     def load_state(self, folder: str | os.PathLike[str], net: Any, optimizer: Any = None) -> Any:
         """Load what `save_state` wrote on any layout, and return its `extra`. Every rank must call this.
 

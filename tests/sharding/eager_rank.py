@@ -6,7 +6,7 @@ from pathlib import Path
 
 import mindspore as ms
 import numpy as np
-from mindspore import nn
+from mindspore import mint, nn, ops
 
 import msctx
 from msctx.sharding import Column, Row
@@ -30,6 +30,34 @@ class Images(nn.Cell):
         return self.last(self.third(self.second(self.first(video[:, :, 0]))).mean((2, 3)))
 
 
+class Attention(nn.Cell):
+    """As other libraries write it: mint layers, a norm across the heads, positions, and a mask of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads = 4
+        self.to_q, self.to_k, self.to_v = (mint.nn.Linear(16, 16) for _ in range(3))
+        self.norm_q, self.to_out = nn.LayerNorm((16,)), nn.CellList([mint.nn.Linear(16, 16)])
+
+    def construct(self, x, rotary):
+        batch, length, _ = x.shape
+        projected = (self.norm_q(self.to_q(x)), self.to_k(x), self.to_v(x))
+        query, key, value = (each.reshape(batch, length, self.heads, -1).swapaxes(1, 2) for each in projected)
+        mask = ms.Tensor(np.triu(np.full((length, length), -1e9, np.float32), 1))
+        weights = ops.softmax((query * rotary) @ (key * rotary).swapaxes(2, 3) + mask)
+        return self.to_out[0]((weights @ value).swapaxes(1, 2).reshape(batch, length, -1))
+
+
+class Diffusion(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.attention = Attention()
+
+    def construct(self, video):
+        return self.attention(video.reshape(-1, 6, 16)[:, :4], ops.cos(ops.arange(16.0)).reshape(4, 4))
+
+
+DIFFUSION = {"attention": ["sequence", "heads"], "*.to_?": "column", "*.norm_q": "norm", "*.to_out.0": "row"}
 IMAGES = {
     "first": "column",
     "second": Row(split_output=True),
@@ -39,6 +67,7 @@ IMAGES = {
 CASES = {
     "transformer": (transformer.Transformer, transformer.POLICY, transformer.loss_of, transformer.batch),
     "autoencoder": (autoencoder.Autoencoder, autoencoder.POLICY, autoencoder.loss_of, autoencoder.batch),
+    "diffusion": (Diffusion, msctx.Policy(DIFFUSION), lambda net, x: (net(x) ** 2).mean(), autoencoder.batch),
     "images": (Images, msctx.Policy(IMAGES), lambda net, x: (net(x) ** 2).mean(), autoencoder.batch),
 }
 
@@ -60,7 +89,7 @@ def compare(name, make, policy, loss_of, batch):
     if ctx.rank_id == 0:  # `shard` must spread rank 0's weights
         for mine, theirs in zip(net.get_parameters(), whole.get_parameters(), strict=True):
             mine.set_data(ms.Tensor(theirs.asnumpy().copy()))
-    net = ctx.shard(net, policy)
+    net = ctx.shard(net, policy, verify=(ms.Tensor(batch(0)),))
     report = {"output": gap(net(ms.Tensor(batch(0))), whole(ms.Tensor(batch(0)))), "gradient": 0}
     optimizers = [nn.SGD(each.trainable_params(), 0.05) for each in (net, whole)]
     for step in range(3):

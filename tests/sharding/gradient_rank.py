@@ -23,5 +23,15 @@ def by_training_cell(net):
 
 net = ctx.shard(ctx.shard(network(), msctx.Policy()), msctx.Policy())
 report = {"grad": ms.grad(net, None, net.trainable_params())(x)[0].asnumpy().item(), "cell": by_training_cell(net)}
+compiled = ctx.shard(network())
+gradient = ms.grad(compiled, None, compiled.trainable_params())
+
+
+@ms.jit
+def step(x):
+    return gradient(x)
+
+
+report["jit"] = step(x)[0].asnumpy().item()
 report["not_sharded"] = by_training_cell(network())
 Path(f"report_{ctx.rank_id}.json").write_text(json.dumps(report))

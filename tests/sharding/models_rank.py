@@ -3,12 +3,12 @@
 import json
 import logging
 import sys
-import traceback
 from pathlib import Path
 
 import mindspore as ms
 import numpy as np
 from mindspore import ops
+from mindspore.nn.utils import no_init_parameters
 
 import msctx
 from msctx.sharding import Column, Replace
@@ -149,6 +149,29 @@ def results(net, inputs):
     return output.asnumpy(), np.concatenate([each.asnumpy().ravel() for each in whole])
 
 
+def sampled_by_smollm2():
+    """Its 9 heads do not divide by 2, so the attention stays whole."""
+    from huggingface_hub import snapshot_download
+    from mindone.transformers import LlamaForCausalLM
+    from transformers import AutoConfig, AutoTokenizer
+
+    with ctx.main_process_first():
+        folder = snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
+        )
+    with no_init_parameters():
+        net = LlamaForCausalLM(AutoConfig.from_pretrained(folder, attn_implementation="eager")).set_train(False)
+    net.lm_head.weight = net.model.embed_tokens.weight
+    styles = {"**.gate_proj": "column", "**.up_proj": "column", "**.down_proj": "row"}
+    styles |= {"model.embed_tokens": "vocabulary", "lm_head": Column(split_output=False)}
+    net, tokenizer = ctx.shard(net, msctx.Policy(styles), weights=folder), AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer("The capital of France is")["input_ids"]
+    for _ in range(6):
+        logits = net(ms.Tensor([tokens], ms.int32), use_cache=False)[0][0, -1]
+        tokens.append(int(ops.multinomial(ops.softmax(logits.float() / 0.7), 1)))
+    return tokenizer.decode(tokens)
+
+
 def compare(make, policy, inputs):
     net = made(make)
     expected, size = results(net, inputs), sum(each.size for each in net.get_parameters())
@@ -156,14 +179,11 @@ def compare(make, policy, inputs):
         net = ctx.shard(net, policy, verify=inputs)
     except msctx.PolicyError as error:
         return {"refused": str(error)}
+    if is_simulated():
+        return {"shapes": [each.shape for each in results(net, inputs)] == [each.shape for each in expected]}
     gaps = [float(np.abs(a - b).max() / np.abs(b).max()) for a, b in zip(results(net, inputs), expected, strict=True)]
     return {"output": gaps[0], "gradient": gaps[1], "share": sum(each.size for each in net.get_parameters()) / size}
 
 
-report = {}
-for name in sys.argv[1:]:
-    try:
-        report[name] = compare(*CASES[name])
-    except Exception:
-        print(name, traceback.format_exc()[-900:])
+report = {name: compare(*CASES[name]) if name in CASES else globals()[name]() for name in sys.argv[1:]}
 Path(f"report_{ctx.rank_id}.json").write_text(json.dumps(report))

@@ -6,35 +6,21 @@ from pathlib import Path
 import pytest
 
 from msctx.host.versions import mindspore_release
+from tests.sharding.cluster import reports_of
 from tests.support import ROOT, msctx, output_of, rehearse, reports, write_yaml
 
 HERE = Path(__file__).parent
 
 
 @pytest.mark.parametrize(
-    ("dp", "mp", "cp"), [(1, 2, 1), (1, 2, 2), (2, 2, 1), pytest.param(1, 4, 1, marks=pytest.mark.slow)]
+    ("dp", "mp", "cp"),
+    [(1, 2, 2), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, 2, 1), (2, 2, 1), (1, 4, 1)])],
 )
 def test_eager_sharding_computes_what_the_whole_network_does(tmp_path, dp, mp, cp):
     if dp * cp > 1 and mindspore_release() < (2, 7, 2):
         pytest.skip("before 2.7.2, the CPU backend reduces only over all ranks")
-    degrees = f"parallel_config={{data_parallel: {dp}, model_parallel: {mp}, context_parallel: {cp}}}"
     mode = f"parallel.parallel_mode={'SEMI_AUTO_PARALLEL' if dp > 1 else 'STAND_ALONE'}"
-    result = msctx(
-        "launch",
-        ROOT / "configs/cpu_sharded.yaml",
-        "--set",
-        degrees,
-        "--set",
-        mode,
-        "--",
-        HERE / "eager_rank.py",
-        cwd=tmp_path,
-    )
-    # Ranks that leave a crowded host together can hit a race in MindSpore's shutdown; the reports are whole by then.
-    lost_the_race = "after its script had finished: it was killed by SIGSEGV" in result.stderr
-    assert result.returncode == 0 or lost_the_race, output_of(result)
-    assert "blocks.0.up      Dense      column" in result.stdout
-    ranks = reports(tmp_path)
+    ranks = reports_of(tmp_path, "eager_rank.py", dp=dp, mp=mp, cp=cp, settings=[mode])
     assert [rank["saves"] for rank in ranks] == ([True] + [False] * (mp * cp - 1)) * dp
     for network in (network for rank in ranks for network in rank["networks"].values()):
         assert max(network["output"], network["weight"]) < 1e-5
@@ -52,6 +38,17 @@ def compiled(tmp_path, network, options, *flags, save=(), stages=1):
         assert Path(rank["strategy_file"]).read_bytes().count(b"weight") > 3
     local = [{name: shapes[1] for name, shapes in rank["slices"].items()} for rank in ranks]
     return local, reports(tmp_path)[0], ranks[0]["peak_mib"]
+
+
+def test_pynative_mode_calls_ascends_own_collectives(tmp_path):
+    degrees = {"data_parallel": 2, "model_parallel": 2, "context_parallel": 2}
+    job = {"use_parallel": True, "context": {"mode": 1}, "parallel_config": degrees}
+    job["parallel"] = {"parallel_mode": "STAND_ALONE"}
+    (rank,) = rehearse(tmp_path, write_yaml(tmp_path / "job.yaml", job), "--memory", "--", HERE / "ascend_rank.py")
+    assert rank["passed"], rank
+    (report,) = reports(tmp_path)
+    assert report["called"] == ["AllGather", "AllReduce", "AlltoAll", "ReduceScatter"]
+    assert report["dtypes"] == ["BFloat16", "Float32"]
 
 
 def test_convolutions_and_group_norm_are_sliced(tmp_path):
@@ -122,6 +119,8 @@ def test_gradients_are_averaged_once_in_every_mode(tmp_path, mode, parallel_mode
     settings = (f"context.mode={mode}", f"parallel.parallel_mode={parallel_mode}", f"parallel.gradients_mean={mean}")
     flags = [word for setting in settings for word in ("--set", setting)]
     result = msctx("launch", ROOT / "configs/cpu.yaml", *flags, "--", HERE / "gradient_rank.py", cwd=tmp_path)
-    assert [(rank["grad"], rank["cell"]) for rank in reports(tmp_path)] == [(1.5, 1.5)] * 2, output_of(result)
+    assert [(rank["grad"], rank["cell"], rank["jit"]) for rank in reports(tmp_path)] == [(1.5,) * 3] * 2, output_of(
+        result
+    )
     if parallel_mode == "DATA_PARALLEL":  # MindSpore goes on reducing the networks that `shard` was not given
         assert reports(tmp_path)[0]["not_sharded"] == (1.5 if mean else 3)

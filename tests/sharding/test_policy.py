@@ -10,7 +10,9 @@ from msctx.layout.mesh import Mesh
 from msctx.schema.sharding import STYLE_OPTIONS
 from msctx.sharding import Column, Divide, Replace, Style, register_style
 from msctx.sharding.assignment import assign
-from msctx.sharding.engines import shard_eagerly
+from msctx.sharding.axis import Place
+from msctx.sharding.eager import apply_styles
+from msctx.sharding.network import shard_eagerly
 from msctx.sharding.style import STYLES
 
 
@@ -85,7 +87,12 @@ def test_every_problem_comes_at_once():
         (lambda: Policy({Resnet: Divide("heads")}), Mesh(), "eager", "no whole number called heads"),
         (lambda: Policy({Resnet: "sequence"}), Mesh(cp=2), "eager", "queries and keys are one argument"),
         (lambda: Policy({Resnet: "sequence"}), Mesh(cp=2), "graph", "graph engine has no style sequence"),
-        (lambda: Policy(state="zero3"), Mesh(dp=2), "eager", "eager engine has no state mode zero3"),
+        (lambda: Policy(compute_dtype="bfloat16"), Mesh(), "graph", "is for PyNative mode"),
+        (lambda: Policy({"head": Column(fused=3)}), Mesh(mp=2), "eager", "fused is 3, but the layer has 8"),
+        (lambda: Policy({"head": Column(fused=[6, 1, 1])}), Mesh(mp=2), "eager", "fused projection's size is 1"),
+        (lambda: Policy({"head": Column(fused="qkv")}), Mesh(mp=2), "eager", "give whole numbers"),
+        (lambda: Policy({"head": Column(heads=3)}), Mesh(mp=2), "eager", "neither split over 2 ranks nor copied"),
+        (lambda: Policy.shipped("wan"), Mesh(), "eager", "they are autoencoder_kl"),
         (lambda: Policy(stages="down_blocks"), Mesh(pp=2), "eager", "eager engine has no pipeline"),
         (lambda: Policy(stages="down_blocks", offset=[0, 0]), Mesh(pp=2), "graph", "must add up to 1"),
         (lambda: Policy(state="zero2") | Policy(state="zero3"), Mesh(), "graph", "disagree on `state`"),
@@ -111,9 +118,11 @@ def test_a_replaced_method_and_a_style_of_ones_own():
             cell.mark = axis
 
     net, mesh = Net(), Mesh(mp=2)
-    policy = Policy({"head": ["marked", Replace("construct", lambda cell, x: (cell.mark, x))]})
-    shard_eagerly(assign(net, policy, mesh, "eager"), mesh, axis_of=str.upper)
+    policy = Policy({"head": ["marked", Replace("construct", lambda cell, x: (cell.mark.group, x))]})
+    apply_styles(assign(net, policy, mesh, "eager"), Place(mesh, 0, lambda axis, _: axis.upper()))
     assert net.head.construct(1) == ("MP", 1)
+    net = Net()
+    shard_eagerly(net, policy, Place(Mesh(), 0, str), None, None)
     with pytest.raises(PolicyError, match="sharded already"):
         styled(policy, mesh, net=net)
 
