@@ -16,7 +16,7 @@ VOCABULARY, WIDTH, HEADS = 64, 32, 4
 class Scores(nn.Cell):
     def construct(self, query, key, value, mask):
         scores = ops.matmul(query, key.swapaxes(-1, -2)) / query.shape[-1] ** 0.5
-        return ops.matmul(ops.softmax(scores + mask, -1), value)
+        return ops.matmul(ops.softmax(scores + mask.astype(scores.dtype), -1), value)
 
 
 class Block(nn.Cell):

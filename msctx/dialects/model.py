@@ -18,7 +18,7 @@ from msctx.sections.model import Experts, Latent, Model
 # The other names of a hyperparameter, by its first.
 ALIASES = {
     "num_layers": ("num_hidden_layers", "n_layer"),
-    "hidden_size": ("n_embd",),
+    "hidden_size": ("n_embd", "embedding_size"),
     "num_heads": ("num_attention_heads", "n_head"),
     "n_kv_heads": ("num_key_value_heads", "num_query_groups", "multi_query_group_num"),
     "head_dim": ("kv_channels",),
@@ -103,6 +103,10 @@ class ModelReader:
             kv_cache=flag("use_past"),
             generation_batch=setting("batch_size", whole(-1)),
             tuning=setting("pet_config"),
+            quantization=setting("quantization_config"),
+            quantization_bits=setting("quantization_bit", fallback=0),
+            cache_blocks=setting("num_blocks", fallback=512),
+            cache_block_size=setting("block_size", fallback=16),
         )
 
     def _experts(self, layers: Setting[int]) -> Experts:
@@ -149,6 +153,8 @@ class ModelReader:
     def _ffn(self, hidden: Setting[int]) -> Setting[int]:
         """Legacy Llama derives the feed-forward size where none is given."""
         ffn = self.setting("intermediate_size", COUNT)
+        if ffn.state == "absent" and not self.family.is_gated and hidden.given:
+            return default(ffn.key, hidden.value * self.setting("expand_ratio", COUNT).otherwise(4))
         if ffn.state != "absent" or not self.family.derives_ffn:
             return ffn
         multiplier = self.setting("ffn_dim_multiplier", number("a positive number", lambda value: 0 < value < 100))

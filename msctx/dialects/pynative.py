@@ -1,6 +1,7 @@
 """MindFormers 2's PyNative files, with `parallelism:` and `training:`. Their trainer derives the data degree."""
 
 from dataclasses import replace
+from types import MappingProxyType
 
 from msctx.config import Config
 from msctx.dialects.base import Dialect
@@ -12,6 +13,7 @@ class PyNative(Dialect):
     name = "pynative"
     derives_dp = True
     model_section = "model"
+    model_defaults = MappingProxyType({"params_dtype": "float32", "seq_length": 4096})
     loader_section = "train_dataset.dataloader"
     stray_sections = ("parallel_config", "runner_config", "recompute_config")
 

@@ -24,6 +24,7 @@ class Layout:
     whole_vocabulary: bool = False
     scheduler: str = "1f1b"
     regathers: bool = False  # whether recomputation gathers sharded weights again
+    sequence_splits: int = 1
 
     @property
     def accumulates(self) -> bool:
@@ -35,10 +36,13 @@ class Layout:
         if stages > 1 and self.scheduler == "gpipe":
             return self.micro_batches
         ahead = (stages - stage - 1) * (2 if chunks > 1 and self.scheduler == "1f1b" else 1)
-        return min(self.micro_batches, (ahead + (chunks - 1) * stages + 1) / chunks)
+        pieces = (ahead + (chunks - 1) * stages) / chunks / self.sequence_splits  # a sequence goes through in pieces
+        return min(self.micro_batches, pieces + 1 / chunks)
 
 
 def layout_of(job: Job) -> Layout:
+    if job.dialect.derives_dp:
+        return _fully_sharded(job)
     optimizer, has_pipeline = job.optimizer, job.mesh.pp > 1
     level = int((optimizer.level.value or "level1")[-1])
     level = max(level, 2 if optimizer.shard_accumulator.value else 1)
@@ -55,6 +59,22 @@ def layout_of(job: Job) -> Layout:
         whole_vocabulary=not job.is_mcore and not has_pipeline and job.parallelism.whole_embedding.value,
         scheduler=job.pipeline.scheduler.value or "1f1b",
         regathers=job.recompute.regather_weights.value is True,
+        sequence_splits=job.pipeline.sequence_splits.value if has_pipeline else 1,
+    )
+
+
+def _fully_sharded(job: Job) -> Layout:
+    """MindFormers 2's PyNative trainer shards weights, gradients and optimizer state, and derives the micro batches."""
+    size, mesh = job.batch.size.value, job.mesh
+    return Layout(
+        mesh,
+        size,
+        max((job.batch.global_size.value or 1) // (size * mesh.dp), 1),
+        job.pipeline.chunks.value if mesh.pp > 1 else 1,
+        sequence_parallel=bool(job.parallelism.sequence_parallel.value),
+        optimizer_level=3,
+        shard_size=job.parallelism.weight_shards.value,
+        shard_threshold_kb=0,
     )
 
 

@@ -4,12 +4,36 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+# The linear layers of a decoder layer, by their role.
+MCORE_LAYERS = {
+    **dict.fromkeys(("query", "key", "value", "query key value"), "linear_qkv"),
+    "output": "linear_proj",
+    "up": "linear_fc1",
+    "down": "linear_fc2",
+    "latent": "linear_qkv",
+    "latent query": "linear_qb",
+    "latent key value": "linear_kvb",
+}
+_LLAMA_LAYERS = {"query": "wq", "key": "wk", "value": "wv", "output": "wo", "gate": "w1", "down": "w2", "up": "w3"}
+_TELECHAT_LAYERS = _LLAMA_LAYERS | {"key": "wk_v", "value": "wk_v"}
+_GLM_LAYERS = {
+    **dict.fromkeys(("query", "key", "value"), "query_key_value"),
+    "output": "dense",
+    "gate": "dense_h_to_4h",
+    "up": "dense_h_to_4h",
+    "down": "dense_4h_to_h",
+}
+_GPT_LAYERS = {"query": "dense1", "key": "dense2", "value": "dense3", "output": "projection", "up": "mapping"}
+
 
 @dataclass(frozen=True)
 class Family:
     name: str  # `model_type`; or a legacy config's `type` in lower case, without "config"
     sized_in: tuple[str, ...] = ()  # the dialects in which `estimate` knows how it is built
     defaults: Mapping[str, Any] = field(default_factory=dict)  # by the first name of each hyperparameter
+    architecture: str = ""  # the class of its language model
+    is_gated: bool = True  # False: a plain feed-forward layer, biases, layer norms and learned positions
+    legacy_layers: Mapping[str, str] = field(default_factory=lambda: _LLAMA_LAYERS)  # by their role, for LoRA
     has_experts: bool = False
     has_dense_layers: bool = True  # False: only where the config asks for some
     has_kv_heads: bool = True
@@ -26,24 +50,50 @@ class Family:
         return self.name in FAMILIES
 
 
-_QWEN3 = {"qk_layernorm": True}
+_MCORE, _LEGACY, _BOTH = ("mcore", "pynative"), ("legacy",), ("legacy", "mcore")
+_CACHE = {"block_size": 32, "num_blocks": 1024}
+_QWEN3 = {"qk_layernorm": True, **_CACHE}
+_DEEPSEEK = {"qk_layernorm": True, "first_k_dense_replace": 3}
+_GPT = {"tie_word_embeddings": True, "expand_ratio": 4, "params_dtype": "float32", "compute_dtype": "float16"}
 
+# fmt: off
 FAMILIES = {
     family.name: family
     for family in (
         Family("", is_tested=True, shares_layer_placement=True),
-        Family("llama", ("legacy", "mcore"), is_tested=True, shares_layer_placement=True, derives_ffn=True),
-        Family("chatglm2", shares_layer_placement=True, copies_kv_heads=True, shifts_labels=False),
-        Family("qwen2", ("mcore",), {"qkv_has_bias": True}),
-        Family("qwen3", ("mcore",), {**_QWEN3, "head_dim": 128}, refuses_unknown_keys=True),
-        Family("qwen3_moe", ("mcore",), _QWEN3, has_experts=True, has_dense_layers=False, refuses_unknown_keys=True),
-        Family("deepseek_v3", ("mcore",), {"qk_layernorm": True, "first_k_dense_replace": 3}, has_experts=True),
+        Family("llama", _BOTH, {}, "LlamaForCausalLM", is_tested=True, shares_layer_placement=True, derives_ffn=True),
+        Family("chatglm2", _LEGACY, {"qkv_has_bias": True}, "ChatGLM2ForConditionalGeneration",
+               legacy_layers=_GLM_LAYERS, shares_layer_placement=True, copies_kv_heads=True, shifts_labels=False),
+        Family("telechat", _BOTH, {}, "TelechatForCausalLM", legacy_layers=_TELECHAT_LAYERS, derives_ffn=True),
+        Family("deepseekv3", _LEGACY, {"qk_layernorm": True}, "DeepseekV3ForCausalLM", has_experts=True),
+        Family("gpt2", _LEGACY, _GPT, "GPT2LMHeadModel", is_gated=False, legacy_layers=_GPT_LAYERS),
+        Family("pangualpha", _LEGACY, _GPT, "PanguAlphaHeadModel", is_gated=False, legacy_layers=_GPT_LAYERS),
+        Family("qwen2", _MCORE, {"qkv_has_bias": True, **_CACHE}, "Qwen2ForCausalLM"),
+        Family("qwen3", _MCORE, {**_QWEN3, "head_dim": 128}, "Qwen3ForCausalLM", refuses_unknown_keys=True),
+        Family("qwen3_moe", _MCORE, _QWEN3, "Qwen3MoeForCausalLM",
+               has_experts=True, has_dense_layers=False, refuses_unknown_keys=True),
+        Family("deepseek_v3", _MCORE, {**_DEEPSEEK, "num_nextn_predict_layers": 1}, "DeepseekV3ForCausalLM",
+               has_experts=True),
         Family("deepseek_v4", has_experts=True, has_kv_heads=False),
-        Family("telechat3", ("mcore",)),
-        Family("telechat3_moe", ("mcore",), has_experts=True, has_dense_layers=False),
-        Family("glm4_moe", ("mcore",), has_experts=True, has_dense_layers=False),
+        Family("telechat3", _MCORE, {"head_dim": 128, **_CACHE}, "TeleChat3ForCausalLM"),
+        Family("telechat3_moe", _MCORE, {**_DEEPSEEK, "num_nextn_predict_layers": 1}, "TeleChat3MoeForCausalLM",
+               has_experts=True, has_dense_layers=False),
+        Family("glm4", _MCORE, {"qkv_has_bias": True, "head_dim": 128, **_CACHE}, "Glm4ForCausalLM"),
+        Family("glm4_moe", _MCORE, {"first_k_dense_replace": 1, **_CACHE}, "Glm4MoeForCausalLM",
+               has_experts=True, has_dense_layers=False),
     )
 }
+# fmt: on
+
+# By dialect and family: the kinds of training whose estimate has been compared with MindSpore's dry run.
+COMPARED = {
+    ("legacy", "llama"): {"AdamW", "LoRA"},
+    ("mcore", "qwen3"): {"AdamW", "LoRA", "optimizer swap", "activation swap"},
+    ("mcore", "qwen3_moe"): {"AdamW"},
+    ("mcore", "deepseek_v3"): {"AdamW", "Muon"},
+}
+# Hugging Face's families that legacy Llama can build, and what it must be told for each.
+AS_LEGACY_LLAMA: dict[str, dict[str, Any]] = {"llama": {}, "qwen2": {"qkv_has_bias": True}}
 
 
 def family_called(model_type: object) -> Family:

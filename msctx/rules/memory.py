@@ -4,10 +4,9 @@ from contextlib import suppress
 
 from msctx.host.hccl import buffer_mib
 from msctx.layout.job import Job
-from msctx.layout.mesh import AXES
 from msctx.rules.examples import MAX_MEMORY
 from msctx.rules.rule import Finding, Findings, rule
-from msctx.sizing.cluster import cluster_of, memory_limit_mib, names_a_device
+from msctx.sizing.cluster import cluster_of, communication_groups, memory_limit_mib, names_a_device
 from msctx.sizing.estimate import estimate
 from msctx.sizing.shape import NotUnderstood
 
@@ -38,7 +37,7 @@ def hccl_buffers(job: Job) -> Findings:
     """Each communication group takes twice HCCL_BUFFSIZE, outside `max_device_memory`. The rule needs `--device`."""
     if not names_a_device(job) or (limit := memory_limit_mib(job)) is None or job.world_size == 1:
         return
-    groups = 1 + sum(1 < job.mesh.degree(axis) < job.world_size for axis in AXES)
+    groups = communication_groups(job)
     needed, free = groups * buffer_mib(job.environ), cluster_of(job).free_mib
     if limit <= cluster_of(job).usable_mib and needed > free - limit:
         message = (

@@ -73,6 +73,10 @@ class Model:
     kv_cache: Setting[bool]
     generation_batch: Setting[int]
     tuning: Setting[Any]  # parameter-efficient, such as LoRA
+    quantization: Setting[Any]
+    quantization_bits: Setting[Any]
+    cache_blocks: Setting[Any]
+    cache_block_size: Setting[Any]
 
     @property
     def sizes(self) -> tuple[Setting[Any], ...]:

@@ -37,9 +37,11 @@ class Reducer:
         self._slots.append(_Slot())
 
         def hook(gradient: Tensor) -> Tensor:
-            if _is_compiled():  # only data parallelism compiles, and there the compiler makes the buckets
+            # Only data parallelism compiles. The mark keeps MindSpore's parser out of the other branch.
+            if _is_compiled():  # @jit.cond: True
                 return ops.cast(reduce(ops.cast(gradient, ms.float32).contiguous()) / replicas, gradient.dtype)
-            return arrive(number, gradient)
+            else:  # noqa: RET505
+                return arrive(number, gradient)
 
         _add_hook(parameter, hook)
 
@@ -139,4 +141,8 @@ def _is_unknown(value: Any) -> bool:
 
 def _is_compiled() -> bool:
     """The compiler gives a constexpr None in place of a function."""
-    return bool(_is_unknown(_buckets))
+    return bool(_is_unknown(_any_function))
+
+
+def _any_function() -> int:
+    return 0

@@ -30,7 +30,7 @@ class Activations:
         self.own_tokens = self.tokens / self.mp if layout.sequence_parallel else self.tokens
         self.size = shape.compute_bytes
         self.residual = self.own_tokens * shape.hidden * (FLOAT32 if shape.float32_residual else self.size)
-        self.logits = self.tokens * shape.vocab / self.mp * FLOAT32
+        self.logits = self.tokens * shape.vocab / self.mp * FLOAT32 / layout.sequence_splits
 
     def layer(self, with_experts: bool) -> SavedActivations:
         attention = self._attention()
@@ -40,8 +40,28 @@ class Activations:
         width = self.tokens * self.shape.ffn / self.mp
         wide = width * (FLOAT32 if self.shape.float32_residual else self.size)
         activation = 0 if self.shape.fused_activation else wide
-        feed_forward = self._norm(self.tokens) + 2 * wide + activation + width * self.size
+        feed_forward = self._norm(self.tokens) + (1 + self.shape.gated) * wide + activation + width * self.size
+        feed_forward += self._lora_change()
         return SavedActivations(attention + feed_forward, self._never_recomputed(), wide, 2 * wide)
+
+    def _lora_change(self) -> float:
+        """A frozen layer keeps no input. An adapter keeps it, and with dropout each has a copy and a mask."""
+        shape, training = self.shape, self.shape.training
+        if not training.lora_rank:
+            return 0
+        inputs = {
+            ("query key value", "query", "key", "value", "latent"): shape.hidden,
+            ("output",): shape.heads * shape.head_size / self.mp * (self.layout.mesh.cp == 1),
+            ("gate", "up"): shape.hidden,
+            ("down",): shape.ffn / self.mp,
+        }
+        roles = training.adapted & {weight.role for weight in shape.layer_weights(False)}
+        change = 0.0
+        for readers, width in inputs.items():
+            adapters = len(roles.intersection(readers))
+            kept = adapters * (self.size + 1 / 8) if training.lora_dropout else bool(adapters) * self.size
+            change += self.tokens * width * (kept - self.size)
+        return change
 
     def saved_by_selection(self) -> tuple[float, float]:
         """What a dense layer saves by recomputing its activation function, and by gathering its inputs again."""

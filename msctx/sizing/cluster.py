@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from msctx.diagnostics import SetupError
+from msctx.host.hccl import buffer_mib
 from msctx.host.npu_smi import Device
 from msctx.layout.job import Job
+from msctx.layout.mesh import AXES, Mesh
 from msctx.schema.kinds import mebibytes
 
 
@@ -82,9 +84,16 @@ def memory_limit_mib(job: Job) -> float | None:
     return None if limit == "1024GB" else mebibytes(limit)
 
 
-def memory_cap_mib(job: Job) -> float:
-    """What MindSpore's pool can grow to."""
-    limit, card = memory_limit_mib(job), cluster_of(job).usable_mib
+def communication_groups(job: Job, mesh: Mesh | None = None) -> int:
+    """The world, and one group for each axis that is neither a single rank nor the world."""
+    mesh = mesh or job.mesh
+    return 0 if mesh.size == 1 else 1 + sum(1 < mesh.degree(axis) < mesh.size for axis in AXES)
+
+
+def memory_cap_mib(job: Job, mesh: Mesh | None = None) -> float:
+    """What MindSpore's pool can grow to, beside HCCL's buffers. `mesh` is a layout other than the job's."""
+    limit, cluster = memory_limit_mib(job), cluster_of(job)
+    card = min(cluster.usable_mib, cluster.free_mib - communication_groups(job, mesh) * buffer_mib(job.environ))
     if limit is None:
-        return cluster_of(job).free_mib * 15 / 16  # MindSpore's default
-    return min(limit, card) if names_a_device(job) else limit
+        return min(cluster.free_mib * 15 / 16, card)  # MindSpore's default
+    return min(limit, card) if names_a_device(job) or limit <= cluster.free_mib else limit

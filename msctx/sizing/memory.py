@@ -9,7 +9,7 @@ from msctx.sizing.stages import Stage
 from msctx.sizing.weights import WeightShare, embedding_share, head_share, share_of, total
 
 MIB = 2**20
-FRAGMENTS = 0.10  # allowance on what is allocated anew in each step
+FRAGMENTS = 0.10  # the usual allowance on what is allocated anew in each step
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,12 @@ class Memory:
     accumulator: float
     moments: float
     phases: dict[str, float]
+    cache: float = 0  # a prediction's KV cache
 
     @property
     def peak(self) -> float:
         """As MindSpore's dry run counts it, which holds Adam's moments only while it updates them."""
-        return self.weights + self.accumulator + max(self.phases.values())
+        return self.weights + self.accumulator + self.cache + max(self.phases.values())
 
     @property
     def passes(self) -> float:
@@ -32,12 +33,19 @@ class Memory:
 
     @property
     def static(self) -> float:
-        return self.weights + self.accumulator + self.moments
+        return self.weights + self.accumulator + self.moments + self.cache
 
     @property
     def needed(self) -> float:
         """On a device, which holds the moments all the time, and with the allowance for fragments."""
         return max(self.static + self.passes * (1 + FRAGMENTS), self.peak)
+
+    @property
+    def most(self) -> float:
+        """With as many fragments as any dry run has shown. The pool grows by whole GiB, so small jobs lose more."""
+        anew = max(self.phases.values())
+        fragments = min(0.8 * anew, 0.15 * anew + 2300 * MIB)
+        return self.static + anew + fragments
 
 
 class MemoryModel:
@@ -48,6 +56,9 @@ class MemoryModel:
         self.activations = Activations(shape, layout)
         kinds = (False, shape.experts is not None)
         self.layer_weights = [share_of(shape.layer_weights(kind), shape, layout) for kind in kinds]
+        self.adapters = [share_of(shape.adapter_weights(kind), shape, layout) for kind in kinds]
+        self.is_lora = shape.training.lora_rank > 0
+        self.trained_layers = self.adapters if self.is_lora else self.layer_weights
         self.kept = [self.activations.layer(kind) for kind in kinds]
         self.embedding, self.head = embedding_share(shape, layout), head_share(shape, layout)
         self.extra_weights = share_of(shape.mtp_weights(), shape, layout)
@@ -65,15 +76,28 @@ class MemoryModel:
             ]
         )
 
+    def trained(self, stage: Stage) -> WeightShare:
+        if self.is_lora:
+            return total([(self.adapters[0], stage.dense), (self.adapters[1], stage.with_experts)])
+        return self.weights(stage)
+
     def memory(self, stage: Stage) -> Memory:
-        layout, weights = self.layout, self.weights(stage)
-        accumulator = (weights.bytes if layout.optimizer_level > 1 else weights.local_bytes) * layout.accumulates
+        layout, weights, trained = self.layout, self.weights(stage), self.trained(stage)
+        accumulator = (trained.bytes if layout.optimizer_level > 1 else trained.local_bytes) * layout.accumulates
         passes = self._accumulating_passes if layout.accumulates else self._single_pass
         loss, backward = passes(stage, weights)
-        phases = {"loss": loss, "backward": backward, "update": self._update(weights)}
+        phases = {"loss": loss, "backward": backward, "update": self._update(trained)}
         constants = self.activations.constants()
         phases = {name: size + constants for name, size in phases.items()}
-        return Memory(weights.bytes, accumulator, 2 * FLOAT32 * weights.values, phases)
+        return Memory(weights.bytes + trained.bytes * self.is_lora, accumulator, self._moments(stage, trained), phases)
+
+    def _moments(self, stage: Stage, trained: WeightShare) -> float:
+        """Muon keeps one copy of each matrix, in its own type, and two of the embedding and the head."""
+        training, is_first = self.shape.training, stage.index == 0
+        if training.muon:
+            head = self.head.bytes * (self._is_last(stage) and not (self.shape.tied and is_first))
+            return trained.bytes + (self.embedding.bytes * is_first + head) * (not self.is_lora)
+        return 0 if training.swaps_optimizer else 2 * FLOAT32 * trained.values
 
     def _is_last(self, stage: Stage) -> bool:
         return stage.index == self.layout.mesh.pp - 1
@@ -114,12 +138,12 @@ class MemoryModel:
         alive = sum(count * kept(kind, again) for count, kind, again in runs) + self.activations.mask()
         alive -= self._saved(stage)
         loss = alive + self.activations.loss() + self._gathered(self.head) + self._cast(self.head)
-        alive += gradients(self.head)
-        backward = gradients(weights)
+        alive += 0 if self.is_lora else gradients(self.head)
+        backward = gradients(self.trained(stage))
         for count, kind, again in reversed(runs):
             own = self.kept[kind]
             working = own.backward_again + kept(kind, False) - kept(kind, True) if again else own.backward
-            change = gradients(self.layer_weights[kind]) - kept(kind, again)
+            change = gradients(self.trained_layers[kind]) - kept(kind, again)
             backward = max(backward, alive + working + max(0, (count - 1) * change))
             alive += count * change
         return loss, backward
@@ -156,16 +180,21 @@ class MemoryModel:
         ends = [self.embedding.local_bytes - one_pass if stage.index == 0 else 0]
         ends += [self.head.local_bytes * (1 + size / self.shape.parameter_bytes) * is_last]
         ends += [weights.local_bytes + weights.bytes - one_pass] if level == 2 else []
-        return loss, alive + max(working, *ends)
+        return loss, alive + (working if self.is_lora else max(working, *ends))
 
     def _update(self, weights: WeightShare) -> float:
         """MindFormers' AdamW is made of separate operators, and each runs across all weights before the next.
 
         So the clipped gradients and one product are alive for all weights at once. In a pipeline so are a second
-        product, copies of both moments, and the weights cast to float32.
+        product, copies of both moments, and the weights cast to float32. Swapped moments come to the device
+        all at once. Muon goes weight by weight.
         """
         every, largest = weights.values * FLOAT32, weights.largest_values * FLOAT32
         casts = self.shape.parameter_bytes != FLOAT32
+        if self.shape.training.muon:
+            return every + 2 * largest
+        if self.shape.training.swaps_optimizer and self.layout.mesh.pp == 1:
+            return 4 * every
         if self.layout.mesh.pp > 1:
             return (5 + casts) * every + (1 + casts) * largest
         return (1 if casts and self.layout.accumulates else 2) * every + 2 * largest

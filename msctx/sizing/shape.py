@@ -1,18 +1,17 @@
-"""A decoder with a gated feed-forward layer and RMS norms, as plain numbers, and the weights that follow."""
+"""A decoder, as plain numbers, and the weights that follow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from msctx.diagnostics import MsctxError, spell
+from msctx.diagnostics import spell
+from msctx.dialects import Custom, Legacy
 from msctx.layout.job import Job
 from msctx.models import FAMILIES
 from msctx.sections import Model, Setting
+from msctx.sizing.training import NotUnderstood as NotUnderstood
+from msctx.sizing.training import Training, training_of
 
 _BYTES = {"float32": 4, "fp32": 4, "float16": 2, "fp16": 2, "bfloat16": 2, "bf16": 2}
-
-
-class NotUnderstood(MsctxError):
-    """No number is better than a wrong one."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Weight:
     rows: int
     columns: int = 1
     split: Literal["rows", "columns", "experts", "experts and width", "none"] = "none"
+    role: str = ""  # of a linear layer, as `models` names them
 
     @property
     def count(self) -> int:
@@ -72,12 +72,18 @@ class Shape:
     flash_attention: bool = True
     compressed_mask: bool = False
     embedding_is_sharded: bool = True
+    gated: bool = True
+    training: Training = field(default_factory=Training)
     # Published runs of legacy models needed less than today's dry run plans: their releases copied no weights
     # for each micro batch, kept fewer logits, and honoured selective recomputation. This sizes such a run.
     lower_bound: bool = False
 
     def layer_weights(self, with_experts: bool) -> list[Weight]:
         norms = [Weight(self.hidden)] * 2
+        if not self.gated:
+            plain = [Weight(self.ffn, self.hidden, "rows", "up"), Weight(self.hidden, self.ffn, "columns", "down")]
+            biases = [Weight(3 * self.hidden + self.ffn, 1, "rows"), *norms, *norms]
+            return [*norms, *self._attention_weights(), *plain, *biases]
         if not (with_experts and self.experts):
             return norms + self._attention_weights() + _gated(self.hidden, self.ffn, split=True, fused=self.mcore)
         count, ffn, shared = self.experts.count, self.experts.ffn, self.experts.shared_ffn
@@ -86,6 +92,15 @@ class Shape:
             routed = [Weight(count, ffn * self.hidden, "experts and width")] * 3
         shared_weights = _gated(self.hidden, shared, split=False, fused=True) if shared else []
         return [*norms, *self._attention_weights(), Weight(count, self.hidden), *routed, *shared_weights]
+
+    def adapter_weights(self, with_experts: bool) -> list[Weight]:
+        """LoRA's two matrices for each layer that it names. Each is split as its side of that layer is."""
+        rank, adapters = self.training.lora_rank, []
+        for weight in self.layer_weights(with_experts):
+            if weight.role in self.training.adapted:
+                adapters.append(Weight(rank, weight.columns, "columns" if weight.split == "columns" else "none"))
+                adapters.append(Weight(weight.rows, rank, "rows" if weight.split == "rows" else "none"))
+        return adapters
 
     def mtp_weights(self) -> list[Weight]:
         """Beside its layer, an MTP layer has three norms and joins two hidden states."""
@@ -99,6 +114,7 @@ class Shape:
         layers = range(self.layers + self.mtp_layers)
         weights = [weight for layer in layers for weight in self.layer_weights(self.has_experts(layer))]
         ends = self.vocab * self.hidden * (1 if self.tied else 2) + self.hidden
+        ends += 0 if self.gated else (self.sequence + 1) * self.hidden
         return ends + sum(weight.count for weight in weights + self.mtp_weights())
 
     def _attention_weights(self) -> list[Weight]:
@@ -106,31 +122,32 @@ class Shape:
         if latent := self.latent:
             query = heads * (latent.plain + latent.rotary)
             return [
-                Weight(latent.query_rank + latent.kv_rank + latent.rotary, hidden),
+                Weight(latent.query_rank + latent.kv_rank + latent.rotary, hidden, role="latent"),
                 *([Weight(latent.query_rank), Weight(latent.kv_rank)] if self.head_norms else []),
-                Weight(query, latent.query_rank or hidden, "rows"),
-                Weight(heads * (latent.plain + latent.value), latent.kv_rank, "rows"),
-                Weight(hidden, heads * latent.value, "columns"),
+                Weight(query, latent.query_rank or hidden, "rows", "latent query"),
+                Weight(heads * (latent.plain + latent.value), latent.kv_rank, "rows", "latent key value"),
+                Weight(hidden, heads * latent.value, "columns", "output"),
             ]
         query, kv = heads * self.head_size, self.kv_heads * self.head_size
-        widths = [query + 2 * kv] if self.mcore else [query, kv, kv]
+        widths = {"query key value": query + 2 * kv} if self.mcore else {"query": query, "key": kv, "value": kv}
         return [
-            *(Weight(width, hidden, "rows") for width in widths),
-            *(Weight(width, 1, "rows") for width in widths if self.qkv_bias),
+            *(Weight(width, hidden, "rows", role) for role, width in widths.items()),
+            *(Weight(width, 1, "rows") for width in widths.values() if self.qkv_bias),
             *[Weight(self.head_size)] * (2 * self.head_norms),
-            Weight(hidden, query, "columns"),
+            Weight(hidden, query, "columns", "output"),
         ]
 
 
 def _gated(hidden: int, ffn: int, *, split: bool, fused: bool) -> list[Weight]:
-    up = [Weight(width, hidden, "rows" if split else "none") for width in ([2 * ffn] if fused else [ffn, ffn])]
-    return [*up, Weight(hidden, ffn, "columns" if split else "none")]
+    widths = {"up": 2 * ffn} if fused else {"gate": ffn, "up": ffn}
+    up = [Weight(width, hidden, "rows" if split else "none", role) for role, width in widths.items()]
+    return [*up, Weight(hidden, ffn, "columns" if split else "none", "down")]
 
 
 def shape_of(job: Job) -> Shape:
     """Raises NotUnderstood for another kind of model or job, and UnknownValue where a hyperparameter is missing."""
     _refuse_the_unknown(job)
-    model, mcore = job.model, job.is_mcore
+    model, mcore = job.model, job.is_mcore or job.dialect.derives_dp
     hidden, heads, layers = model.hidden.value, model.heads.value, model.layers.value
     experts = _experts(model) if model.expert_count else None
     parameter_bytes = _bytes(model.parameter_dtype)
@@ -149,7 +166,7 @@ def shape_of(job: Job) -> Shape:
         compute_bytes=_bytes(model.compute_dtype),
         latent=_latent(model) if model.latent.enabled.value else None,
         experts=experts,
-        mtp_layers=model.mtp_layers.value,
+        mtp_layers=model.mtp_layers.value if job.task.trains else 0,
         tied=model.tied_embeddings.value,
         head_norms=model.qk_norm.value,
         qkv_bias=model.qkv_bias.value,
@@ -157,35 +174,31 @@ def shape_of(job: Job) -> Shape:
         fused_activation=model.fused_activation.value,
         flash_attention=mcore or model.flash_attention.value,
         compressed_mask=any(setting.value for setting in model.compressed_masks),
-        embedding_is_sharded=mcore or model.sharded_embedding.value,
+        embedding_is_sharded=mcore or model.sharded_embedding.value or not model.family.is_gated,
+        gated=model.family.is_gated,
+        training=training_of(job) if job.task.trains else Training(),
     )
 
 
 def _refuse_the_unknown(job: Job) -> None:
-    model, optimizer = job.model, job.optimizer
+    model, trains = job.model, job.task.trains
     families = [family.name for family in FAMILIES.values() if job.dialect.name in family.sized_in]
-    has_legacy_experts = not job.is_mcore and model.experts.count.otherwise(0) > 1
+    has_legacy_experts = isinstance(job.dialect, Legacy) and model.experts.count.otherwise(0) > 1
     obstacles = {
-        "the config describes no graph-mode model of MindFormers": not job.is_mindformers,
-        f"run_mode is {job.task.run_mode.value}, and only training is modelled": not job.task.trains,
+        "the config describes no model of MindFormers": isinstance(job.dialect, Custom),
+        f"run_mode is {job.task.run_mode.value}, and only training and prediction are modelled": (
+            not trains and job.task.run_mode.value != "predict"
+        ),
         f"the model is {spell(model.family.name or 'unnamed')}, and only {', '.join(families)} are modelled here": (
             model.family.name not in families
         ),
-        "parameter-efficient tuning is not modelled": model.tuning.otherwise(None),
         "of the legacy routers, only TopkRouterV2 is modelled": (
-            has_legacy_experts and model.experts.routing_policy.otherwise(None) != "TopkRouterV2"
+            trains and has_legacy_experts and model.experts.routing_policy.otherwise(None) != "TopkRouterV2"
         ),
         "sparse attention is not modelled": model.sparse_attention.otherwise(None),
-        "swapping to the host is not modelled": job.recompute.swap.value or optimizer.swap.value,
-        "a sequence pipeline is not modelled": job.pipeline.sequence_splits.value > 1,
-        f"the optimizer is {spell(optimizer.name.value)}, and only Adam's state is modelled": (
-            "Adam" not in str(optimizer.name.value or "Adam")
-        ),
     }
     if obstacle := next((reason for reason, present in obstacles.items() if present), None):
-        # A dry run cannot plan memory for the dynamic shapes of inference.
-        advice = "; `msctx rehearse --memory` measures it" if job.task.trains and job.is_mindformers else ""
-        raise NotUnderstood(f"no estimate: {obstacle}{advice}")
+        raise NotUnderstood.because(obstacle, job)
 
 
 def _bytes(dtype: Setting[Any]) -> int:

@@ -53,7 +53,7 @@ class TimeModel:
         if self.layout.optimizer_level > 1:  # gradients are scattered after each micro batch
             weights = self.memory.weights(stage)
             regathered = 2 * weights.gathered_values * self.shape.compute_bytes * (self.layout.optimizer_level == 3)
-            communication += self._over_holders(weights.shared_bytes + regathered)
+            communication += self._over_holders(self.memory.trained(stage).shared_bytes + regathered)
         return compute + is_last * (1 + extra) * self.head, communication
 
     def step(self, stages: Sequence[Stage]) -> StepTime:
@@ -80,9 +80,10 @@ class TimeModel:
 
     def _once(self, stage: Stage) -> tuple[float, float]:
         weights, level = self.memory.weights(stage), self.layout.optimizer_level
+        trained = self.memory.trained(stage) if self.memory.is_lora else weights
         gathered = weights.gathered_values * self.shape.compute_bytes
-        exchanged = {0: 2 * weights.shared_bytes, 1: weights.shared_bytes + gathered, 2: gathered, 3: 0}[level]
-        return weights.values * _UPDATE_BYTES / MEMORY_BANDWIDTH, self._over_holders(exchanged)
+        exchanged = {0: 2 * trained.shared_bytes, 1: trained.shared_bytes + gathered, 2: gathered, 3: 0}[level]
+        return trained.values * _UPDATE_BYTES / MEMORY_BANDWIDTH, self._over_holders(exchanged)
 
     def _layer(self, kind: int) -> tuple[float, float]:
         shape, mesh, activations = self.shape, self.mesh, self.memory.activations

@@ -37,6 +37,8 @@ def stages_of(
         layers = [layer for span in spans for layer in span]
         with_experts = sum(map(shape.has_experts, layers))
         whole = min(_count_for(recompute, index), len(layers))
+        if shape.training.swaps_activations and isinstance(recompute, tuple):  # it then lists layers by number
+            whole = sum(layer in recompute for layer in layers)
         partly = (max(min(_count_for(setting, index), len(layers)) - whole, 0) for setting in (select, gathers))
         stages.append(Stage(index, len(layers) - with_experts, with_experts, whole, *partly))
     return stages
