@@ -1,4 +1,4 @@
-"""`python -m benchmarks.layouts SEED`: the estimate against the dry run, on random jobs. Prints a reference row each."""
+"""`python -m benchmarks.layouts SEED`: the estimate against the dry run, on random jobs."""
 
 import argparse
 import json

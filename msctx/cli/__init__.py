@@ -10,6 +10,7 @@ from msctx.diagnostics import ConfigError, MsctxError, printable, printable_line
 
 # In the order of a job's life.
 COMMANDS = (
+    "init",
     "check",
     "explain",
     "schema",

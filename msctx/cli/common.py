@@ -2,16 +2,17 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from shutil import get_terminal_size
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from msctx.config import Config
+from msctx.config import Config, UnknownValue
 from msctx.config.document import parse_value
 from msctx.config.loading import with_own_settings
-from msctx.diagnostics import ConfigError, Diagnostic, raise_errors
+from msctx.diagnostics import ConfigError, Diagnostic, MsctxError, raise_errors
 from msctx.schema.kinds import MAX_RANKS
 from msctx.schema.options import DEVICE_NAMES
 from msctx.tables import format_table
@@ -112,6 +113,16 @@ def checked_job(config: Config, world_size: int | None, ignore: Iterable[str] = 
     raise_errors(diagnostics)
     echo_diagnostics((each for each in diagnostics if each.severity == "warning"), err=True)
     return job
+
+
+@contextmanager
+def naming_missing_values() -> Iterator[None]:
+    try:
+        yield
+    except UnknownValue as missing:
+        raise MsctxError(
+            f"no estimate: `{missing}` has no usable value; set it, or `pretrained_model_dir`"
+        ) from missing
 
 
 def echo_json(value: object) -> None:

@@ -7,11 +7,13 @@ import click
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
 from msctx.config import Config, read_config
+from msctx.diagnostics import printable
 from msctx.layout.job import Job
 from msctx.sizing import estimate as sizing
-from msctx.sizing.memory import FRAGMENTS, MIB, Memory
+from msctx.sizing.memory import MIB, Memory
 
-_PARTS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A"}
+_OF_TRAINING = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A"}
+_OF_PREDICTION = {"weights": "W", "cache": "C", "activations": "A"}
 
 
 @click.command(cls=common.CommandWithScript)
@@ -24,7 +26,7 @@ def estimate(
 ) -> None:
     """Estimate each stage's memory, and the time of a step.
 
-    The exit status is 1 if the job is too large.
+    FILE is a config, or the folder of a Hugging Face model. The exit status is 1 if the job is too large.
     """
     # A limit above the card's is reported by `check`; here the smaller of the two is the cap.
     ignore += ("will-not-fit", "memory-limit", "missing-file", "missing-path")
@@ -37,7 +39,14 @@ def estimate(
     ]
     if format == "json":
         time = {"step_seconds": result.time.total, **{f"{k}_seconds": v for k, v in asdict(result.time).items()}}
-        facts = {"device": result.cluster.device, "cap_mib": result.cap_mib, "parameters": result.shape.parameters}
+        facts: dict[str, Any] = {
+            "device": result.cluster.device,
+            "cap_mib": result.cap_mib,
+            "parameters": result.shape.parameters,
+        }
+        facts |= {"least_mib": round(result.least_mib), "most_mib": round(result.most_mib)}
+        facts |= {"compared_with_dry_run": result.is_compared, "assumptions": result.assumptions}
+        facts["serving"] = result.serving and asdict(result.serving)
         common.echo_json({"fits": fits, "verdict": result.verdict, **time, **facts, "stages": stages})
     else:
         _echo(job, result, stages)
@@ -52,39 +61,56 @@ def _figures(memory: Memory) -> dict[str, int]:
         "weights": memory.weights,
         "gradients": memory.accumulator,
         "optimizer": memory.moments,
+        "cache": memory.cache,
         "activations": memory.passes,
     }
     return {f"{name}_mib": round(size / MIB) for name, size in sizes.items()}
 
 
-def _echo(job: Job, result: sizing.Estimate, stages: list[dict[str, int]]) -> None:
-    def gib(mib: float) -> str:
-        return f"{mib / 1024:.1f}"
+def _gib(mib: float) -> str:
+    return f"{mib / 1024:.1f}"
 
+
+def _echo(job: Job, result: sizing.Estimate, stages: list[dict[str, int]]) -> None:
     size = f"{result.shape.parameters / 1e9:.2f}B parameters"
     click.secho(f"{size} on {job.world_size} x {result.cluster.device} ({job.mesh})\n", bold=True)
-    columns = [*_PARTS, "peak", "needed"]
-    rows = ([stage["stage"], stage["layers"], *(gib(stage[f"{name}_mib"]) for name in columns)] for stage in stages)
+    parts = _OF_PREDICTION if result.serving else _OF_TRAINING
+    columns = [*parts, "needed"] if result.serving else [*parts, "peak", "needed"]
+    rows = ([stage["stage"], stage["layers"], *(_gib(stage[f"{name}_mib"]) for name in columns)] for stage in stages)
     common.print_table([">stage", ">layers", *(f">{name}" for name in columns)], rows)
     click.echo()
+    _echo_bars(result, stages, parts)
+
+    colour = {"fits": "green", "tight": "yellow", "too large": "red"}[result.verdict]
+    span = f"between {_gib(result.least_mib)} and {_gib(result.most_mib)}"
+    click.secho(result.verdict, fg=colour, bold=True, nl=False)
+    click.echo(f": it needs about {_gib(result.needed_mib)} GiB ({span}), and the cap is {_gib(result.cap_mib)}")
+    click.echo(f"estimates of this kind have {'' if result.is_compared else 'not '}been compared with the dry run")
+    for assumption in result.assumptions:
+        click.echo(printable(f"note: {assumption}"))
+    if serving := result.serving:
+        click.echo(
+            f"the KV cache holds {serving.cache_tokens:,} tokens; {serving.tokens_that_fit:,} would fit, "
+            f"or {common.plural(serving.requests_that_fit, 'request')} of {result.shape.sequence:,}"
+        )
+        click.echo(f"a token takes {result.time.total * 1000:.1f} ms at the least")
+        return
+    time, tokens = result.time, job.global_batch * result.shape.sequence / job.world_size
+    seconds = ", ".join(f"{name} {each:.2f}" for name, each in asdict(time).items())
+    click.echo(f"step: about {time.total:.2f} s ({seconds}), or {tokens / time.total:,.0f} tokens/s a device")
+
+
+def _echo_bars(result: sizing.Estimate, stages: list[dict[str, int]], parts: dict[str, str]) -> None:
     width = max(min(get_terminal_size().columns, 100) - 20, 20)
     scale = width / max(result.cap_mib, result.needed_mib)
-    cap = round(result.cap_mib * scale)
+    cap = max(round(result.cap_mib * scale), 0)
     for stage in stages:
         bar, filled = "", 0
-        for name, mark in _PARTS.items():
+        for name, mark in parts.items():
             filled += stage[f"{name}_mib"]
             bar = bar.ljust(round(min(filled, stage["needed_mib"]) * scale), mark)
         bar = bar.ljust(round(stage["needed_mib"] * scale), "+").ljust(cap)
         click.echo(f"{stage['stage']:5}  {bar[:cap]}|{click.style(bar[cap:], fg='red')}")
-    click.secho(f"{'':7}GiB; | is the cap; + is the update's buffers, or {FRAGMENTS:.0%} of A for fragments", dim=True)
-    click.secho(f"{'':7}peak is what MindSpore's dry run would report, which leaves out O\n", dim=True)
-
-    colour = {"fits": "green", "tight": "yellow", "too large": "red"}[result.verdict]
-    doubt = f", or {gib(result.least_mib)} at the least" if result.verdict != "fits" else ""
-    click.secho(result.verdict, fg=colour, bold=True, nl=False)
-    click.echo(f": it needs {gib(result.needed_mib)} GiB{doubt}, and the cap is {gib(result.cap_mib)}")
-    click.echo("HCCL's buffers lie outside the cap: each group takes twice HCCL_BUFFSIZE, or 400 MB")
-    time, tokens = result.time, job.global_batch * result.shape.sequence / job.world_size
-    parts = ", ".join(f"{name} {seconds:.2f}" for name, seconds in asdict(time).items())
-    click.echo(f"step: about {time.total:.2f} s ({parts}), or {tokens / time.total:,.0f} tokens/s a device")
+    legend = ["sizes are in GiB; | is the cap; + is fragments, or the optimizer's buffers"]
+    legend += [] if result.serving else ["peak is what MindSpore's dry run would report, which leaves out O"]
+    click.secho("".join(f"{'':7}{line}\n" for line in legend), dim=True)

@@ -87,3 +87,12 @@ def _texts(tree: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:
     for key, value in entries(tree):
         if isinstance(value, str) and value.isprintable() and value not in ("", "None"):
             yield key, value
+
+
+def placeholder(what: str) -> str:
+    """Stands in a new config for a path that only the user knows."""
+    return f"<{what}>"
+
+
+def is_placeholder(path: str) -> bool:
+    return path.startswith("<") and path.endswith(">")

@@ -186,6 +186,8 @@ class Job:
 
     @property
     def global_batch(self) -> int:
+        if self.dialect.derives_dp and self.batch.global_size.value:
+            return self.batch.global_size.value
         return self.micro_batch_size * self.micro_batches * self.mesh.dp
 
     @property

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # The linear layers of a decoder layer, by their role.
-MCORE_LAYERS = {
-    **dict.fromkeys(("query", "key", "value", "query key value"), "linear_qkv"),
-    "output": "linear_proj",
-    "up": "linear_fc1",
-    "down": "linear_fc2",
-    "latent": "linear_qkv",
-    "latent query": "linear_qb",
-    "latent key value": "linear_kvb",
+MCORE_LAYERS = {"query key value": "linear_qkv", "output": "linear_proj", "up": "linear_fc1", "down": "linear_fc2"}
+MCORE_LAYERS |= {"latent": "linear_qkv", "latent query": "linear_qb", "latent key value": "linear_kvb"}
+# Without `mla_qkv_concat`, latent attention has these instead.
+MCORE_LATENT_LAYERS = {
+    "latent": "linear_kv_down_proj",
+    "latent query": "linear_q_up_proj",
+    "latent key value": "linear_kv_up_proj",
 }
 _LLAMA_LAYERS = {"query": "wq", "key": "wk", "value": "wv", "output": "wo", "gate": "w1", "down": "w2", "up": "w3"}
 _TELECHAT_LAYERS = _LLAMA_LAYERS | {"key": "wk_v", "value": "wk_v"}
@@ -34,6 +33,7 @@ class Family:
     architecture: str = ""  # the class of its language model
     is_gated: bool = True  # False: a plain feed-forward layer, biases, layer norms and learned positions
     legacy_layers: Mapping[str, str] = field(default_factory=lambda: _LLAMA_LAYERS)  # by their role, for LoRA
+    training_keys: Mapping[str, Any] = field(default_factory=dict)  # what mcore needs beyond config.json to train it
     has_experts: bool = False
     has_dense_layers: bool = True  # False: only where the config asks for some
     has_kv_heads: bool = True
@@ -54,6 +54,12 @@ _MCORE, _LEGACY, _BOTH = ("mcore", "pynative"), ("legacy",), ("legacy", "mcore")
 _CACHE = {"block_size": 32, "num_blocks": 1024}
 _QWEN3 = {"qk_layernorm": True, **_CACHE}
 _DEEPSEEK = {"qk_layernorm": True, "first_k_dense_replace": 3}
+_ROPE = {"position_embedding_type": "rope", "use_contiguous_weight_layout_attention": False}
+_EXPERTS: dict[str, Any] = {"moe_grouped_gemm": True, "router_dense_type": "float32"}
+_QWEN3_MOE_TRAINING = {**_ROPE, **_EXPERTS, "routed_scaling_factor": 1.0, "moe_router_pre_softmax": True}
+_QWEN3_MOE_TRAINING |= {"moe_router_load_balancing_type": "gbs_aux_loss", "moe_aux_loss_coeff": 0.001}
+_LATENT_TRAINING = {**_EXPERTS, "qk_layernorm": True, "mla_qkv_concat": False, "mtp_loss_factor": 0.3}
+_LATENT_TRAINING |= {"moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": 0.0001}
 _GPT = {"tie_word_embeddings": True, "expand_ratio": 4, "params_dtype": "float32", "compute_dtype": "float16"}
 
 # fmt: off
@@ -69,14 +75,16 @@ FAMILIES = {
         Family("gpt2", _LEGACY, _GPT, "GPT2LMHeadModel", is_gated=False, legacy_layers=_GPT_LAYERS),
         Family("pangualpha", _LEGACY, _GPT, "PanguAlphaHeadModel", is_gated=False, legacy_layers=_GPT_LAYERS),
         Family("qwen2", _MCORE, {"qkv_has_bias": True, **_CACHE}, "Qwen2ForCausalLM"),
-        Family("qwen3", _MCORE, {**_QWEN3, "head_dim": 128}, "Qwen3ForCausalLM", refuses_unknown_keys=True),
-        Family("qwen3_moe", _MCORE, _QWEN3, "Qwen3MoeForCausalLM",
+        Family("qwen3", _MCORE, {**_QWEN3, "head_dim": 128}, "Qwen3ForCausalLM",
+               training_keys=_ROPE, refuses_unknown_keys=True),
+        Family("qwen3_moe", _MCORE, _QWEN3, "Qwen3MoeForCausalLM", training_keys=_QWEN3_MOE_TRAINING,
                has_experts=True, has_dense_layers=False, refuses_unknown_keys=True),
         Family("deepseek_v3", _MCORE, {**_DEEPSEEK, "num_nextn_predict_layers": 1}, "DeepseekV3ForCausalLM",
-               has_experts=True),
+               training_keys=_LATENT_TRAINING, has_experts=True),
         Family("deepseek_v4", has_experts=True, has_kv_heads=False),
-        Family("telechat3", _MCORE, {"head_dim": 128, **_CACHE}, "TeleChat3ForCausalLM"),
+        Family("telechat3", _MCORE, {"head_dim": 128, **_CACHE}, "TeleChat3ForCausalLM", training_keys=_ROPE),
         Family("telechat3_moe", _MCORE, {**_DEEPSEEK, "num_nextn_predict_layers": 1}, "TeleChat3MoeForCausalLM",
+               training_keys=_LATENT_TRAINING | {"multi_latent_attention": True},
                has_experts=True, has_dense_layers=False),
         Family("glm4", _MCORE, {"qkv_has_bias": True, "head_dim": 128, **_CACHE}, "Glm4ForCausalLM"),
         Family("glm4_moe", _MCORE, {"first_k_dense_replace": 1, **_CACHE}, "Glm4MoeForCausalLM",

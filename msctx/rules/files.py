@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from msctx import headers
+from msctx.config.paths import is_placeholder
 from msctx.dialects import GRAPH_TRAINER
 from msctx.layout.inputs import Input, has_tokenizer, inputs_of
 from msctx.layout.job import Job
@@ -23,11 +24,19 @@ def missing_path(job: Job) -> Findings:
     will_read = job.parts.top_level["trainer"].given or job.dialect.derives_dp
     will_read = will_read and not job.environ.get("MS_SIMULATION_LEVEL")  # a dry run often goes without its files
     for each in inputs_of(job):
-        if each.path is None and not each.may_be_elsewhere:
+        if each.path is None and not each.may_be_elsewhere and (job.on_its_host or not is_placeholder(each.name)):
             what = f"{each.name}.idx with {each.name}.bin" if each.content == "corpus" else each.name
             advice = "correct the path" + (", without its ending" if each.content == "corpus" else "")
             advice += "" if job.on_its_host else "; if it exists only on the cluster, `msctx doctor` checks it there"
             yield Finding(each.setting, f"there is no {what}", advice=advice, confirmed=job.on_its_host and will_read)
+
+
+@rule("note", bad={"load_checkpoint": "<your weights>"}, good={"load_checkpoint": None})
+def path_to_fill_in(job: Job) -> Findings:
+    """`msctx init` writes `<...>` for a path that it was not given. `launch` refuses the job until it is filled in."""
+    for each in inputs_of(job):
+        if each.path is None and is_placeholder(each.name) and not job.on_its_host:
+            yield Finding(each.setting, "this path is still to be filled in", advice=f"write {each.name[1:-1]}")
 
 
 @rule(

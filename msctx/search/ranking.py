@@ -10,9 +10,9 @@ from msctx.layout.job import Job
 from msctx.layout.layout import Layout
 from msctx.layout.mesh import Mesh
 from msctx.rules import BESIDE_THE_LAYOUT, RULES, check_job
-from msctx.search.space import Space
+from msctx.search.space import Space, cap_mib
 from msctx.search.tuning import Tuned, tune
-from msctx.sizing.cluster import cluster_of, memory_cap_mib
+from msctx.sizing.cluster import cluster_of
 from msctx.sizing.estimate import Estimate, estimate
 from msctx.sizing.memory import MIB, MemoryModel
 from msctx.sizing.speed import TimeModel
@@ -38,7 +38,6 @@ class Ranking:
 
 def rank(space: Space, world_size: int, top: int, *, prune: bool = True) -> Ranking:
     """Layouts are tuned in the order of a lower bound on their time, until none left can enter the top."""
-    cap = memory_cap_mib(space.job) * MIB
     bounds = sorted(
         ((times.at_least(), times.layout) for times in _models(space, space.meshes(world_size))), key=_first
     )
@@ -49,7 +48,7 @@ def rank(space: Space, world_size: int, top: int, *, prune: bool = True) -> Rank
         to_beat = best[top - 1][0] if prune and len(best) >= top else inf
         if bound > to_beat:
             break
-        tuned = tune(space, _model(space, layout), cap, to_beat)
+        tuned = _tuned(space, layout, to_beat)
         if tuned and tuned.seconds is None:
             misses.append(tuned)
         elif tuned and tuned.seconds and tuned.seconds < to_beat:
@@ -65,10 +64,9 @@ def rank(space: Space, world_size: int, top: int, *, prune: bool = True) -> Rank
 
 def smallest_cluster(space: Space, more_than: int) -> Candidate | None:
     """A layout that fits on the fewest devices above `more_than`."""
-    cap = memory_cap_mib(space.job) * MIB
     meshes = sorted((mesh for mesh in space.meshes(None) if mesh.size > more_than), key=lambda mesh: mesh.size)
     # Larger micro batches and interleaving only ever cost memory, so one of each is enough.
-    tried = (tune(space, _model(space, layout), cap) for mesh in meshes for layout in _leanest(space, mesh))
+    tried = (_tuned(space, layout) for mesh in meshes for layout in _leanest(space, mesh))
     return _first_accepted(space, (tuned for tuned in tried if tuned and tuned.seconds))
 
 
@@ -86,9 +84,16 @@ def _checked(space: Space, tuned: Tuned) -> Candidate | str:
     """The candidate, or the first error that `check` would give for it."""
     settings = space.settings(tuned.layout, tuned.chunks, tuned.stages)
     job = replace(space.job, ranks=tuned.layout.mesh.size).with_values(settings)
-    if errors := check_job(job, ignore=_NOT_FOR_LAYOUTS).errors:
-        return str(errors[0])
-    return Candidate(tuned.layout, settings, job, estimate(job))
+    return refusal_of(job) or Candidate(tuned.layout, settings, job, estimate(job))
+
+
+def refusal_of(job: Job) -> str | None:
+    errors = check_job(job, ignore=_NOT_FOR_LAYOUTS).errors
+    return str(errors[0]) if errors else None
+
+
+def _tuned(space: Space, layout: Layout, to_beat: float = inf) -> Tuned | None:
+    return tune(space, _model(space, layout), cap_mib(space.job, layout.mesh) * MIB, to_beat)
 
 
 def _models(space: Space, meshes: Iterable[Mesh]) -> Iterator[TimeModel]:

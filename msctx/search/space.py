@@ -43,6 +43,17 @@ def searched_settings(job: Job) -> list[Setting[Any]]:
     return [*(pick(job) for pick in DIMENSIONS.values()), job.batch.accumulation, job.optimizer.shard_size]
 
 
+def cap_mib(job: Job, mesh: Mesh) -> float:
+    """Where the card has less than the config's limit, in the whole half GiB that a config can state."""
+    cap = memory_cap_mib(job, mesh)
+    return max(cap // 512 * 512, min(cap, 512)) if cap < (memory_limit_mib(job) or 0) else cap
+
+
+def lower_limit(job: Job, mesh: Mesh) -> dict[str, str]:
+    cap = cap_mib(job, mesh)
+    return {job.device.max_memory.key: f"{cap / 1024:g}GB"} if cap < (memory_limit_mib(job) or 0) else {}
+
+
 @dataclass(frozen=True)
 class Space:
     job: Job
@@ -66,15 +77,15 @@ class Space:
         tensor = gcd(tensor, shape.vocab if shape.mcore else tensor)
         pieces = [cp for cp in divisors(shape.sequence) if cp == 1 or shape.sequence // cp >= _LEAST_TOKENS]
         for mp, cp, pp, dp in product(
-            self._choices(parallelism.mp, divisors(tensor)),
-            self._choices(parallelism.cp, pieces if self.job.model.flash_attention.value else [1]),
-            self._choices(parallelism.pp, range(1, shape.layers + 1)),
-            self._choices(parallelism.dp, divisors(self.global_batch)),
+            self.choices(parallelism.mp, divisors(tensor)),
+            self.choices(parallelism.cp, pieces if self.job.model.flash_attention.value else [1]),
+            self.choices(parallelism.pp, range(1, shape.layers + 1)),
+            self.choices(parallelism.dp, divisors(self.global_batch)),
         ):
             size = dp * mp * cp * pp
             if size == (world_size or size) and is_device_count(size):
                 spread = divisors(gcd(shape.experts.count, dp * mp)) if shape.experts else [1]
-                yield from (Mesh(dp, mp, cp, pp, ep) for ep in self._choices(parallelism.ep, spread))
+                yield from (Mesh(dp, mp, cp, pp, ep) for ep in self.choices(parallelism.ep, spread))
 
     def layouts(self, mesh: Mesh) -> Iterator[Layout]:
         job, layers = self.job, self.shape.layers
@@ -83,9 +94,9 @@ class Space:
         splits_sequence = mesh.mp > 1 and self.shape.sequence % (mesh.mp * mesh.cp) == 0
         for (size, count), interleave, level, sequence_parallel in product(
             self._micro_batches(mesh),
-            self._choices(job.pipeline.chunks, chunks),
+            self.choices(job.pipeline.chunks, chunks),
             self._levels(mesh),
-            self._choices(job.parallelism.sequence_parallel, [splits_sequence]),
+            self.choices(job.parallelism.sequence_parallel, [splits_sequence]),
         ):
             has_accumulator = level != 2 or count > 1 or job.optimizer.level in self.fixed
             if mesh.pp * interleave <= layers and has_accumulator and self._fills(mesh.pp, count, interleave):
@@ -99,9 +110,7 @@ class Space:
         changes = changes_for(job, layout)
         changes[job.recompute.layers] = self.fixed.get(job.recompute.layers, everything or (any(counts) and counts))
         changes[job.pipeline.offset] = offset_for(chunks)
-        if (cap := memory_cap_mib(job)) < (memory_limit_mib(job) or 0):
-            changes[job.device.max_memory] = f"{cap / 1024:g}GB"
-        return {setting.key: thaw(value) for setting, value in changes.items()}
+        return {setting.key: thaw(value) for setting, value in changes.items()} | lower_limit(job, layout.mesh)
 
     @cached_property
     def _own_layout(self) -> Layout:
@@ -116,7 +125,7 @@ class Space:
         """Each size and number of micro batches that gives the global batch."""
         samples, fixed_count = self.global_batch // mesh.dp, self._fixed_count
         usual = [size for size in divisors(samples) if size <= _MOST_SAMPLES]
-        sizes = self._choices(self.job.batch.size, [max(samples // fixed_count, 1)] if fixed_count else usual)
+        sizes = self.choices(self.job.batch.size, [max(samples // fixed_count, 1)] if fixed_count else usual)
         pairs = ((size, fixed_count or samples // size) for size in sizes)
         return [(size, count) for size, count in pairs if size * count * mesh.dp == self.global_batch]
 
@@ -126,12 +135,12 @@ class Space:
             return stages > 1 and micro_batches % stages == 0
         return micro_batches >= stages or self._fixed_count is not None
 
-    def _choices(self, setting: Setting[Any], options: Sequence[Any]) -> Sequence[Any]:
+    def choices(self, setting: Setting[Any], options: Sequence[Any]) -> Sequence[Any]:
         return [self.fixed[setting]] if setting in self.fixed else options
 
     def _levels(self, mesh: Mesh) -> list[int]:
         optimizer = self.job.optimizer
-        levels = [int(level[-1]) for level in self._choices(optimizer.level, ["level3", "level2", "level1"])]
+        levels = [int(level[-1]) for level in self.choices(optimizer.level, ["level3", "level2", "level1"])]
         wanted = self.fixed.get(optimizer.sharded, True if optimizer.level in self.fixed else None)
         if wanted is None:
             return [*levels, 0] if mesh.dp * mesh.cp > 1 else [0]

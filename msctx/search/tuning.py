@@ -19,7 +19,9 @@ class Tuned:
     layout: Layout
     chunks: Chunks
     stages: list[Stage]
-    needed: float  # bytes on the fullest stage; for a layout that does not fit, with all the recomputation allowed
+    needed: (
+        float  # bytes on the fullest stage, at most; for a layout that does not fit, with all the recomputation allowed
+    )
     seconds: float | None  # None where it does not fit
 
 
@@ -68,7 +70,7 @@ def _dealt(layers: int, layout: Layout, first_load: float, last_load: float) -> 
 
 def _fitted(space: Space, times: TimeModel, chunks: Chunks, stages: list[Stage], cap: float) -> Tuned:
     def needed(stage: Stage) -> float:
-        return times.memory.memory(stage).needed
+        return times.memory.memory(stage).most
 
     def with_enough_recomputed(stage: Stage) -> Stage:
         if space.job.recompute.layers in space.fixed or needed(stage) <= cap:

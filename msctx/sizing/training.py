@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msctx.diagnostics import MsctxError, spell
 from msctx.layout.job import Job
-from msctx.models import MCORE_LAYERS
+from msctx.models import MCORE_LATENT_LAYERS, MCORE_LAYERS
 
 
 class NotUnderstood(MsctxError):
@@ -60,8 +60,12 @@ def _lora(job: Job) -> tuple[int, frozenset[str]]:
         raise NotUnderstood.because("of parameter-efficient tuning, only LoRA with `target_modules` is modelled", job)
     if job.is_mcore and tuning.get("freeze_include", ("*",)) != ("*",):
         raise NotUnderstood.because("LoRA is modelled only with every other weight frozen", job)
-    layers = MCORE_LAYERS if job.is_mcore else job.model.family.legacy_layers
+    layers = (
+        [*MCORE_LAYERS.items(), *MCORE_LATENT_LAYERS.items()]
+        if job.is_mcore
+        else job.model.family.legacy_layers.items()
+    )
     try:
-        return rank, frozenset(role for role, name in layers.items() if re.match(pattern, name))
+        return rank, frozenset(role for role, name in layers if re.match(pattern, name))
     except (re.error, RecursionError, OverflowError):
         raise NotUnderstood.because(f"{spell(pattern)} is not a regular expression", job) from None

@@ -1,0 +1,74 @@
+"""From a model's folder to a config with the best layout that fits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msctx.config import read_config
+from msctx.config.tree import Tree, nested
+from msctx.dialects.starter import Starter
+from msctx.layout.job import Job
+from msctx.rules.engine import raise_reading_errors
+from msctx.search.ranking import Candidate, Ranking, rank, smallest_cluster
+from msctx.search.serving import rank_predictions, smallest_serving_cluster
+from msctx.search.space import Space
+
+_LEAST_BATCH = {"pretrain": 256, "finetune": 32, "lora": 32, "predict": 1}
+_MOST_CACHED_SEQUENCES = 32
+
+
+@dataclass(frozen=True)
+class Start:
+    """`tree` has the best layout; where none fits, the nearest miss, if there is one."""
+
+    tree: Tree
+    space: Space
+    ranking: Ranking
+
+
+def best_layouts(space: Space, world_size: int, top: int) -> Ranking:
+    return (rank if space.job.task.trains else rank_predictions)(space, world_size, top)
+
+
+def fewest_devices(space: Space, more_than: int) -> Candidate | None:
+    return (smallest_cluster if space.job.task.trains else smallest_serving_cluster)(space, more_than)
+
+
+def start(starter: Starter, world_size: int, global_batch: int | None, settings: Mapping[str, Any]) -> Start:
+    """`settings` go on top of the starter's config, such as the cluster's."""
+    global_batch = global_batch or -(-_LEAST_BATCH[starter.task] // world_size) * world_size
+    tree = nested(settings, onto=starter.tree(global_batch))
+    job = Job(read_config(tree), mindformers=starter.release.name)
+    raise_reading_errors(job)
+    if job.task.predicts:  # at first the cache holds one sequence
+        one_sequence = -(-job.model.sequence.value // job.model.cache_block_size.value)
+        job = job.with_values({job.model.cache_blocks.key: one_sequence})
+    for held in (_simple_choices(job), {}):
+        space = Space.of(job.with_values(held), global_batch, [*held, *settings])
+        ranking = best_layouts(space, world_size, 1)
+        if ranking.candidates:
+            break
+    if chosen := next(iter(ranking.candidates), ranking.nearest_miss):
+        layout = {key: value for key, value in chosen.settings.items() if value is not None}
+        tree = nested(layout | _largest_cache(chosen) | dict(settings), onto=tree)
+    return Start(tree, space, ranking)
+
+
+def _simple_choices(job: Job) -> dict[str, Any]:
+    """The features that most often fail to compile together are taken only where nothing fits without them."""
+    if not job.task.trains:
+        return {}
+    simple: dict[str, Any] = {job.parallelism.cp.key: 1, job.pipeline.chunks.key: 1, job.optimizer.level.key: "level1"}
+    if job.model.tuning.given and not job.model.expert_count:
+        simple[job.parallelism.sequence_parallel.key] = False
+    return simple
+
+
+def _largest_cache(chosen: Candidate) -> dict[str, Any]:
+    if not (serving := chosen.estimate.serving):
+        return {}
+    model = chosen.job.model
+    tokens = max(
+        min(serving.tokens_that_fit * 9 // 10, _MOST_CACHED_SEQUENCES * model.sequence.value), serving.cache_tokens
+    )
+    return {model.cache_blocks.key: tokens // model.cache_block_size.value}

@@ -1,0 +1,105 @@
+"""From a model's folder to a config that passes `check --strict`, fits, and rehearses."""
+
+import json
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from msctx.cli import main
+from tests.search.folders import OFFERED, write_folder
+from tests.support import SHARED, needs_mindformers, needs_shared, python, rehearse
+
+QWEN3_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
+QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 40960}
+QWEN3_32B |= {"tie_word_embeddings": False}
+
+
+def command(*words):
+    return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+
+
+def init(folder, task, *flags, world_size=8):
+    output = folder.parent / "job.yaml"
+    flags = ("--task", task, "--world-size", world_size, "--output", output, "--mindformers", "1.9", *flags)
+    return command("init", folder, *flags), output
+
+
+@pytest.mark.parametrize(("family", "task"), OFFERED)
+def test_what_init_writes_passes_and_fits(tmp_path, family, task):
+    result, output = init(write_folder(tmp_path, family), task)
+    assert result.exit_code == 0, result.output
+    checked = command("check", "--strict", "--world-size", 8, "--mindformers", "1.9", output)
+    assert checked.exit_code == 0, checked.output
+    assert json.loads(command("estimate", output, "--format", "json").stdout)["verdict"] == "fits"
+    assert yaml.safe_load(output.read_text())["use_legacy"] == (
+        family == "llama" or (family == "qwen2" and task != "predict")
+    )
+
+
+@pytest.mark.slow
+@needs_shared
+@needs_mindformers
+@pytest.mark.parametrize(("family", "task"), OFFERED)
+def test_what_init_writes_rehearses(tmp_path, family, task):
+    flags = []
+    if task == "pretrain":
+        python(SHARED / "tools/make_corpus.py", tmp_path / "data", check=True)
+        flags = ["--data", tmp_path / "data/corpus.bin", "--global-batch", 16]
+    elif task == "lora" and family not in ("llama", "qwen2"):
+        (tmp_path / "data.json").write_text(json.dumps([{"instruction": "a " * 200, "input": "", "output": "b"}] * 256))
+        flags = ["--data", tmp_path / "data.json"]
+    _, output = init(write_folder(tmp_path, family), task, *flags)
+    (rank,) = rehearse(tmp_path, output, "--rank", 0)
+    assert rank["passed"], rank
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "task", "cause"),
+    [
+        ("glm4_moe", {}, "lora", "can only predict with Glm4MoeForCausalLM"),
+        (
+            "llama",
+            {"model_type": "mistral", "architectures": ["MistralForCausalLM"]},
+            "lora",
+            "has no MistralForCausalLM",
+        ),
+        (
+            "llama",
+            {"architectures": ["LlamaForSequenceClassification"]},
+            "lora",
+            "has no LlamaForSequenceClassification",
+        ),
+        ("llama", {"head_dim": 32}, "finetune", "`head_dim: 32`"),
+        ("qwen3", {"quantization_config": {"bits": 4}}, "predict", "are quantised"),
+        ("qwen3", {"hidden_size": "wide"}, "lora", "hidden_size"),
+        ("qwen3", QWEN3_32B, "finetune", "the smallest cluster that would do has"),
+    ],
+)
+def test_refusals_name_the_cause_and_write_nothing(tmp_path, family, changes, task, cause):
+    result, output = init(write_folder(tmp_path, family, **changes), task, world_size=2)
+    assert (result.exit_code, output.exists()) == (1, False)
+    assert cause in result.stderr
+
+
+def test_a_file_is_never_replaced_unasked_and_paths_stay_text(tmp_path):
+    folder, data = write_folder(tmp_path, "qwen3"), tmp_path / "a: #b [c].json"
+    (tmp_path / "job.yaml").write_text("mine")
+    result, output = init(folder, "lora", "--data", data)
+    assert (result.exit_code, output.read_text()) == (1, "mine")
+    assert init(folder, "lora", "--data", data, "--force")[0].exit_code == 0
+    assert yaml.safe_load(output.read_text())["train_dataset"]["data_loader"]["data_files"] == str(data)
+
+
+def test_a_prediction_is_sized_from_a_folder(tmp_path):
+    folder = write_folder(tmp_path, "qwen3", **QWEN3_32B)
+    flags = ("--task", "predict", "--world-size", 2, "--format", "json")
+    result = json.loads(command("estimate", folder, *flags).stdout)
+    (stage,), serving = result["stages"], result["serving"]
+    assert result["parameters"] == 32_762_123_264  # as its model card says
+    assert stage["weights_mib"] == pytest.approx(result["parameters"] / 2**20, rel=0.001)  # 2 bytes over 2 ranks
+    assert stage["cache_mib"] * 2**20 == serving["cache_tokens"] * 64 * 2 * 4 * 128 * 2
+    assert serving["cache_tokens"] <= serving["tokens_that_fit"] < (58 - 30) * 2**30 / (64 * 2 * 4 * 128 * 2)
+    assert (result["verdict"], result["compared_with_dry_run"]) == ("fits", False)
+    (best,) = json.loads(command("search", folder, *flags).stdout)["candidates"]
+    assert best["set"]["parallel_config.model_parallel"] == 2
