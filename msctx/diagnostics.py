@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any, Literal
 
 Severity = Literal["error", "warning", "note"]
@@ -134,6 +135,11 @@ def spell(value: object) -> str:
 
 
 def nearest(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:
+    return _nearest(word, tuple(known), cutoff)
+
+
+@lru_cache(maxsize=1024)  # a config is read again for each fix and each layout that is tried
+def _nearest(word: str, known: tuple[str, ...], cutoff: float) -> str | None:
     by_lower_case = {name.lower(): name for name in known}
     matches = get_close_matches(word[:200].lower(), by_lower_case, n=1, cutoff=cutoff)
     return by_lower_case[matches[0]] if matches else None

@@ -12,7 +12,9 @@ from tests.support import ROOT
 PACKAGE = ROOT / "msctx"
 MAY_KNOW_KEYS = ("config", "schema", "dialects", "models", "rules/examples.py")
 DOTTED_KEY = re.compile(rf"({'|'.join(TOP_LEVEL_KEYS)})\.(\w+\.)*\w*")
-NOT_A_KEY = re.compile(r"msctx\.(cli|runtime|files)\b.*|msctx\.rehearsal\.\w+|msctx\.|.*\.(json|yaml|safetensors|log)")
+NOT_A_KEY = re.compile(
+    r"msctx\.(cli|runtime|files|sharding\.randomness)\b.*|msctx\.rehearsal\.\w+|msctx\.|.*\.(json|yaml|safetensors|log)"
+)
 FILES = [path for path in PACKAGE.rglob("*.py") if not str(path.relative_to(PACKAGE)).startswith(MAY_KNOW_KEYS)]
 
 

@@ -13,9 +13,10 @@ from msctx.config.loading import cluster_values
 from msctx.config.text import load
 from msctx.diagnostics import MsctxError, printable, raise_errors
 from msctx.files import write_text
+from msctx.layout.mesh import divisors
 from msctx.schema.kinds import MAX_RANKS
 from msctx.schema.releases import MINDFORMERS_RELEASES
-from msctx.search.start import fewest_devices, start
+from msctx.search.start import best_layouts, fewest_devices, start
 from msctx.sizing.cluster import DEFAULT_DEVICE
 
 
@@ -66,6 +67,10 @@ def init(
     starter, device = starter_of(model_dir, task, seq_length, data, mindformers), device or DEFAULT_DEVICE
     with common.naming_missing_values():
         begun = start(starter, world_size, global_batch, cluster_values({"device": device}))
+    if task == "predict" and not begun.ranking.candidates and not begun.ranking.nearest_miss:
+        sizes = [size for size in divisors(begun.space.shape.heads) if best_layouts(begun.space, size, 1).candidates]
+        advice = f"; use a --world-size of {' or '.join(map(str, sizes))}" if sizes else ""
+        raise MsctxError(f"this model cannot be split over {world_size} devices for a prediction{advice}")
     if not begun.ranking.candidates:
         smallest = fewest_devices(begun.space, world_size) if begun.ranking.nearest_miss else None
         raise MsctxError(failure_text(begun.ranking, smallest, world_size, begun.space.global_batch))

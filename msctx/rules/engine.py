@@ -84,6 +84,13 @@ def check_job(job: Job, ignore: Iterable[str] = ()) -> Report:
     return report
 
 
+def first_error(job: Job, ignore: Iterable[str] = ()) -> Diagnostic | None:
+    """Quicker than `check_job` where there is none, since no fix is tried out."""
+    ignored = (*job.config.ignored, *ignore)
+    found = (*_reading_problems(job, ignored), *_run_rules(job, ignored)[0])
+    return check_job(job, ignore).errors[0] if any(each.severity == "error" for each in found) else None
+
+
 def raise_reading_errors(job: Job) -> None:
     raise_errors(_reading_problems(job, job.config.ignored))
 

@@ -65,7 +65,7 @@ def load(folder: Path, net: Cell, optimizer: Cell | None, ranks: Ranks) -> Any:
         files = _Files(folder, index["tensors"])
         pieces = {key: files.pieces(key, entry.placement) for key, entry in entries.items()}
         replica = ranks.replica if ranks.replica < index["replicas"] else 0
-        key = f"random.{replica}"
+        key = f"random/{replica}"
         (random_state,) = files.pieces(key, Placement.whole(index["tensors"][key]["shape"]))
     for key, entry in entries.items():
         part = tensor_files.read(pieces[key], entry.placement.held, entry.tensor.dtype)
@@ -90,17 +90,17 @@ def as_json(extra: Any) -> Any:
 
 
 def _entries(net: Cell, optimizer: Cell | None) -> dict[str, _Entry]:
-    named = {f"model.{path}": parameter for path, parameter in net.parameters_and_names()}
+    named = {f"model/{path}": parameter for path, parameter in net.parameters_and_names()}
     known = set(map(id, named.values()))
     for parameter in _parameters_of(optimizer) if optimizer is not None else ():
-        if id(parameter) not in known and named.setdefault(f"optimizer.{parameter.name}", parameter) is not parameter:
+        if id(parameter) not in known and named.setdefault(f"optimizer/{parameter.name}", parameter) is not parameter:
             raise SetupError(f"the optimizer has two parameters called {parameter.name}; give each its own name")
     placements = placements_with_optimizer_state(named.values())
     entries = {key: _Entry(named[key].init_data(), each) for key, each in zip(named, placements, strict=True)}
     for path, cell in walk(net):
         for name, buffer in cell._buffers.items():
             if buffer is not None and name not in cell._non_persistent_buffers_set:
-                entries[f"model.{path}".rstrip(".") + f".{name}"] = _Entry(buffer, Placement.whole(buffer.shape))
+                entries["model/" + f"{path}.{name}".lstrip(".")] = _Entry(buffer, Placement.whole(buffer.shape))
     return entries
 
 
@@ -117,7 +117,7 @@ def _write_own(path: Path, entries: dict[str, _Entry], ranks: Ranks) -> dict[str
     own = {key: entry for key, entry in entries.items() if is_counted_here(entry.placement, ranks.rank)}
     if ranks.rank in ranks.leaders:
         text = ms.Tensor(np.frombuffer(json.dumps(randomness.state()).encode(), np.uint8).copy())
-        own[f"random.{ranks.replica}"] = _Entry(text, Placement.whole(text.shape))
+        own[f"random/{ranks.replica}"] = _Entry(text, Placement.whole(text.shape))
     if not own:
         return {}
     described = {
@@ -175,7 +175,7 @@ def _read_index(folder: Path) -> dict[str, Any]:
 
 
 def _refuse_if_unlike(folder: Path, saved: dict[str, Any], entries: dict[str, _Entry], *, has_optimizer: bool) -> None:
-    kinds = ("model.", "optimizer.") if has_optimizer else ("model.",)
+    kinds = ("model/", "optimizer/") if has_optimizer else ("model/",)
     problems = [f"{key} has no place here" for key in saved if key.startswith(kinds) and key not in entries]
     for key, entry in entries.items():
         here = f"{tensor_files.dtype_name(entry.tensor)} {list(entry.placement.shape)}"

@@ -1,18 +1,18 @@
 """Ranks the layouts that fit, looking closely at as few as it can."""
 
-from bisect import insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from math import inf
+from heapq import heapify, heappop, heappush
+from itertools import count
 from typing import Any
 
 from msctx.layout.job import Job
 from msctx.layout.layout import Layout
 from msctx.layout.mesh import Mesh
-from msctx.rules import BESIDE_THE_LAYOUT, RULES, check_job
+from msctx.rules import BESIDE_THE_LAYOUT, RULES
+from msctx.rules.engine import first_error
 from msctx.search.space import Space, cap_mib
-from msctx.search.tuning import Tuned, tune
-from msctx.sizing.cluster import cluster_of
+from msctx.search.tuning import Tuned, fastest_split, tune
 from msctx.sizing.estimate import Estimate, estimate
 from msctx.sizing.memory import MIB, MemoryModel
 from msctx.sizing.speed import TimeModel
@@ -37,36 +37,40 @@ class Ranking:
 
 
 def rank(space: Space, world_size: int, top: int, *, prune: bool = True) -> Ranking:
-    """Layouts are tuned in the order of a lower bound on their time, until none left can enter the top."""
-    bounds = sorted(
-        ((times.at_least(), times.layout) for times in _models(space, space.meshes(world_size))), key=_first
-    )
-    best: list[tuple[float, Candidate]] = []
-    misses: list[Tuned] = []
-    refusal = None
-    for bound, layout in bounds:
-        to_beat = best[top - 1][0] if prune and len(best) >= top else inf
-        if bound > to_beat:
-            break
-        tuned = _tuned(space, layout, to_beat)
-        if tuned and tuned.seconds is None:
-            misses.append(tuned)
-        elif tuned and tuned.seconds and tuned.seconds < to_beat:
-            candidate = _checked(space, tuned)
+    """The queue holds each layout under a lower bound on its time, until it is tuned; then under its time.
+
+    So a tuned layout at its head is the fastest that is left, and only those are checked.
+    """
+    order = count()
+    queue: list[tuple[float, int, TimeModel | Tuned]] = [
+        (times.at_least() if prune else 0, next(order), times) for times in _models(space, space.meshes(world_size))
+    ]
+    considered, best, misses, refusal = len(queue), list[Candidate](), [], None
+    heapify(queue)
+    while queue and len(best) < top:
+        bound, number, entry = heappop(queue)
+        if isinstance(entry, Tuned):
+            candidate = _checked(space, entry)
             if isinstance(candidate, str):
                 refusal = refusal or candidate
             else:
-                insort(best, (tuned.seconds, candidate), key=_first)
+                best.append(candidate)
+        elif prune and (closer := fastest_split(space, entry)) > bound:
+            heappush(queue, (closer, number, entry))
+        elif (tuned := _tuned(space, entry)) and tuned.seconds:
+            heappush(queue, (tuned.seconds, number, tuned))
+        elif tuned:
+            misses.append(tuned)
     if best:
-        return Ranking(len(bounds), [candidate for _, candidate in best[:top]])
-    return Ranking(len(bounds), [], _first_accepted(space, sorted(misses, key=lambda miss: miss.needed)), refusal)
+        return Ranking(considered, best)
+    return Ranking(considered, [], _first_accepted(space, sorted(misses, key=lambda miss: miss.needed)), refusal)
 
 
 def smallest_cluster(space: Space, more_than: int) -> Candidate | None:
     """A layout that fits on the fewest devices above `more_than`."""
     meshes = sorted((mesh for mesh in space.meshes(None) if mesh.size > more_than), key=lambda mesh: mesh.size)
     # Larger micro batches and interleaving only ever cost memory, so one of each is enough.
-    tried = (_tuned(space, layout) for mesh in meshes for layout in _leanest(space, mesh))
+    tried = (_tuned(space, _model(space, layout)) for mesh in meshes for layout in _leanest(space, mesh))
     return _first_accepted(space, (tuned for tuned in tried if tuned and tuned.seconds))
 
 
@@ -88,12 +92,12 @@ def _checked(space: Space, tuned: Tuned) -> Candidate | str:
 
 
 def refusal_of(job: Job) -> str | None:
-    errors = check_job(job, ignore=_NOT_FOR_LAYOUTS).errors
-    return str(errors[0]) if errors else None
+    error = first_error(job, ignore=_NOT_FOR_LAYOUTS)
+    return str(error) if error else None
 
 
-def _tuned(space: Space, layout: Layout, to_beat: float = inf) -> Tuned | None:
-    return tune(space, _model(space, layout), cap_mib(space.job, layout.mesh) * MIB, to_beat)
+def _tuned(space: Space, times: TimeModel) -> Tuned | None:
+    return tune(space, times, cap_mib(space.job, times.mesh) * MIB)
 
 
 def _models(space: Space, meshes: Iterable[Mesh]) -> Iterator[TimeModel]:
@@ -101,8 +105,4 @@ def _models(space: Space, meshes: Iterable[Mesh]) -> Iterator[TimeModel]:
 
 
 def _model(space: Space, layout: Layout) -> TimeModel:
-    return TimeModel(MemoryModel(space.shape, layout), cluster_of(space.job))
-
-
-def _first(pair: tuple[float, Any]) -> float:
-    return pair[0]
+    return TimeModel(MemoryModel(space.shape, layout), space.cluster)

@@ -40,6 +40,8 @@ def _meshes(space: Space, world_size: int) -> Iterator[Mesh]:
         if world_size % mp or shape.heads % mp or shape.ffn % mp or shape.vocab % mp:
             continue
         dp = world_size // mp
+        if dp > 1 and not shape.mcore:  # its dynamic shapes do not compile with data parallelism
+            continue
         can_deal = shape.experts is not None and dp > 1 and shape.experts.count % world_size == 0
         for ep in space.choices(parallelism.ep, [world_size] if can_deal else [1]):
             if dp in space.choices(parallelism.dp, [dp]) and (ep > 1 or dp == 1 or not shape.experts):
@@ -56,5 +58,4 @@ def _settings(job: Job, mesh: Mesh) -> dict[str, object]:
     changes[job.parallelism.enabled] = mesh.size > 1
     if not job.is_mcore:
         changes[job.parallelism.whole_embedding] = False
-        changes[job.model.generation_batch] = -(-job.model.generation_batch.otherwise(1) // mesh.dp) * mesh.dp
     return {setting.key: value for setting, value in changes.items()} | lower_limit(job, mesh)

@@ -13,7 +13,7 @@ from msctx.layout.layout import Changes, Layout, changes_for, layout_of
 from msctx.layout.mesh import Mesh, divisors, is_device_count
 from msctx.layout.stages import Chunks, offset_for
 from msctx.sections import Setting
-from msctx.sizing.cluster import memory_cap_mib, memory_limit_mib
+from msctx.sizing.cluster import Cluster, cluster_of, memory_cap_mib, memory_limit_mib
 from msctx.sizing.shape import Shape, shape_of
 from msctx.sizing.stages import Stage
 
@@ -111,6 +111,10 @@ class Space:
         changes[job.recompute.layers] = self.fixed.get(job.recompute.layers, everything or (any(counts) and counts))
         changes[job.pipeline.offset] = offset_for(chunks)
         return {setting.key: thaw(value) for setting, value in changes.items()} | lower_limit(job, layout.mesh)
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        return cluster_of(self.job)
 
     @cached_property
     def _own_layout(self) -> Layout:

@@ -43,7 +43,8 @@ def start(starter: Starter, world_size: int, global_batch: int | None, settings:
     if job.task.predicts:  # at first the cache holds one sequence
         one_sequence = -(-job.model.sequence.value // job.model.cache_block_size.value)
         job = job.with_values({job.model.cache_blocks.key: one_sequence})
-    for held in (_simple_choices(job), {}):
+    # A prediction with data parallelism needs a prompt for each rank, and cannot be rehearsed.
+    for held in (_simple_choices(job), {}) if job.task.trains else ({job.parallelism.dp.key: 1},):
         space = Space.of(job.with_values(held), global_batch, [*held, *settings])
         ranking = best_layouts(space, world_size, 1)
         if ranking.candidates:
@@ -56,8 +57,6 @@ def start(starter: Starter, world_size: int, global_batch: int | None, settings:
 
 def _simple_choices(job: Job) -> dict[str, Any]:
     """The features that most often fail to compile together are taken only where nothing fits without them."""
-    if not job.task.trains:
-        return {}
     simple: dict[str, Any] = {job.parallelism.cp.key: 1, job.pipeline.chunks.key: 1, job.optimizer.level.key: "level1"}
     if job.model.tuning.given and not job.model.expert_count:
         simple[job.parallelism.sequence_parallel.key] = False

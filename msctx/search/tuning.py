@@ -25,17 +25,23 @@ class Tuned:
     seconds: float | None  # None where it does not fit
 
 
-def tune(space: Space, times: TimeModel, cap: float, to_beat: float = inf) -> Tuned | None:
-    """The fastest of the splits that fit in `cap` bytes, or else the nearest miss.
-
-    A split that takes `to_beat` seconds even without recomputation is not looked at.
-    """
-    recompute = space.fixed.get(space.job.recompute.layers, False)
-    splits = ((chunks, stages_of(space.shape, chunks, recompute)) for chunks in _splits(space, times))
-    tried = [
-        _fitted(space, times, chunks, stages, cap) for chunks, stages in splits if times.step(stages).total < to_beat
-    ]
+def tune(space: Space, times: TimeModel, cap: float) -> Tuned | None:
+    """The fastest of the splits that fit in `cap` bytes, or else the nearest miss."""
+    tried: list[Tuned] = []
+    for chunks, stages in _stages(space, times):
+        if not tried or times.step(stages).total < (tried[0].seconds or inf):
+            tried.append(_fitted(space, times, chunks, stages, cap))
     return min(tried, key=lambda each: (each.seconds is None, each.seconds or each.needed), default=None)
+
+
+def fastest_split(space: Space, times: TimeModel) -> float:
+    """Seconds, before any recomputation that fitting may add."""
+    return min((times.step(stages).total for _, stages in _stages(space, times)), default=inf)
+
+
+def _stages(space: Space, times: TimeModel) -> Iterator[tuple[Chunks, list[Stage]]]:
+    recompute = space.fixed.get(space.job.recompute.layers, False)
+    return ((chunks, stages_of(space.shape, chunks, recompute)) for chunks in _splits(space, times))
 
 
 def _splits(space: Space, times: TimeModel) -> Iterator[Chunks]:
@@ -75,6 +81,8 @@ def _fitted(space: Space, times: TimeModel, chunks: Chunks, stages: list[Stage],
     def with_enough_recomputed(stage: Stage) -> Stage:
         if space.job.recompute.layers in space.fixed or needed(stage) <= cap:
             return stage
+        if needed(everything := replace(stage, recomputed=stage.layers)) > cap:
+            return everything
         count = bisect_left(range(stage.layers), True, key=lambda n: needed(replace(stage, recomputed=n)) <= cap)
         return replace(stage, recomputed=count)
 

@@ -6,7 +6,7 @@ from msctx.layout.layout import Layout
 from msctx.sizing.activations import FLOAT32, Activations
 from msctx.sizing.shape import Shape
 from msctx.sizing.stages import Stage
-from msctx.sizing.weights import WeightShare, embedding_share, head_share, share_of, total
+from msctx.sizing.weights import WeightShare, shares_of, total
 
 MIB = 2**20
 FRAGMENTS = 0.10  # the usual allowance on what is allocated anew in each step
@@ -54,16 +54,19 @@ class MemoryModel:
     def __init__(self, shape: Shape, layout: Layout) -> None:
         self.shape, self.layout = shape, layout
         self.activations = Activations(shape, layout)
-        kinds = (False, shape.experts is not None)
-        self.layer_weights = [share_of(shape.layer_weights(kind), shape, layout) for kind in kinds]
-        self.adapters = [share_of(shape.adapter_weights(kind), shape, layout) for kind in kinds]
+        self.kept = [self.activations.layer(kind) for kind in (False, shape.experts is not None)]
+        self.layer_weights, self.adapters, self.embedding, self.head, self.extra_weights = shares_of(shape, layout)
         self.is_lora = shape.training.lora_rank > 0
         self.trained_layers = self.adapters if self.is_lora else self.layer_weights
-        self.kept = [self.activations.layer(kind) for kind in kinds]
-        self.embedding, self.head = embedding_share(shape, layout), head_share(shape, layout)
-        self.extra_weights = share_of(shape.mtp_weights(), shape, layout)
+        self._stage_weights: dict[tuple[bool, bool, int, int], WeightShare] = {}
 
     def weights(self, stage: Stage) -> WeightShare:
+        key = stage.index == 0, self._is_last(stage), stage.dense, stage.with_experts
+        if key not in self._stage_weights:
+            self._stage_weights[key] = self._weights(stage)
+        return self._stage_weights[key]
+
+    def _weights(self, stage: Stage) -> WeightShare:
         shape, is_first, is_last = self.shape, stage.index == 0, self._is_last(stage)
         extra_layers = is_last * shape.mtp_layers
         return total(

@@ -36,6 +36,9 @@ class TimeModel:
         self.forward = [self._layer(kind) for kind in (0, 1)]
         activations = memory.activations
         head = 2 * activations.tokens * memory.head.largest_local_values / self.rate
+        self._hand_over = 0.0
+        if self.mesh.pp > 1:
+            self._hand_over = 2 * self.layout.interleave * activations.residual / self._bandwidth(self.mesh.size, 2)
         self.head = _PASSES * (head + _TOUCHES * activations.logits / MEMORY_BANDWIDTH)
 
     def micro_batch(self, stage: Stage) -> tuple[float, float]:
@@ -47,20 +50,21 @@ class TimeModel:
         # A backward pass communicates as much as a forward pass, not twice.
         exchanges = (passes[0] - stage.dense, passes[1] - stage.with_experts - extra)
         communication = sum(count * cost[1] for count, cost in zip(exchanges, self.forward, strict=True))
-        if self.mesh.pp > 1:
-            link = self._bandwidth(self.mesh.size, 2)
-            communication += 2 * self.layout.interleave * self.memory.activations.residual / link
-        if self.layout.optimizer_level > 1:  # gradients are scattered after each micro batch
-            weights = self.memory.weights(stage)
-            regathered = 2 * weights.gathered_values * self.shape.compute_bytes * (self.layout.optimizer_level == 3)
-            communication += self._over_holders(self.memory.trained(stage).shared_bytes + regathered)
-        return compute + is_last * (1 + extra) * self.head, communication
+        return compute + is_last * (1 + extra) * self.head, communication + self._beside_the_layers(stage)
+
+    def _beside_the_layers(self, stage: Stage) -> float:
+        """A micro batch goes to the next stage; above level 1, its gradients are scattered."""
+        seconds, level = self._hand_over, self.layout.optimizer_level
+        if level > 1:
+            regathered = 2 * self.memory.weights(stage).gathered_values * self.shape.compute_bytes * (level == 3)
+            seconds += self._over_holders(self.memory.trained(stage).shared_bytes + regathered)
+        return seconds
 
     def step(self, stages: Sequence[Stage]) -> StepTime:
         """The slowest stage sets the pace; the others add the time in which the pipeline fills and drains."""
         costs = [self.micro_batch(stage) for stage in stages]
         compute, communication = max(costs, key=sum)
-        bubble = (sum(map(sum, costs)) - compute - communication) / self.layout.interleave
+        bubble = (sum(map(sum, costs)) - (compute + communication)) / self.layout.interleave
         update, exchange = max((self._once(stage) for stage in stages), key=sum)
         count = self.layout.micro_batches
         return StepTime(count * compute + update, count * communication + exchange, bubble)
@@ -75,8 +79,9 @@ class TimeModel:
         )
         # Some stage has at least the average number of the commoner kind of layer.
         share = max(counts) // stages
-        once = sum(self._once(Stage(-1, *((share, 0) if counts[0] >= counts[1] else (0, share)))))
-        return work / stages * (layout.micro_batches + (stages - 1) / layout.interleave) + once
+        average = Stage(-1, *((share, 0) if counts[0] >= counts[1] else (0, share)))
+        each = work / stages + self._beside_the_layers(average)
+        return each * (layout.micro_batches + (stages - 1) / layout.interleave) + sum(self._once(average))
 
     def _once(self, stage: Stage) -> tuple[float, float]:
         weights, level = self.memory.weights(stage), self.layout.optimizer_level

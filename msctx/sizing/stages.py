@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 from msctx.layout.stages import Chunks
@@ -34,18 +34,20 @@ def stages_of(
     stages = []
     for index in range(count):
         spans = (range(starts[chunk], starts[chunk + 1]) for chunk in range(index, len(starts) - 1, count))
-        layers = [layer for span in spans for layer in span]
-        with_experts = sum(map(shape.has_experts, layers))
+        layers = list(chain.from_iterable(spans))
+        with_experts = sum(map(shape.has_experts, layers)) if shape.experts else 0
         whole = min(_count_for(recompute, index), len(layers))
         if shape.training.swaps_activations and isinstance(recompute, tuple):  # it then lists layers by number
             whole = sum(layer in recompute for layer in layers)
-        partly = (max(min(_count_for(setting, index), len(layers)) - whole, 0) for setting in (select, gathers))
+        partly = [max(min(_count_for(setting, index), len(layers)) - whole, 0) for setting in (select, gathers)]
         stages.append(Stage(index, len(layers) - with_experts, with_experts, whole, *partly))
     return stages
 
 
 def _count_for(setting: Any, stage: int) -> int:
     every = 10**6
+    if setting is False:
+        return 0
     if isinstance(setting, Mapping):
         return max((_count_for(counts, stage) for counts in setting.values()), default=0)
     if isinstance(setting, bool) or any(isinstance(entry, str) for entry in setting):

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from msctx.layout.layout import Layout
 from msctx.sizing.shape import Shape, Weight
@@ -39,19 +41,47 @@ def total(parts: Iterable[tuple[WeightShare, float]]) -> WeightShare:
     return WeightShare(values, size, local, gathered, cast, expert, shared, largest, largest_local)
 
 
-def share_of(weights: Iterable[Weight], shape: Shape, layout: Layout) -> WeightShare:
+class Shares(NamedTuple):
+    """The first two have one share for a dense layer, and one for a layer with experts."""
+
+    layers: list[WeightShare]
+    adapters: list[WeightShare]
+    embedding: WeightShare
+    head: WeightShare
+    mtp: WeightShare
+
+
+def shares_of(shape: Shape, layout: Layout) -> Shares:
+    """Many layouts of a search differ only in what does not move a weight."""
+    sharding = (min(layout.optimizer_level, 1), layout.shard_size, layout.shard_threshold_kb)
+    return _shares(shape, Layout(layout.mesh, 1, 1, 1, False, *sharding, layout.whole_vocabulary))
+
+
+@lru_cache(maxsize=16)
+def _shares(shape: Shape, layout: Layout) -> Shares:
+    kinds = (False, shape.experts is not None)
+    return Shares(
+        [_share(shape.layer_weights(kind), shape, layout) for kind in kinds],
+        [_share(shape.adapter_weights(kind), shape, layout) for kind in kinds],
+        _embedding_share(shape, layout),
+        _head_share(shape, layout),
+        _share(shape.mtp_weights(), shape, layout),
+    )
+
+
+def _share(weights: Iterable[Weight], shape: Shape, layout: Layout) -> WeightShare:
     mesh = layout.mesh
     parts = {"rows": mesh.mp, "columns": mesh.mp, "experts": mesh.ep, "experts and width": mesh.ep * mesh.mp, "none": 1}
     return total((_one(weight, parts[weight.split], shape.parameter_bytes, layout), 1) for weight in weights)
 
 
-def embedding_share(shape: Shape, layout: Layout) -> WeightShare:
+def _embedding_share(shape: Shape, layout: Layout) -> WeightShare:
     parts = _vocabulary_parts(shape, layout, layout.mesh.mp * (1 if shape.mcore else layout.mesh.cp))
     table = Weight(shape.vocab, shape.hidden, "rows")
     return _one(table, parts, shape.embedding_bytes, layout, may_shard=shape.embedding_is_sharded)
 
 
-def head_share(shape: Shape, layout: Layout) -> WeightShare:
+def _head_share(shape: Shape, layout: Layout) -> WeightShare:
     parts = _vocabulary_parts(shape, layout, layout.mesh.mp)
     return _one(Weight(shape.vocab, shape.hidden, "rows"), parts, shape.parameter_bytes, layout)
 

@@ -19,7 +19,7 @@ def command(*words):
     return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
 
 
-def init(folder, task, *flags, world_size=8):
+def init(folder, task, *flags, world_size=4):
     output = folder.parent / "job.yaml"
     flags = ("--task", task, "--world-size", world_size, "--output", output, "--mindformers", "1.9", *flags)
     return command("init", folder, *flags), output
@@ -29,7 +29,7 @@ def init(folder, task, *flags, world_size=8):
 def test_what_init_writes_passes_and_fits(tmp_path, family, task):
     result, output = init(write_folder(tmp_path, family), task)
     assert result.exit_code == 0, result.output
-    checked = command("check", "--strict", "--world-size", 8, "--mindformers", "1.9", output)
+    checked = command("check", "--strict", "--world-size", 4, "--mindformers", "1.9", output)
     assert checked.exit_code == 0, checked.output
     assert json.loads(command("estimate", output, "--format", "json").stdout)["verdict"] == "fits"
     assert yaml.safe_load(output.read_text())["use_legacy"] == (
@@ -72,6 +72,7 @@ def test_what_init_writes_rehearses(tmp_path, family, task):
         ),
         ("llama", {"head_dim": 32}, "finetune", "`head_dim: 32`"),
         ("qwen3", {"quantization_config": {"bits": 4}}, "predict", "are quantised"),
+        ("llama", {"num_attention_heads": 1, "num_key_value_heads": 1}, "predict", "use a --world-size of 1"),
         ("qwen3", {"hidden_size": "wide"}, "lora", "hidden_size"),
         ("qwen3", QWEN3_32B, "finetune", "the smallest cluster that would do has"),
     ],

@@ -51,13 +51,13 @@ def check_misuse(axis, rank):
 
 def check_states(rank):
     causes = {
-        "flipped": "is damaged: model.up.weight is not as it was saved",
+        "flipped": "is damaged: model/up.weight is not as it was saved",
         "missing": ".safetensors is missing",
         "edited": "msctx_state.json is damaged",
         "newer": "has version 2",
         "absent": "absent holds no saved state",
-        "wider": "model.up.weight was saved as F32 [32, 8], and is F32 [64, 8] here",
-        "optimizer": "optimizer.moments.up.weight was not saved",
+        "wider": "model/up.weight was saved as F32 [32, 8], and is F32 [64, 8] here",
+        "optimizer": "optimizer/moments.up.weight was not saved",
         "bad_extra": "`extra` cannot hold",
     }
     for name, cause in causes.items():

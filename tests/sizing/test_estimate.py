@@ -1,9 +1,11 @@
 import csv
+from contextlib import suppress
 from statistics import mean
 
 import pytest
 
 import msctx
+from msctx.config import UnknownValue, read_config
 from msctx.layout.job import Job
 from msctx.sizing.estimate import estimate
 from msctx.sizing.shape import NotUnderstood, shape_of
@@ -74,12 +76,55 @@ def test_a_bubble_shrinks_with_interleaving_and_recomputation_costs_a_third_more
     "changes",
     [
         {f"{MODEL}.model_type": "t5"},
-        {"run_mode": "predict"},
+        {"run_mode": "eval"},
         {"parallel.parallel_mode": 2},
-        {"optimizer.type": "Muon"},
+        {"optimizer.type": "Lamb"},
         {f"{MODEL}.params_dtype": "int4"},
     ],
 )
 def test_what_is_not_understood_gets_no_number(changes):
     with pytest.raises(NotUnderstood, match="no estimate"):
         estimate(Job(msctx.load_config(small_job("dense", changes))))
+
+
+@pytest.mark.parametrize("row", measured_peaks(), ids=lambda row: row["name"])
+def test_no_dry_run_needs_more_than_the_highest_estimate(row):
+    """So whatever the cap, no job is said to fit that the dry run finds too large."""
+    job = Job(msctx.load_config(REFERENCES / f"{row['base']}.yaml", row["set"]))
+    memory = estimate(job).memories[job.mesh.index("pp", row["rank"])]
+    assert row["reserved_mib"] + memory.moments / 2**20 <= memory.most / 2**20
+
+
+def test_a_class_of_ones_own_is_sized_aloud():
+    result = estimate(Job(msctx.load_config(small_job("legacy", {"model.arch.type": "MyPairwiseModel"}))))
+    assert "MyPairwiseModel is sized as a plain LlamaForCausalLM" in result.assumptions[0]
+    assert not result.is_compared
+
+
+def test_quantised_weights_and_a_cache_that_is_too_large():
+    def predicting(**model):
+        changes = {f"{MODEL}.{name}": value for name, value in {"params_dtype": "bfloat16", **model}.items()}
+        return estimate(Job(msctx.load_config(small_job("dense", {"run_mode": "predict"}, changes))))
+
+    plain, int8 = predicting(), predicting(quantization_config={"quant_method": "ptq", "weight_dtype": "int8"})
+    linear_values = 2 * 512 * (2 * 16 * 128 + 2 * 4 * 128 + 3 * 1024)
+    assert plain.memories[0].weights - int8.memories[0].weights == linear_values
+    assert (plain.verdict, predicting(num_blocks=2**20).verdict) == ("fits", "too large")
+
+
+def test_each_groups_buffers_lower_the_cap():
+    config = msctx.load_config(
+        REFERENCES / "dense.yaml", {"parallel_config": {"data_parallel": 4, "model_parallel": 2}}
+    )
+    assert estimate(Job(config, environ={"HCCL_BUFFSIZE": "2048"})).cap_mib == 62432 - 3 * 4096
+
+
+@needs_shared
+@pytest.mark.parametrize(("folder", "share"), [("mindformers-configs/r1.9.0", 0.9), ("third-party-configs", 0.8)])
+def test_most_real_configs_get_a_number(folder, share):
+    jobs = [Job(read_config(path)) for path in (SHARED / folder).rglob("*.yaml")]
+    with_a_model, sized = [job for job in jobs if job.model.layers.given], 0
+    for job in with_a_model:
+        with suppress(NotUnderstood, UnknownValue):
+            sized += estimate(job).needed_mib > 0
+    assert sized >= share * len(with_a_model)
