@@ -6,11 +6,11 @@ enter_environment() {
   local wanted
   wanted="$* $(cksum pyproject.toml)"
   if [[ ! -f $folder/installed || $(<"$folder/installed") != "$wanted" ]]; then
-    "$python" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' || {
-      echo "msctx needs Python 3.10 to 3.12; name one, as in PYTHON=python3.11 $0" >&2
+    [[ $* == *./light* ]] || "$python" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' || {
+      echo "MindSpore needs Python 3.10 to 3.12; name one, as in PYTHON=python3.11 $0" >&2
       exit 1
     }
-    echo "making $folder; MindSpore is a large download" >&2
+    echo "making $folder; with MindSpore, that takes some minutes" >&2
     "$python" -m venv "$folder"
     "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
     echo "$wanted" >"$folder/installed"

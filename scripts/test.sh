@@ -11,7 +11,7 @@ if [[ -n ${MINDFORMERS:-} ]]; then
 elif [[ -n ${MINDSPORE:-} ]]; then
   enter_environment ".venv-$MINDSPORE-$(basename "${PYTHON:-python3}")" --editable '.[test]' "mindspore==$MINDSPORE.*"
 else
-  enter_environment .venv-test --editable '.[test,mindformers]'
+  enter_environment .venv-test --editable '.[test]' 'mindformers==1.9.*'
   # Other people's models, for the sharding tests. Their own requirements would bring a second OpenCV.
   pip show --quiet mindone 2>/dev/null ||
     pip install --quiet --disable-pip-version-check --no-deps mindone==0.5.0 mindcv==0.3.0 diffusers==0.35.2

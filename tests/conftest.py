@@ -10,6 +10,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+QUICK = (
+    *("config/", "diagnosis/", "host/", "layout/", "plan/", "search/", "sizing/", "test_architecture.py"),
+    *("rules/test_files.py", "rules/test_reading_faults.py", "rules/test_rules.py::test_each_rules_examples"),
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(QUICK):
+        item.add_marker("quick")
+
+
 @pytest.fixture(scope="session")
 def dry_run_env():
     """The variables under which MindSpore's Ascend dry run loads."""

@@ -52,7 +52,17 @@ class _Commands(click.Group):
             ctx.exit(1)
 
 
+def _echo_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:
+        from msctx.host.versions import own_version
+
+        click.echo(f"msctx, version {own_version()}")
+        context.exit()
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(package_name="msctx")
+@click.option(
+    "--version", is_flag=True, is_eager=True, expose_value=False, callback=_echo_version, help="Show the version."
+)
 def main() -> None:
-    """Set up MindSpore jobs on Ascend from one config, and find their mistakes before the queue does."""
+    """Set up MindSpore jobs on Ascend from one config, and find their mistakes before they are submitted."""

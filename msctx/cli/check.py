@@ -8,6 +8,7 @@ import click
 
 from msctx import rules
 from msctx.cli import common
+from msctx.cli.progress import working
 from msctx.diagnostics import ConfigError, Diagnostic, Severity, printable
 from msctx.schema.options import RELEASES
 from msctx.schema.releases import MINDFORMERS_RELEASES
@@ -16,7 +17,9 @@ _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
 
 @click.command(cls=common.CommandWithScript)
-@click.argument("files", nargs=-1, metavar="FILES... | -- run_mindformer.py ARG...")
+@click.argument(
+    "files", nargs=-1, shell_complete=common.complete_path, metavar="FILES... | -- run_mindformer.py ARG..."
+)
 @common.config_options("github")
 @common.device_option
 @click.option("--mindspore", type=click.Choice(list(RELEASES)), help="The release that will run the job.")
@@ -58,7 +61,8 @@ def check(
         would_change = fix_files(paths, write=not diff, unsafe=unsafe_fixes, **facts)
         if diff:
             raise SystemExit(1 if would_change else 0)
-    reports = [_check_script(files, script, facts)] if script else [rules.check(path, **facts) for path in paths]
+    with working(f"checking {common.plural(len(paths), 'file')}"):
+        reports = [_check_script(files, script, facts)] if script else [rules.check(path, **facts) for path in paths]
     counts = Counter(diagnostic.severity for report in reports for diagnostic in report.diagnostics)
     _echo_reports(reports, format, counts)
     raise SystemExit(1 if counts["error"] or (strict and counts["warning"]) else 0)

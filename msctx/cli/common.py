@@ -18,6 +18,8 @@ from msctx.schema.options import DEVICE_NAMES
 from msctx.tables import format_table
 
 if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
     from msctx.layout.job import Job
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -81,7 +83,15 @@ def config_options(*more_formats: str, world_size_aliases: tuple[str, ...] = ())
     return lambda command: overrides(world_size(format_option(*more_formats)(command)))
 
 
-file_or_script = click.argument("file", required=False, metavar="FILE | -- run_mindformer.py ARG...")
+def complete_path(_context: click.Context, _parameter: click.Parameter, begun: str) -> list["CompletionItem"]:
+    from click.shell_completion import CompletionItem
+
+    return [CompletionItem(begun, type="file")]
+
+
+file_or_script = click.argument(
+    "file", required=False, shell_complete=complete_path, metavar="FILE | -- run_mindformer.py ARG..."
+)
 device_option = click.option("--device", type=click.Choice(DEVICE_NAMES, case_sensitive=False), help="The chip.")
 ignore_option = click.option("--ignore", multiple=True, metavar="RULE", help="Skip a rule; repeatable.")
 keep_builder_option = click.option(

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from msctx.cli import common
+from msctx.cli.progress import working
 from msctx.diagnosis import stacks
 from msctx.diagnosis.failure import line_number
 from msctx.diagnosis.folders import diagnose as diagnose_logs
@@ -38,7 +39,8 @@ def diagnose(paths: tuple[Path, ...], config: str | None, wants_stacks: bool, fo
     if wants_stacks:
         _echo_stacks(paths, format)
         return
-    diagnosis = diagnose_logs(paths)
+    with working("reading the logs"):
+        diagnosis = diagnose_logs(paths)
     cause = _described(diagnosis.cause, config, paths, len(diagnosis.roles)) if diagnosis.cause else None
     if format == "json":
         common.echo_json(

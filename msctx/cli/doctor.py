@@ -17,7 +17,7 @@ from msctx.layout.job import Job
 
 
 @click.command()
-@click.argument("file", required=False)
+@click.argument("file", required=False, shell_complete=common.complete_path)
 @common.config_options()
 @click.option("--nodes", type=click.IntRange(1), metavar="N", help="Hosts in the job.")
 def doctor(file: str | None, nodes: int | None, overrides: dict[str, Any], world_size: int | None, format: str) -> None:

@@ -7,6 +7,7 @@ import click
 from msctx import rules
 from msctx.cli import common
 from msctx.cli.cluster import starter_of, task_options
+from msctx.cli.progress import working
 from msctx.cli.search import failure_text
 from msctx.config.commented import commented_text
 from msctx.config.loading import cluster_values
@@ -65,7 +66,7 @@ def init(
     if os.path.lexists(output) and not force:
         raise MsctxError(f"{output} exists; name another file, or replace it with --force")
     starter, device = starter_of(model_dir, task, seq_length, data, mindformers), device or DEFAULT_DEVICE
-    with common.naming_missing_values():
+    with common.naming_missing_values(), working("searching for a layout"):
         begun = start(starter, world_size, global_batch, cluster_values({"device": device}))
     if task == "predict" and not begun.ranking.candidates and not begun.ranking.nearest_miss:
         sizes = [size for size in divisors(begun.space.shape.heads) if best_layouts(begun.space, size, 1).candidates]

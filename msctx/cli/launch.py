@@ -28,7 +28,13 @@ from msctx.schema.options import OWN_SECTIONS
 
 
 @click.command(cls=common.CommandWithScript, context_settings={"ignore_unknown_options": True})
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="FILE [MSRUN_FLAG]... -- SCRIPT [ARG]...")
+@click.argument(
+    "words",
+    nargs=-1,
+    shell_complete=common.complete_path,
+    type=click.UNPROCESSED,
+    metavar="FILE [MSRUN_FLAG]... -- SCRIPT [ARG]...",
+)
 @common.config_options(world_size_aliases=("--workers",))
 @common.ignore_option
 @click.option("--nodes", type=click.IntRange(1), metavar="N", help="Hosts in the job.")

@@ -31,7 +31,7 @@ _OPTIMIZER_STATE = re.compile(r"(adam_[mv]|accu_grads|moments?\d?|accum|exp_avg\
 
 
 @click.command(cls=common.CommandWithScript)
-@click.argument("file", required=False, metavar="FILE [-- SCRIPT [ARG]...]")
+@click.argument("file", required=False, shell_complete=common.complete_path, metavar="FILE [-- SCRIPT [ARG]...]")
 @click.option("--rank", "ranks", type=click.IntRange(0), multiple=True, metavar="R", help="A rank; repeatable.")
 @click.option("--memory", is_flag=True, help="Plan memory too, and report the peak.")
 @click.option("--quick", is_flag=True, help="Cut the model to the fewest layers that keep every kind, stage and chunk.")

@@ -6,6 +6,7 @@ import click
 
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
+from msctx.cli.progress import working
 from msctx.config import Config, read_config
 from msctx.config.loading import with_own_settings
 from msctx.config.writing import write_config
@@ -24,7 +25,7 @@ _VERIFIED = 3
 
 
 @click.command()
-@click.argument("file", metavar="FILE | MODEL_DIR")
+@click.argument("file", shell_complete=common.complete_path, metavar="FILE | MODEL_DIR")
 @click.option(
     "--global-batch", type=click.IntRange(1, 2**24), metavar="B", help="Samples in a step.  [default: the config's]"
 )
@@ -73,10 +74,11 @@ def search(
     if job.dialect.derives_dp:
         raise MsctxError("search does not lay out MindFormers 2's PyNative files; `msctx estimate` sizes one layout")
     space = Space.of(job, global_batch or original.global_batch, [*overrides, *held])
-    ranking = best_layouts(space, world_size, top)
+    with working("searching"):
+        ranking = best_layouts(space, world_size, top)
+        smallest = fewest_devices(space, world_size) if ranking.nearest_miss else None
     if verify and ranking.candidates:
         ranking = _verified(ranking)
-    smallest = fewest_devices(space, world_size) if ranking.nearest_miss else None
     is_comparable = ranking.candidates and isinstance(file, str)
     comparison = compared_with_own(original, ranking.candidates[0]) if is_comparable else None
     changes = []

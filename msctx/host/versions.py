@@ -11,6 +11,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
+from msctx.diagnostics import SetupError
 from msctx.schema.options import RELEASES, Release
 
 
@@ -34,6 +35,10 @@ def _series(version: str | None) -> Release:
     return _numbers(version)[:2]
 
 
+def own_version() -> str | None:
+    return package_version("msctx", "msctx-light")
+
+
 def mindspore_version() -> str | None:
     return package_version("mindspore", "mindspore-ascend", "mindspore-dev")
 
@@ -42,10 +47,23 @@ def mindspore_release() -> Release | None:
     return _numbers(mindspore_version())[:3] or None
 
 
+def judge_mindspore(version: str | None) -> str | None:
+    """Raises SetupError for a release that is too old. Returns a warning for one that is newer than the tested."""
+    series, tested = _series(version), f"{next(iter(RELEASES))} to {list(RELEASES)[-1]}"
+    if series and series < min(RELEASES.values()):
+        raise SetupError(
+            f"msctx runs jobs on MindSpore {tested}, and {version} is installed. MindSpore must match CANN, "
+            "so use a newer image rather than upgrading it alone; `msctx check` works with any"
+        )
+    if series > max(RELEASES.values()):
+        return f"MindSpore {version} is newer than the releases that msctx was tested on, {tested}"
+    return None
+
+
 def installed_versions(environ: Mapping[str, str]) -> dict[str, str | None]:
     cann = Path(environ.get("ASCEND_HOME_PATH") or "/usr/local/Ascend/ascend-toolkit/latest")
     return {
-        "msctx": package_version("msctx"),
+        "msctx": own_version(),
         "System": platform.platform(),
         "Python": platform.python_version(),
         "MindSpore": mindspore_version(),
@@ -60,7 +78,7 @@ def version_problems(versions: Mapping[str, str | None]) -> Iterator[str]:
     """Which of these do not go together, by the tested range and by what the packages themselves declare."""
     mindspore = _series(versions["MindSpore"])
     if not mindspore:
-        yield "MindSpore is not installed: `check`, `show`, `topo`, `estimate` and `search` work, jobs do not"
+        yield "MindSpore is not installed: configs can be written, checked and sized here, but jobs cannot run"
         return
     if mindspore not in RELEASES.values():
         yield f"MindSpore {versions['MindSpore']} is untested; msctx knows {', '.join(RELEASES)}"

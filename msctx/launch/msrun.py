@@ -145,4 +145,4 @@ def msrun_program() -> list[str]:
         return [sys.executable, str(script)]
     if find_spec("mindspore"):
         return [sys.executable, "-m", "mindspore.parallel.cluster.run"]
-    raise SetupError(f"{sys.executable} has no msrun: pip install 'mindspore>=2.7,<2.11' 'numpy<2'")
+    raise SetupError(f"{sys.executable} has no msrun: running a job needs MindSpore; pip install mindspore 'numpy<2'")

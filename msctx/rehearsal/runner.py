@@ -126,7 +126,7 @@ def _script(rehearsal: Rehearsal) -> list[str]:
             "this is no graph-mode training or prediction of MindFormers; name your script: `-- train.py ARGS`"
         )
     if not find_spec("mindformers"):
-        raise SetupError("without a script, a rehearsal needs MindFormers: pip install 'msctx[mindformers]'")
+        raise SetupError("without a script, a rehearsal needs MindFormers: install MindSpore and 'mindformers==1.9.*'")
     return []
 
 

@@ -10,7 +10,7 @@ from msctx.config import Config, Source, load_config, read_config
 from msctx.diagnostics import MsctxError, SetupError, raise_errors, spell
 from msctx.dialects.rehearsal import rehearsal_overrides
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Process, detect_process
-from msctx.host.versions import mindspore_release
+from msctx.host.versions import judge_mindspore, mindspore_release, mindspore_version
 from msctx.layout.job import Job
 from msctx.layout.registry import installed_release, own_sources
 from msctx.plan import Plan, Step, make_plan
@@ -18,7 +18,7 @@ from msctx.plan.binding import BIND
 from msctx.plan.planner import COMPARE, INIT
 from msctx.rules import check_job
 from msctx.runtime import bridge
-from msctx.runtime.log import report
+from msctx.runtime.log import logger, report
 
 if TYPE_CHECKING:
     from msctx.runtime.context import Context
@@ -44,6 +44,8 @@ def build_context(cfg: Source | None = None, *, overrides: Mapping[str, Any] | N
         rehearsal = _rehearsal_overrides(config)
         config = read_config(config, rehearsal)
         if _built is None:
+            if warning := judge_mindspore(mindspore_version()):
+                logger.warning("%s", warning)
             bridge.refuse_unknown_release()
             _built = _apply(_checked_plan(config, detect_process(os.environ)))
         else:
@@ -76,6 +78,7 @@ def refusal(cfg: Source, overrides: Mapping[str, Any]) -> str | None:
     from msctx.runtime import device
 
     try:
+        judge_mindspore(mindspore_version())
         config = read_config(cfg, overrides)
         plan = _checked_plan(read_config(config, _rehearsal_overrides(config)), detect_process(os.environ), quiet=True)
         device.refuse_if_unusable(plan.context["device_target"])

@@ -7,7 +7,9 @@ try:
     from mindspore._c_expression import DeviceContextManager, MSContext
     from mindspore.communication import GlobalComm, get_group_size, get_rank
 except ImportError as error:
-    raise SetupError("running a job needs MindSpore: pip install 'mindspore>=2.7,<2.11' 'numpy<2'") from error
+    raise SetupError(
+        "running a job needs MindSpore: pip install mindspore 'numpy<2', on Python 3.10 to 3.12"
+    ) from error
 
 
 def is_here(target: str) -> bool:
