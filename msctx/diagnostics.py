@@ -128,6 +128,8 @@ def spell(value: object) -> str:
     """A value as one would type it in YAML."""
     if isinstance(value, str) and value.isidentifier():
         return value
+    if isinstance(value, float) and "e" in repr(value) and "." not in repr(value):
+        return repr(value).replace("e", ".0e")  # without the point, YAML reads text
     try:
         return json.dumps(value, ensure_ascii=False, default=_plain)
     except (TypeError, ValueError):

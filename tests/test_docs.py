@@ -1,8 +1,10 @@
 """The manual's commands and code, run as a reader would run them."""
 
 import re
+import runpy
 import shlex
 import shutil
+from importlib.util import find_spec
 from itertools import dropwhile
 
 import click
@@ -17,14 +19,23 @@ from tests.support import ROOT, msctx, output_of, python, write_yaml
 
 GENERATED = {"rules.md": reference.rule_reference, "options.md": reference.option_reference}
 GENERATED |= {"failures.md": signatures.reference}
-PAGES = [ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.name not in GENERATED)]
+GENERATED |= runpy.run_path(str(ROOT / "scripts/make_reference.py"))["PAGES"]
+PAGES = [page for page in (*ROOT.glob("README*.md"), *sorted(ROOT.glob("docs/*.md"))) if page.name not in GENERATED]
+CHINESE = [page for page in PAGES if page.name.endswith(".zh.md")]
+TUTORIALS = [page for page in PAGES if page.name.startswith("tutorial") and page not in CHINESE]
+
+
+def blocks_of(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def blocks(language):
+    """A tutorial's steps depend on each other, so they run in a test of their own."""
+    pages = [page for page in PAGES if page not in CHINESE and (page not in TUTORIALS or language == "sh")]
     return [
         pytest.param(text, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, text in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+        for page in pages
+        for number, text in enumerate(blocks_of(page, language))
     ]
 
 
@@ -38,11 +49,34 @@ def checkout(tmp_path):
 
 @pytest.mark.parametrize("block", blocks("console"))
 def test_commands_print_what_the_manual_shows(block, checkout):
+    follow(block, checkout)
+
+
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
+def test_a_tutorial_can_be_followed(page, checkout):
+    if "mindformers" in page.name and not find_spec("mindformers"):
+        pytest.skip("no MindFormers")
+    (checkout / "run_mindformer.py").touch()  # its launch is only printed
+    for script in blocks_of(page, "python"):
+        (checkout / script.splitlines()[0].removeprefix("# ")).write_text(script)
+    for block in blocks_of(page, "console"):
+        follow(block, checkout)
+
+
+@pytest.mark.parametrize("page", CHINESE, ids=lambda page: page.stem)
+def test_a_chinese_page_has_the_english_ones_commands(page):
+    def commands(page):
+        return [re.sub(r" +#.*", "", block) for block in blocks_of(page, r"\w+")]
+
+    assert commands(page) == commands(page.with_name(page.name.replace(".zh", ""))) != []
+
+
+def follow(block, checkout):
     for session in block.split("$ msctx ")[1:]:
         command, *shown = session.splitlines()
         words = shlex.split(command)
         result = msctx(*words[:1], *(["--output", "logs"] if words[0] == "rehearse" else []), *words[1:], cwd=checkout)
-        assert result.returncode == any(line.startswith("error") for line in shown), output_of(result)
+        assert result.returncode == any(line.startswith(("error", "cause")) for line in shown), output_of(result)
         printed = (result.stdout + result.stderr).splitlines()
         assert [line for line in shown if line not in printed] == [], output_of(result)
 
@@ -55,9 +89,9 @@ def test_code_runs(block, checkout):
 
 
 @pytest.mark.parametrize("block", blocks("yaml"))
-def test_configs_pass(block, tmp_path):
-    (tmp_path / "job.yaml").write_text(block)
-    assert check(tmp_path / "job.yaml").diagnostics == ()
+def test_configs_pass(block, checkout):
+    (checkout / "configs/job.yaml").write_text(block)
+    assert [each for each in check(checkout / "configs/job.yaml").diagnostics if each.severity != "note"] == []
 
 
 @pytest.mark.parametrize("block", blocks("sh"))
@@ -76,7 +110,7 @@ def test_generated_pages_are_current(name):
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in (*PAGES, ROOT / "docs/json.md"):
         for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (path or page.name)).read_text())
             assert not heading or heading in [text.lower().replace(" ", "-") for text in headings], (page, heading)

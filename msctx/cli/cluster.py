@@ -49,7 +49,12 @@ def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @task_options(required=False)
     @common.device_option
     @click.option("--nodes", type=click.IntRange(1, 2**16), metavar="N", help="Hosts; gives the world size.")
-    @click.option("--devices-per-node", type=click.IntRange(1, 1024), metavar="N", help="[default: the chip's usual]")
+    @click.option(
+        "--devices-per-node",
+        type=click.IntRange(1, 1024),
+        metavar="N",
+        help="Devices in a host.  [default: 8, or 16 for A3]",
+    )
     @click.option("--memory-cap", metavar="SIZE", help="Such as 58GB.  [default: max_device_memory]")
     @click.option("--detect", is_flag=True, help="Take the chip, its memory and its number from this host.")
     @wraps(command)

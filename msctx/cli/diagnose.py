@@ -28,7 +28,9 @@ _ROLES = {
 @click.command()
 @click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="PATH...")
 @click.option("--config", metavar="FILE", help="The job's config.  [default: the one that launch left in the folder]")
-@click.option("--stacks", "wants_stacks", is_flag=True, help="Show where a running job's ranks are; it goes on.")
+@click.option(
+    "--stacks", "wants_stacks", is_flag=True, help="Print the Python stacks of a running job, without stopping it."
+)
 @common.format_option()
 def diagnose(paths: tuple[Path, ...], config: str | None, wants_stacks: bool, format: str) -> None:
     """Say why a job died, from its logs.

@@ -23,7 +23,7 @@ from msctx.layout.job import Job
 def doctor(file: str | None, nodes: int | None, overrides: dict[str, Any], world_size: int | None, format: str) -> None:
     """Check this host, and print what a bug report needs.
 
-    With FILE, the devices are held against that job.
+    With FILE, it also checks that the devices suit that job.
     """
     job = common.checked_job(read_config(file, overrides), world_size, on_its_host=True) if file else None
     versions, host = installed_versions(os.environ), discover()

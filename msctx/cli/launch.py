@@ -48,7 +48,12 @@ from msctx.schema.options import OWN_SECTIONS
     metavar="FILE",
     help="HCCL's rank table.",
 )
-@click.option("--log-dir", "--log_dir", type=click.Path(path_type=Path), help="[default: under OUTPUT_DIR/launch]")
+@click.option(
+    "--log-dir",
+    "--log_dir",
+    type=click.Path(path_type=Path),
+    help="Folder for the logs.  [default: under OUTPUT_DIR/launch]",
+)
 @click.option(
     "--timeout",
     "--cluster_time_out",

@@ -34,16 +34,14 @@ _OPTIMIZER_STATE = re.compile(r"(adam_[mv]|accu_grads|moments?\d?|accum|exp_avg\
 @click.argument("file", required=False, shell_complete=common.complete_path, metavar="FILE [-- SCRIPT [ARG]...]")
 @click.option("--rank", "ranks", type=click.IntRange(0), multiple=True, metavar="R", help="A rank; repeatable.")
 @click.option("--memory", is_flag=True, help="Plan memory too, and report the peak.")
-@click.option("--quick", is_flag=True, help="Cut the model to the fewest layers that keep every kind, stage and chunk.")
+@click.option("--quick", is_flag=True, help="Keep only one layer of each kind in each stage and VPP chunk.")
 @common.register_option
 @common.keep_builder_option
 @common.config_options()
 @common.device_option
 @common.ignore_option
 @click.option("--no-check", is_flag=True, help="Skip the rules, and leave every verdict to the compiler.")
-@click.option(
-    "--steps", type=click.IntRange(1), default=2, show_default=True, help="Stop when a graph has run so often."
-)
+@click.option("--steps", type=click.IntRange(1), default=2, show_default=True, help="Stop after this many steps.")
 @click.option(
     "--timeout",
     type=click.FloatRange(0, min_open=True),

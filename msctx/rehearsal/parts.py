@@ -43,9 +43,20 @@ def _why_no_dataset(job: Job) -> str | None:
     files = [each for each in inputs_of(job) if each.content in _DATA and not each.setting.key.startswith("eval")]
     if absent := next((each for each in files if each.path is None), None):
         return f"{absent.name} is not here"
+    if job.is_mcore and _names_tokenizer(job) and not has_tokenizer(job):
+        return "the tokenizer is not here"
     if job.parts.loader.class_name and job.registry.own_signature(job.parts.loader):
         return None
     return None if files else "the config names no data file"
+
+
+def _names_tokenizer(job: Job) -> bool:
+    """One that a handler takes from the model's folder."""
+    handlers = job.parts.loader.get("handler")
+    sections = (
+        [each.get("tokenizer") for each in handlers if isinstance(each, Mapping)] if isinstance(handlers, tuple) else []
+    )
+    return any(isinstance(each, Mapping) and "pretrained_model_dir" not in each for each in sections)
 
 
 def _why_no_prompt(job: Job, *, has_prompt: bool) -> str | None:

@@ -70,7 +70,7 @@ def cache_folder() -> Path:
 def mindspore_libraries() -> Path:
     spec = find_spec("mindspore")
     if spec is None or spec.origin is None:
-        raise SetupError("a rehearsal needs MindSpore: pip install 'mindspore>=2.7,<2.11' 'numpy<2'")
+        raise SetupError("a rehearsal needs MindSpore: pip install mindspore 'numpy<2'")
     return Path(spec.origin).parent / "lib"
 
 

@@ -43,7 +43,7 @@ def dataset_strategy(job: Job) -> Findings:
 
 @rule("error", bad={"micro_batch_interleave_num": 2}, good={"micro_batch_interleave_num": 1}, dialects=(Mcore,))
 def batch_interleave(job: Job) -> Findings:
-    """Only legacy models can overlap copies of a micro batch."""
+    """Only legacy models support `micro_batch_interleave_num` above 1."""
     copies = job.batch.interleaved_copies
     if job.task.trains and copies.value > 1:
         yield Finding(copies, "mcore refuses `micro_batch_interleave_num` above 1", {copies: 1})
@@ -78,7 +78,7 @@ def fault_tolerance(job: Job) -> Findings:
     dialects=GRAPH_TRAINER,
 )
 def broadcast_needs_sink(job: Job) -> Findings:
-    """Data that one rank reads for the others travels through the device's queue, which is sink mode."""
+    """`dataset_broadcast_opt_level: 3` needs sink mode, since the data is broadcast through the device's queue."""
     sink_mode = job.batch.sink_mode
     if job.task.trains and job.batch.broadcast_level.value and not sink_mode.value:
         yield Finding(sink_mode, "`dataset_broadcast_opt_level` needs sink mode", {sink_mode: True}, safe=True)

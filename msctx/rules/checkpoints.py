@@ -67,7 +67,7 @@ def checkpoint_wiped(job: Job) -> Findings:
     dialects=GRAPH_TRAINER,
 )
 def transform_processes(job: Job) -> Findings:
-    """The ranks that reshard a checkpoint take equal shares of the job's ranks."""
+    """`transform_process_num` must divide the number of ranks."""
     if not job.checkpoints.reshard.value:
         return
     setting, world = job.checkpoints.reshard_processes, job.world_size

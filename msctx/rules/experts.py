@@ -13,7 +13,7 @@ from msctx.rules.rule import Finding, Findings, nearest_divisors, rule
 def experts_need_sequence_parallel(job: Job) -> Findings:
     """Training a mixture of experts with tensor parallelism needs sequence parallelism.
 
-    MindFormers words this as a hint about speed, but raises it.
+    MindFormers' message reads like a hint about speed, but it is an error.
     """
     setting = job.parallelism.sequence_parallel
     splits_tensors = job.compiler_shards and not job.task.infers and job.mesh.mp > 1
@@ -48,7 +48,7 @@ def expert_degree(job: Job) -> Findings:
 
 @rule("error", bad={EP: 8, f"{MODEL}.num_experts": 4}, good={EP: 4}, example="moe", dialects=GRAPH_TRAINER)
 def experts_per_rank(job: Job) -> Findings:
-    """Each expert-parallel rank takes whole experts, and mcore refuses the degree in a dense model."""
+    """`expert_parallel` must divide the number of experts. In a dense mcore model it must be 1."""
     setting, ep = job.parallelism.ep, job.mesh.ep
     if ep == 1:
         return
@@ -87,7 +87,7 @@ def expert_dispatcher(job: Job) -> Findings:
     dialects=(Mcore,),
 )
 def router_groups(job: Job) -> Findings:
-    """A router that picks groups first needs equal groups, and as many experts from each that it picks."""
+    """With grouped routing, `n_group` must divide the experts, and `topk_group` the experts of a token."""
     experts = job.model.experts
     if job.task.infers or not (chosen := experts.groups_per_token.value):
         return

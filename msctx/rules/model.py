@@ -87,7 +87,7 @@ def model_keys_conflict(job: Job) -> Findings:
     after_setup=True,
 )
 def cannot_train(job: Job) -> Findings:
-    """This release's mcore has the family for inference only, or not at all. Llama is only a legacy model."""
+    """In this release, mcore supports this model only for inference, or not at all. Llama is only a legacy model."""
     part, release = job.parts.architecture, job.registry.release
     stored = job.model.stored.get("architectures")
     name = part.class_name or (str(stored[0]) if isinstance(stored, list) and stored else "")
@@ -104,7 +104,7 @@ def cannot_train(job: Job) -> Findings:
 
 @rule("error", bad={f"{MODEL}.head_dim": 63}, good={f"{MODEL}.head_dim": 64}, dialects=GRAPH_TRAINER, after_setup=True)
 def model_unsupported(job: Job) -> Findings:
-    """The model has no code for this value, or for it beside another of its keys."""
+    """The model does not support this value, alone or together with another of its keys."""
     if _is_built_in(job) and job.is_tested and job.task.trains:
         yield from _of_attention(job)
         yield from _of_mcore(job) if job.is_mcore else ()

@@ -64,7 +64,7 @@ def pipeline_config(job: Job) -> Findings:
 
 @rule("error", bad={SHARD_LEVEL: "level3", SHARD_ACCUMULATOR: True}, good={SHARD_ACCUMULATOR: None})
 def optimizer_level(job: Job) -> Findings:
-    """`optimizer_level` decides whether gradients are sharded, so only level2 may stand beside the flag."""
+    """`gradient_accumulation_shard` can be combined only with `optimizer_level: level2`."""
     level, flag = job.optimizer.level.value, job.optimizer.shard_accumulator
     if job.parallelism.enabled.value and level not in (None, "level2") and flag.given:
         message = f"MindSpore refuses `gradient_accumulation_shard` beside {level}"

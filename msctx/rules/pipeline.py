@@ -120,7 +120,7 @@ def zero_bubble(job: Job) -> Findings:
     dialects=GRAPH_TRAINER,
 )
 def sequence_pipeline(job: Job) -> Findings:
-    """`seqvpp` needs the sequence in pieces. Only legacy models can cut it, and only without recomputation."""
+    """`seqvpp` needs `seq_split_num` above 1. Only legacy models support that, and only without recomputation."""
     splits, scheduler = job.pipeline.sequence_splits, job.pipeline.scheduler
     without_seqvpp: dict[Any, Any] = {scheduler: "seqpipe"} if scheduler.value == "seqvpp" else {}
     if splits.value == 1:

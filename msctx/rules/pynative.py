@@ -19,7 +19,7 @@ from msctx.rules.world import fitted_degrees
     ranks=8,
 )
 def pynative_world_size(job: Job) -> Findings:
-    """The tensor, context and pipeline degrees must divide the ranks, and the shards what is left."""
+    """The tensor, context and pipeline degrees must divide the ranks, and `data_parallel_shard` the rest."""
     degrees, shards = job.degrees, job.parallelism.weight_shards
     if job.world_size % degrees.size:
         fix = fitted_degrees(job)

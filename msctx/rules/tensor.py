@@ -178,7 +178,7 @@ def ulysses_heads(job: Job) -> Findings:
     dialects=GRAPH_TRAINER,
 )
 def hybrid_context(job: Job) -> Findings:
-    """`hybrid_cp` gives a factor of the context degree to Ulysses. MindFormers 1.9's mcore lacks it."""
+    """With `hybrid_cp`, `ulysses_degree_in_cp` must divide `context_parallel`. MindFormers 1.9's mcore lacks it."""
     algorithm, degree = job.parallelism.cp_algorithm, job.parallelism.ulysses_degree
     cp = job.mesh.cp
     if job.is_mcore and job.task.trains and cp > 1 and algorithm.value == "colossalai_cp" and degree.value > 1:

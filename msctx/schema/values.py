@@ -117,7 +117,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind]] = {
     },
     "dataset_loader BlendedMegatronDatasetDataLoader": {
         "datasets_type": one_of("GPTDataset"),
-        "sizes": list_of(_WHOLE, least=3).called("the samples for training, validation and test, such as [1000, 0, 0]"),
+        "sizes": list_of(ANY_NUMBER, least=3).called("the samples for training, validation and test, such as [1000, 0, 0]"),
     },
     "megatron_config": {
         "seq_length": _COUNT, "seed": _SEED,
@@ -143,6 +143,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind]] = {
     "config LlamaConfig": {
         **_SIZES, **dict.fromkeys(("num_layers", "num_heads", "n_kv_heads"), _COUNT),
         **dict.fromkeys(_LEGACY_DTYPES, _LEGACY_DTYPE), "rms_norm_eps": _FLOAT, "init_method_std": ANY_NUMBER,
+        "compute_dtype": any_case("float32", "float16", "bfloat16"),
     },
     "lora": {
         "lora_rank": _COUNT, "lora_alpha": ANY_NUMBER, "lora_dropout": _RATIO, "target_modules": _TEXT,

@@ -21,7 +21,7 @@ def compared_with_own(own: Job, best: Candidate) -> str | None:
         return None
     ours, theirs = best.estimate.time, result.time
     sentence = f"the config's own layout ({own.mesh}) takes {theirs.total:.2f} s"
-    if theirs.total > 1.005 * ours.total:
+    if theirs.total > 1.02 * ours.total:
         extra = {name: seconds - getattr(ours, name) for name, seconds in asdict(theirs).items()}
         cause = max(extra, key=extra.__getitem__)
         sentence += (

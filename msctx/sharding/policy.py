@@ -57,7 +57,7 @@ class Policy:
 
     A style is a name, a Style, a mapping such as `{"style": "column", "split_output": False}`, or a list of them.
     `stages` names the list of layers that is dealt out to the pipeline's stages, evenly or by `offset`.
-    `state` is one of STATE_MODES, and `units` names the cells whose weights are gathered together.
+    `state` is no_shard, zero2, zero3 or model, and `units` names the cells whose weights are gathered together.
     With `compute_dtype`, layers compute in that type while their weights stay as they are.
     `model_parallel` and `context_parallel` give this network a layout of its own.
     """

@@ -1,0 +1,226 @@
+"""Writes docs/api.md from the source, and docs/json.md from what the commands print. Needs no MindSpore."""
+
+import ast
+import json
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from click.testing import CliRunner
+
+import msctx
+from msctx.cli import main
+from msctx.rehearsal.runner import Result
+
+ROOT = Path(__file__).resolve().parents[1]
+MADE_BY = "Made by `python scripts/make_reference.py`."
+
+# What the fields mean, by their names. A name that two commands use differently has the command before it.
+FIELDS = {
+    "output": "the file that was written",
+    "set": "the dotted keys and values that give this layout",
+    "next": "the commands to run next",
+    "files": "one entry for each file",
+    "path": "the file",
+    "mindformers": "the MindFormers release that the file was checked for",
+    "suited": "the releases that suit the file, if none was given or installed",
+    "diagnostics": "errors first, then warnings and notes",
+    "code": "the name that `msctx explain` takes",
+    "severity": "error, warning or note",
+    "key": "the dotted key in the config",
+    "file": "the file that holds the key",
+    "line": "counted from 1",
+    "column": "counted from 1",
+    "message": "what is wrong",
+    "help": "what to do",
+    "applicability": "safe, unsafe, or null without a fix",
+    "fix": "the new value of each dotted key; null removes the key",
+    "not_checked": "rules that could not be applied",
+    "needs": "the key that the rule lacked",
+    "rank": "the global rank",
+    "world_size": "the number of ranks",
+    "context": "the values that MindSpore gets",
+    "auto_parallel": "the values for `set_auto_parallel_context`",
+    "origins": "where each value came from",
+    "groups": "the ranks of this rank's group along each axis",
+    "steps": "the calls that `build_context` makes, in order",
+    "call": "the function",
+    "args": "its positional arguments",
+    "kwargs": "its keyword arguments",
+    "notes": "remarks that need no action",
+    "fits": "false only if the verdict is `too large`",
+    "verdict": "fits, tight or too large",
+    "step_seconds": "of one step; in a prediction, of one token",
+    **{f"{part}_seconds": "a part of that time" for part in ("compute", "communication", "bubble")},
+    "device": "the chip",
+    "cap_mib": "the memory that MindSpore may use",
+    "parameters": "of the whole model",
+    "least_mib": "the lowest estimate",
+    "most_mib": "the highest estimate",
+    "compared_with_dry_run": "whether estimates of this kind have been compared with MindSpore's dry run",
+    "assumptions": "what the estimate does not know",
+    "serving": "null in training",
+    "cache_tokens": "that the config's KV cache holds",
+    "tokens_that_fit": "in the largest KV cache that fits",
+    "requests_that_fit": "the same, in requests of `seq_length` tokens",
+    "stages": "one entry for each pipeline stage",
+    "stage": "counted from 0",
+    "layers": "on this stage",
+    "recomputed": "layers that are recomputed",
+    "static_mib": "what stays allocated",
+    "peak_mib": "the peak as the dry run counts it, without fragments",
+    "needed_mib": "the expected need on a device",
+    **{
+        f"{part}_mib": "see [Sizing](sizing.md#estimate)"
+        for part in ("weights", "gradients", "optimizer", "activations")
+    },
+    "cache_mib": "the KV cache",
+    "considered": "the number of layouts",
+    "candidates": "the layouts that fit, fastest first",
+    "nearest_miss": "like a candidate; null unless nothing fits",
+    "smallest_cluster": "like a candidate; null unless nothing fits",
+    "error": "why it failed, or null",
+    "comparison": "how the config's own layout compares with the first",
+    "changed": "with `--write`: each value that changed",
+    "ranks": "one entry for each rank",
+    "passed": "whether the rank compiled",
+    "reserved_mib": "the peak with fragments",
+    "crashed": "whether the process died without an exception",
+    "source": "the line of the script",
+    "note": "a limit of this result",
+    "graphs": "the number of graphs that were compiled",
+    "seconds": "that the rehearsal took",
+    "slices": "for each split parameter, its whole shape and its shape on this rank",
+    "log": "the log file",
+    "strategy_file": "the strategy checkpoint",
+    "real": "the parts of the job that were its own",
+    "made_up": "the other parts, each with the reason",
+    "command": "the msrun command, as a list of words",
+    "environment": "the variables that `launch` adds",
+    "scheduler": "the one that was detected, or null",
+    "nodes": "the number of hosts",
+    "node_rank": "this host's number",
+    "master_addr": "the address of node 0",
+    "master_port": "the port on node 0",
+    "workers": "the ranks of the job",
+    "local_workers": "the ranks on this host",
+    "versions": "by package",
+    "devices": "as `npu-smi` lists them",
+    "problems": "what would stop a job",
+    "warnings": "what may harm a job",
+    "cause": "null for a healthy job",
+    "diagnose rank": "in `cause`, null if all ranks share the cause or the rank is not known",
+    "certain": "false if the evidence is weak",
+    "text": "the line of the log",
+    "place": "the rank's index along each axis",
+    "role": "first (it failed by itself), echo (it only waited), silent, missing or ok",
+    "topo ranks": "for each local rank: its device, its CPUs and its NUMA nodes",
+}
+FREE_FORM = ("set", "fix", "context", "auto_parallel", "origins", "groups", "kwargs", "args", "environment", "versions")
+FREE_FORM += ("place", "notes", "devices", "topo ranks")
+
+
+def examples(folder):
+    """Each command's words, for an output that has every field."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8}
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", "vocab_size": 1024, **sizes}))
+    (folder / "worker_0.log").write_text("RuntimeError: Out of Memory!!! Request memory size: 1\n")
+    (folder / "bad.yaml").write_text("use_legacy: false\ntrainer: {type: X}\ncontext: {mdoe: 0}\n")
+    job, start = ROOT / "configs/ascend_8.yaml", ["--task", "predict", "--world-size", 2]
+    return {
+        "init": [folder, "--task", "lora", "--world-size", 2, "--output", folder / "job.yaml"],
+        "check": [folder / "bad.yaml"],
+        "show": [job],
+        "estimate": [folder, *start],
+        "search": [folder, *start],
+        "launch --dry-run": [job, "--", ROOT / "examples/mlp.py"],
+        "doctor": [],
+        "diagnose": [folder / "worker_0.log"],
+        "topo": ["--ranks", 1],
+    }
+
+
+def outputs():
+    with tempfile.TemporaryDirectory() as folder:
+        for command, words in examples(Path(folder)).items():
+            result = CliRunner().invoke(main, [*command.split(), "--format", "json", *map(str, words)])
+            yield command, json.loads(result.stdout)
+    yield "rehearse", {"ranks": [asdict(Result(0, True))]}
+
+
+def field_rows(command, value, prefix=""):
+    for name, item in value.items():
+        key = f"{command} {name}" if f"{command} {name}" in FIELDS else name
+        yield f"| `{prefix}{name}` | {FIELDS[key]} |"
+        if isinstance(item, dict) and key not in FREE_FORM:
+            yield from field_rows(command, item, f"{prefix}{name}.")
+        elif isinstance(item, list) and item and isinstance(item[0], dict) and key not in FREE_FORM:
+            yield from field_rows(command, item[0], f"{prefix}{name}[].")
+
+
+def json_page():
+    parts = [
+        f"# JSON outputs\n\n{MADE_BY}",
+        "With `--format json`, a command prints one JSON object on standard output, and nothing else there. Later\n"
+        "releases may add fields, and keep these. A command that cannot finish prints `error` and `diagnostics`.\n"
+        "The exit status is 0 for success, 1 if the config or the job is at fault, and 2 for wrong usage.",
+    ]
+    for command, output in outputs():
+        parts += [f"## {command}", "\n".join(["| field | meaning |", "| --- | --- |", *field_rows(command, output)])]
+    return "\n\n".join(parts) + "\n"
+
+
+def definition(module, name):
+    """Follows imports from a module to the class or the function."""
+    path = ROOT / module.replace(".", "/")
+    tree = ast.parse((path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name and node in tree.body:
+            return node
+        if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
+            return definition(node.module, name)
+    raise LookupError(f"{module} has no {name}")
+
+
+def signature(function, name):
+    if any(ast.unparse(each) == "property" for each in function.decorator_list):
+        return name
+    arguments = function.args
+    arguments.args = [each for each in arguments.args if each.arg not in ("self", "cls")]
+    for argument in ast.walk(arguments):
+        argument.annotation = None
+    return f"{name}({ast.unparse(arguments)})"
+
+
+def entry(node, name, level):
+    if isinstance(node, ast.FunctionDef):
+        return [f"{level} `{signature(node, name)}`", ast.get_docstring(node)]
+    methods = [each for each in node.body if isinstance(each, ast.FunctionDef)]
+    fields = [each for each in node.body if isinstance(each, ast.AnnAssign) and "ClassVar" not in ast.unparse(each)]
+    creator = next((each for each in methods if each.name == "__init__" and name != "Context"), None)
+    parts = [f"{level} `{signature(creator, name) if creator else name}`", ast.get_docstring(node)]
+    if names := [f"`{each.target.id}`" for each in fields if not each.target.id.startswith("_")]:
+        parts.append(f"Fields: {', '.join(names)}.")
+    is_style = any(each.name == "eager" for each in methods)  # its methods are for the engines
+    for method in methods if not is_style else ():
+        if ast.get_docstring(method) and not method.name.startswith("_"):
+            parts += entry(method, f"{name}.{method.name}", f"{level}#")
+    return parts
+
+
+def api_page():
+    exported = ast.parse((ROOT / "msctx/sharding/__init__.py").read_text()).body[-1].value
+    sharding = [name for name in ast.literal_eval(exported) if name not in msctx.__all__]
+    parts = [f"# Python API\n\n{MADE_BY}"]
+    for module, names in {"msctx": msctx.__all__, "msctx.sharding": sharding}.items():
+        parts.append(f"## {module}")
+        for name in sorted(names, key=lambda name: (name[0].isupper(), name)):
+            parts += entry(definition(module, name), name, "###")
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+PAGES = {"api.md": api_page, "json.md": json_page}
+
+if __name__ == "__main__":
+    for name, page in PAGES.items():
+        (ROOT / "docs" / name).write_text(page())
