@@ -36,7 +36,7 @@ _VERIFIED = 3
     "--fix",
     multiple=True,
     metavar="NAME[=VALUE]",
-    help=f"Keep one of these fixed, at VALUE or at the config's value: {', '.join(DIMENSIONS)}. So does --set on its key.",
+    help=f"Keep one of these at VALUE, or at the config's value: {', '.join(DIMENSIONS)}. So does --set.",
 )
 @click.option("--top", type=click.IntRange(1), default=10, show_default=True, metavar="N", help="Layouts to list.")
 @click.option(

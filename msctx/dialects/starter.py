@@ -82,6 +82,8 @@ class Starter:
     def _is_mcore(self) -> bool:
         family, name, release = self._family, self._architecture, self.release
         exists = release.has("mcore_models", name) and release.has("mcore_config", family.name)
+        if exists and self.task == "predict" and not family.predicts:
+            raise MsctxError(f"MindFormers {release.name} can only train {name}, not predict with it")
         if exists and (self.task == "predict" or release.model_inputs("mcore", name) is not None):
             return True
         if family.name in AS_LEGACY_LLAMA and name == family.architecture:
@@ -125,6 +127,7 @@ class Starter:
         model |= dict.fromkeys(("layernorm_compute_dtype", "softmax_compute_dtype"), "float32")
         model["rotary_dtype"] = "bfloat16" if self.task == "predict" else "float32"
         if self.task == "predict":
+            model |= {} if "tie_word_embeddings" in stored else {"tie_word_embeddings": False}  # not all have a default
             return model | {"block_size": 32, "num_blocks": 1024}
         model |= {"use_flash_attention": True, "input_sliced_sig": True, "hidden_dropout": 0.0, "offset": 0}
         model |= family.training_keys

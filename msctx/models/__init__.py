@@ -34,6 +34,7 @@ class Family:
     is_gated: bool = True  # False: a plain feed-forward layer, biases, layer norms and learned positions
     legacy_layers: Mapping[str, str] = field(default_factory=lambda: _LLAMA_LAYERS)  # by their role, for LoRA
     training_keys: Mapping[str, Any] = field(default_factory=dict)  # what mcore needs beyond config.json to train it
+    predicts: bool = True  # False: mcore can only train it
     has_experts: bool = False
     has_dense_layers: bool = True  # False: only where the config asks for some
     has_kv_heads: bool = True
@@ -84,7 +85,7 @@ FAMILIES = {
         Family("deepseek_v4", has_experts=True, has_kv_heads=False),
         Family("telechat3", _MCORE, {"head_dim": 128, **_CACHE}, "TeleChat3ForCausalLM", training_keys=_ROPE),
         Family("telechat3_moe", _MCORE, {**_DEEPSEEK, "num_nextn_predict_layers": 1}, "TeleChat3MoeForCausalLM",
-               training_keys=_LATENT_TRAINING | {"multi_latent_attention": True},
+               training_keys=_LATENT_TRAINING | {"multi_latent_attention": True}, predicts=False,
                has_experts=True, has_dense_layers=False),
         Family("glm4", _MCORE, {"qkv_has_bias": True, "head_dim": 128, **_CACHE}, "Glm4ForCausalLM"),
         Family("glm4_moe", _MCORE, {"first_k_dense_replace": 1, **_CACHE}, "Glm4MoeForCausalLM",

@@ -1,6 +1,7 @@
 """Which parts of a job a rehearsal of MindFormers' trainer can take as they are, and why not the others."""
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any

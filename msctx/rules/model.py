@@ -87,7 +87,7 @@ def model_keys_conflict(job: Job) -> Findings:
     after_setup=True,
 )
 def cannot_train(job: Job) -> Findings:
-    """In this release, mcore supports this model only for inference, or not at all. Llama is only a legacy model."""
+    """In this release, mcore supports this model only for inference, only for training, or not at all. Llama is only a legacy model."""
     part, release = job.parts.architecture, job.registry.release
     stored = job.model.stored.get("architectures")
     name = part.class_name or (str(stored[0]) if isinstance(stored, list) and stored else "")
@@ -96,6 +96,9 @@ def cannot_train(job: Job) -> Findings:
     setting = part.class_setting if part.class_name else job.parts.top_level["pretrained_model_dir"]
     if not release.has(part.role, name) and release.has("models", name):
         yield Finding(setting, f"MindFormers {release.name} has no mcore {name}", advice="write a legacy config for it")
+    elif job.task.run_mode.value == "predict" and not job.model.family.predicts:
+        message = f"the mcore {name} of MindFormers {release.name} can only be trained"
+        yield Finding(setting, message, advice="serve it with another framework", confirmed=release.name == "1.9")
     elif job.task.trains and release.model_inputs("mcore", name) is None:
         able = [each for each in RELEASES.values() if each.is_exact and each.model_inputs("mcore", name)]
         advice = f"use MindFormers {span(able)}" if able else "write a legacy config for it, or choose another family"

@@ -18,6 +18,8 @@ _FLAGS |= {"false": False, "no": False, "off": False, "f": False, "n": False, "0
 
 
 class Mode(IntEnum):
+    """The values of `context.mode`."""
+
     GRAPH_MODE = 0
     PYNATIVE_MODE = 1
 

@@ -70,6 +70,11 @@ _DTYPE = one_of(
     *("float64", "fp64", "float32", "fp32", "bfloat16", "bf16", "float16", "fp16", "int8", "int16", "int32", "int64")
 )
 _LEGACY_DTYPE = any_case("float32", "float16", "bfloat16", "int8")
+_SAMPLES = _where(
+    (tuple,),
+    "the samples for training, validation and test, such as [1000, 0, 0]",
+    lambda sizes: len(sizes) >= 3 and all(size == 0 or _WHOLE.convert(size) for size in sizes),
+)
 _ADAM = {"betas": _BETAS, "eps": _POSITIVE_FLOAT, "weight_decay": _DECAY}
 # MindSpore takes no more workers than the host has CPUs.
 _DATASET = {"prefetch_size": _COUNT, "num_parallel_workers": integer(1, 1024), "numa_enable": BOOLEAN}
@@ -117,7 +122,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind]] = {
     },
     "dataset_loader BlendedMegatronDatasetDataLoader": {
         "datasets_type": one_of("GPTDataset"),
-        "sizes": list_of(ANY_NUMBER, least=3).called("the samples for training, validation and test, such as [1000, 0, 0]"),
+        "sizes": _SAMPLES,
     },
     "megatron_config": {
         "seq_length": _COUNT, "seed": _SEED,
@@ -142,7 +147,8 @@ REQUIRED_VALUES: dict[str, dict[str, Kind]] = {
     "mcore_config deepseek_v3": _ROUTER,
     "config LlamaConfig": {
         **_SIZES, **dict.fromkeys(("num_layers", "num_heads", "n_kv_heads"), _COUNT),
-        **dict.fromkeys(_LEGACY_DTYPES, _LEGACY_DTYPE), "rms_norm_eps": _FLOAT, "init_method_std": ANY_NUMBER,
+        **dict.fromkeys(_LEGACY_DTYPES, _LEGACY_DTYPE), "rms_norm_eps": _FLOAT,
+        "init_method_std": _where((int, float), "a number of at least 0", lambda value: value >= 0),
         "compute_dtype": any_case("float32", "float16", "bfloat16"),
     },
     "lora": {

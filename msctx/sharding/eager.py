@@ -15,7 +15,7 @@ from msctx.sharding.cells import Cell, is_float, own_parameters
 from msctx.sharding.gathering import Gatherer
 from msctx.sharding.gradients import Reducer, sum_over_copies, watch
 from msctx.sharding.placement import Cut, Parameter, Placement, is_placed, overlaps, placement_of
-from msctx.sharding.policy import Policy
+from msctx.sharding.policy import Policy, PolicyError
 from msctx.sharding.recompute import recompute
 from msctx.sharding.style import Replace, Style
 from msctx.sharding.tensor_files import Piece
@@ -46,6 +46,10 @@ def decide(plans: Mapping[str, CellPlan], policy: Policy, place: Place) -> list[
             weights[id(parameter)].summed_over.add(style.axis)
     shards_state = policy.shards_state and place.mesh.dp > 1
     for weight in weights.values():
+        if placement_of(weight.parameter).cuts:
+            if weight.summed_over:
+                raise PolicyError(f"{weight.parameter.name} is sharded already; give all styles in one policy")
+            continue
         weight.is_gathered = (shards_state or bool(policy.compute_dtype)) and _can_be_gathered(weight)
         if weight.is_gathered and shards_state:
             _slice_state(weight, place)
@@ -79,6 +83,16 @@ def apply_styles(plans: Mapping[str, CellPlan], place: Place) -> None:
             batch_norm.synchronise(path, plan.cell, place.axis("dp"))
     if place.mesh.mp > 1:
         dropout.follow_splits(plans, place.axis("mp"))
+
+
+def made_by_styles(net: Cell, before: list[Parameter], place: Place) -> list[Weight]:
+    """A style of the user's own may put new parameters into a cell."""
+    known = set(map(id, before))
+    made = [each for each in net.get_parameters() if id(each) not in known]
+    for each in made:
+        is_first = place.mesh.index("dp", place.rank) == place.mesh.index("cp", place.rank) == 0
+        replace(placement_of(each), is_first_copy=is_first).mark(each)
+    return [Weight(each) for each in made]
 
 
 def gather_on_use(plans: Mapping[str, CellPlan], weights: list[Weight], policy: Policy, place: Place) -> None:

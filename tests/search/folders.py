@@ -39,7 +39,7 @@ OFFERED = [
     (family, task)
     for family in MODELS
     for task in ("pretrain", "finetune", "lora", "predict")
-    if task == "predict" or family not in ONLY_PREDICT
+    if (family != "telechat3_moe" if task == "predict" else family not in ONLY_PREDICT)
 ]
 
 

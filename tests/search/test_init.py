@@ -57,6 +57,7 @@ def test_what_init_writes_rehearses(tmp_path, family, task):
 @pytest.mark.parametrize(
     ("family", "changes", "task", "cause"),
     [
+        ("telechat3_moe", {}, "predict", "can only train TeleChat3MoeForCausalLM"),
         ("glm4_moe", {}, "lora", "can only predict with Glm4MoeForCausalLM"),
         (
             "llama",

@@ -85,6 +85,9 @@ def misuse():
     branches = ctx.shard(nn.CellList([nn.Dense(8, 8), nn.Dense(8, 8)]), msctx.Policy())
     one_branch = ms.grad(lambda x: branches[ctx.coordinates["dp"]](x).sum(), None, branches.trainable_params())
     report["branches"] = [float(each[0]) for each in one_branch(ms.Tensor(X))[1::2]]
+    outer = nn.SequentialCell(sharded())
+    before = outer[0].up.weight.asnumpy().copy()
+    report["nested"] = bool((ctx.shard(outer)[0].up.weight.asnumpy() == before).all())
     report["uneven"] = refusal(lambda: ctx.split_data([1, 2, 3]))
     report["gathered"] = ctx.gather(ctx.split_data(np.arange(5), drop_remainder=True)).asnumpy().tolist()
     return report

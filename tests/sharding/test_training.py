@@ -40,7 +40,7 @@ def check_random_numbers(axis, first, second):
 
 def check_misuse(axis, rank):
     assert "make the optimizer after `shard`" in rank["early"]
-    assert rank["unchanged"]
+    assert rank["unchanged"] and rank["nested"]
     assert "Lamb needs whole weights" in rank["lamb"]
     assert "added.weight was added after `shard`" in rank["added"]
     assert rank["branches"] == ([2, 2] if axis == "dp" else [4, 0])  # each used by one rank alone
