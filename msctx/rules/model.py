@@ -87,7 +87,10 @@ def model_keys_conflict(job: Job) -> Findings:
     after_setup=True,
 )
 def cannot_train(job: Job) -> Findings:
-    """In this release, mcore supports this model only for inference, only for training, or not at all. Llama is only a legacy model."""
+    """In this release, mcore supports this model only for inference, only for training, or not at all.
+
+    Llama is only a legacy model.
+    """
     part, release = job.parts.architecture, job.registry.release
     stored = job.model.stored.get("architectures")
     name = part.class_name or (str(stored[0]) if isinstance(stored, list) and stored else "")
@@ -185,12 +188,14 @@ def _unsupported(job: Job) -> Iterator[tuple[str, object, str]]:
     "error", bad={"optimizer.type": "Muon"}, good={"optimizer.type": "AdamW"}, dialects=GRAPH_TRAINER, after_setup=True
 )
 def muon_needs_latent(job: Job) -> Findings:
-    """MindFormers' Muon works only on mcore models with multi-head latent attention (MLA)."""
+    """MindFormers' Muon works only on mcore models with multi-head latent attention (MLA), and float32 weights."""
     optimizer = job.parts.optimizer
     if optimizer in job.parts.used and optimizer.class_name == "Muon" and _is_built_in(job):
         defaults = job.registry.release.signature(job.parts.model.role, job.model.family.name).defaults
         if not job.is_mcore or not (job.model.latent.enabled.value or defaults.get("multi_latent_attention")):
             yield Finding(optimizer.class_setting, "Muon needs a model with latent attention (MLA)", advice="use AdamW")
+        elif (dtype := job.model.parameter_dtype).value in ("bfloat16", "bf16"):
+            yield Finding(dtype, "Muon cannot update bfloat16 weights", {dtype: "float32"})
 
 
 @rule(

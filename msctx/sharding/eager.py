@@ -20,6 +20,8 @@ from msctx.sharding.recompute import recompute
 from msctx.sharding.style import Replace, Style
 from msctx.sharding.tensor_files import Piece
 
+_WEIGHT_NAMES = ("weight", "bias", "gamma", "beta", "embedding_table")
+
 
 @dataclass
 class Weight:
@@ -31,6 +33,11 @@ class Weight:
     summed_over: set[str] = field(default_factory=set)  # the axes whose ranks each see a part of its gradient
     is_gathered: bool = False
     stored: Piece | None = None
+
+    @property
+    def may_be_state(self) -> bool:
+        """A layer may write to a parameter that is not trained, such as a running mean."""
+        return not self.parameter.requires_grad and not any(name in _WEIGHT_NAMES for _, name in self.users)
 
 
 def decide(plans: Mapping[str, CellPlan], policy: Policy, place: Place) -> list[Weight]:
@@ -111,10 +118,10 @@ def gather_on_use(plans: Mapping[str, CellPlan], weights: list[Weight], policy: 
 def reduce_gradients(net: Cell, weights: list[Weight], place: Place) -> None:
     """Once for each parameter, whether by `ms.grad` or in a training cell."""
     reducers: dict[tuple[str, ...], Reducer] = {}
-    inspect = _inspector(net)
+    inspect = _inspector(net, [each.parameter for each in weights if each.may_be_state])
     for weight in weights:
         parameter = placement_of(weight.parameter).mark(weight.parameter)
-        if not is_float(parameter) or place.mesh.size == 1:
+        if not is_float(parameter) or place.mesh.size == 1 or weight.may_be_state:  # `ms.jit` cannot hook state
             continue
         parameter.param_info.is_in_pynative_shard = True  # MindSpore's own reducer then passes it over
         if "mp" in weight.cuts and weight.cuts["mp"].copies > 1:
@@ -145,10 +152,8 @@ def _active_styles(plans: Mapping[str, CellPlan], place: Place) -> Iterator[tupl
 
 
 def _can_be_gathered(weight: Weight) -> bool:
-    """A layer may write to a parameter that is not trained, such as a running mean. That must not go to a copy."""
-    cell, name = weight.users[0]
-    is_weight = weight.parameter.requires_grad or name in ("weight", "embedding_table")
-    return is_weight and is_float(weight.parameter) and not batch_norm.is_batch_norm(cell)
+    """What a layer writes must not go to a copy."""
+    return not weight.may_be_state and is_float(weight.parameter) and not batch_norm.is_batch_norm(weight.users[0][0])
 
 
 def _slice_state(weight: Weight, place: Place) -> None:
@@ -221,11 +226,12 @@ def _ancestors(path: str) -> Iterator[str]:
     yield ""
 
 
-def _inspector(net: Cell) -> Callable[[], None]:
-    """Looks for misuse in the first backward pass, by when the script has made its optimizer."""
+def _inspector(net: Cell, without_hooks: list[Parameter]) -> Callable[[], None]:
+    """Looks for misuse in the backward pass. The optimizer is looked for only in the first."""
     pending = [weakref.ref(net)]
 
     def inspect() -> None:
+        misuse.refuse_if_unfrozen(without_hooks)
         if pending and (net := pending.pop()()) is not None:
             misuse.refuse_later_parameters(net)
             misuse.refuse_unsuited_optimizers(net)

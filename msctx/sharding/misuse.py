@@ -43,10 +43,25 @@ def refuse_later_parameters(net: Cell) -> None:
             raise SetupError(f"{name} was added after `shard`, so its gradient is not averaged; add it before")
 
 
+def refuse_if_unfrozen(parameters: Iterable[Parameter]) -> None:
+    for parameter in parameters:
+        if parameter.requires_grad:
+            raise SetupError(
+                f"{parameter.name} was unfrozen after `shard`, so its gradient is not averaged; "
+                "leave it trainable until `shard` has run, and freeze it then"
+            )
+
+
 def _optimizers_of(identities: set[int]) -> Iterator[tuple[Any, Parameter]]:
     """A parameter does not know its optimizer, so this looks through the process's objects."""
-    for each in gc.get_objects():
-        if issubclass(type(each), nn.Optimizer | optim.Optimizer):
-            held = (weight for weight in getattr(each, "parameters", ()) if id(weight) in identities)
-            if (weight := next(held, None)) is not None:
-                yield each, weight
+    kinds = set(_subclasses(nn.Optimizer)) | set(_subclasses(optim.Optimizer))
+    for optimizer in [each for each in gc.get_objects() if type(each) in kinds]:
+        held = (weight for weight in getattr(optimizer, "parameters", ()) if id(weight) in identities)
+        if (weight := next(held, None)) is not None:
+            yield optimizer, weight
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _subclasses(subclass)

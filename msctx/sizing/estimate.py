@@ -16,7 +16,8 @@ from msctx.sizing.shape import NotUnderstood, Shape, shape_of
 from msctx.sizing.speed import StepTime, TimeModel
 from msctx.sizing.stages import Stage, stages_of
 
-_WORST_ERROR = 0.09  # of the estimate against the dry run, rounded up
+_WORST_EXCESS = 1.3  # of the estimate of what a step allocates anew over the dry run's, rounded up
+_UNCOMPARED_EXCESS = 1.1
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def _least(job: Job, shape: Shape, layout: Layout, stages: list[Stage], memories
     if job.dialect.derives_dp or shape.training.swaps_activations or has_own_code:  # its activations are not known
         return max(each.static for each in memories)
     if shape.mcore:
-        return max(max(each.static + each.passes, each.peak) for each in memories) / (1 + _WORST_ERROR)
+        return max(max(each.static + each.passes / _WORST_EXCESS, each.peak / _WORST_EXCESS) for each in memories)
     lower_bound = MemoryModel(replace(shape, lower_bound=True, compressed_mask=True), layout)
     return max(each.static + each.passes for each in map(lower_bound.memory, stages))
 
@@ -84,7 +85,7 @@ def _of_prediction(job: Job, shape: Shape) -> Estimate:
     model, cluster, cap = InferenceModel(job, shape), cluster_of(job), memory_cap_mib(job)
     stages = stages_of(shape, balanced_chunks(shape.layers, job.mesh.pp))
     memories = [model.memory(stage) for stage in stages]
-    least = max(each.static for each in memories) / (1 + _WORST_ERROR) / MIB  # a short prompt needs little more
+    least = max(each.static for each in memories) / _UNCOMPARED_EXCESS / MIB  # a short prompt needs little more
     serving = model.serving(stages, cap * MIB)
     return Estimate(shape, cluster, cap, stages, memories, model.token_time(stages, cluster), least, serving=serving)
 

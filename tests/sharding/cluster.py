@@ -4,13 +4,16 @@ from pathlib import Path
 
 from tests.support import ROOT, msctx, output_of, reports
 
+# Idle threads spin, and would take the cores from the other ranks.
+_FEW_THREADS = ("context.runtime_num_threads=1", "context.inter_op_parallel_num=1")
+
 
 def launch(folder, script, *arguments, dp=1, mp=1, cp=1, settings=(), jit=False, **options):
     degrees = f"parallel_config={{data_parallel: {dp}, model_parallel: {mp}, context_parallel: {cp}}}"
-    flags = [word for setting in (degrees, *settings) for word in ("--set", setting)]
+    flags = [word for setting in (degrees, *_FEW_THREADS, *settings) for word in ("--set", setting)]
     command = (ROOT / "configs/cpu_sharded.yaml", *flags, "--", Path(__file__).parent / script, *arguments)
     # MindSpore's optimizers would each take seconds to compile.
-    return msctx("launch", *command, cwd=folder, env={"MS_JIT": str(int(jit))}, **options)
+    return msctx("launch", *command, cwd=folder, env={"MS_JIT": str(int(jit)), "OMP_NUM_THREADS": "1"}, **options)
 
 
 def reports_of(folder, script, *arguments, dp=1, mp=1, cp=1, **options):

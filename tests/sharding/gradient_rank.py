@@ -23,8 +23,14 @@ def by_training_cell(net):
 
 net = ctx.shard(ctx.shard(network(), msctx.Policy()), msctx.Policy())
 report = {"grad": ms.grad(net, None, net.trainable_params())(x)[0].asnumpy().item(), "cell": by_training_cell(net)}
-compiled = ctx.shard(network())
-gradient = ms.grad(compiled, None, compiled.trainable_params())
+compiled, norm = ctx.shard(network()), ctx.shard(nn.BatchNorm1d(1).set_train())
+
+
+def loss_of(x):
+    return compiled(x) + 0 * norm(x)
+
+
+gradient = ms.grad(loss_of, None, compiled.trainable_params() + norm.trainable_params())
 
 
 @ms.jit

@@ -85,6 +85,10 @@ def misuse():
     branches = ctx.shard(nn.CellList([nn.Dense(8, 8), nn.Dense(8, 8)]), msctx.Policy())
     one_branch = ms.grad(lambda x: branches[ctx.coordinates["dp"]](x).sum(), None, branches.trainable_params())
     report["branches"] = [float(each[0]) for each in one_branch(ms.Tensor(X))[1::2]]
+    net = Mlp()
+    net.scale = ms.Parameter(ops.ones(1), "scale", requires_grad=False)
+    ctx.shard(net, msctx.Policy(STYLES)).scale.requires_grad = True
+    report["unfrozen"] = refusal(lambda: gradients(net))
     outer = nn.SequentialCell(sharded())
     before = outer[0].up.weight.asnumpy().copy()
     report["nested"] = bool((ctx.shard(outer)[0].up.weight.asnumpy() == before).all())

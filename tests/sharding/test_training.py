@@ -9,10 +9,10 @@ from tests.sharding.cluster import launch, reports_of
 @pytest.mark.parametrize(
     "layouts",
     [
-        [(2, 1), (2, 2), (1, 1)],
+        [(2, 1), (1, 2)],
         pytest.param([(1, 1), (4, 1), (1, 2), (2, 2), (1, 4), (2, 1)], marks=pytest.mark.slow),
     ],
-    ids=["three", "six"],
+    ids=["two", "six"],
 )
 def test_a_run_that_moves_between_layouts_keeps_one_ranks_numbers(tmp_path, layouts):
     for leg, (dp, mp) in enumerate(layouts):
@@ -41,6 +41,7 @@ def check_random_numbers(axis, first, second):
 def check_misuse(axis, rank):
     assert "make the optimizer after `shard`" in rank["early"]
     assert rank["unchanged"] and rank["nested"]
+    assert "scale was unfrozen after `shard`" in rank["unfrozen"]
     assert "Lamb needs whole weights" in rank["lamb"]
     assert "added.weight was added after `shard`" in rank["added"]
     assert rank["branches"] == ([2, 2] if axis == "dp" else [4, 0])  # each used by one rank alone
@@ -74,7 +75,7 @@ def check_weights_from_files(rank):
     assert 0 < rank["half_gap"] < 1e-2
 
 
-@pytest.mark.parametrize("axis", ["dp", "mp"])
+@pytest.mark.parametrize("axis", [pytest.param("dp", marks=pytest.mark.slow), "mp"])
 def test_pitfalls(tmp_path, axis):
     ranks = reports_of(tmp_path, "pitfalls_rank.py", settings=["seed=42"], **{axis: 2})
     check_random_numbers(axis, *(rank["random_numbers"] for rank in ranks))
