@@ -61,7 +61,7 @@ def _optimizers_of(identities: set[int]) -> Iterator[tuple[Any, Parameter]]:
             yield optimizer, weight
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     yield kind
     for subclass in kind.__subclasses__():
         yield from _subclasses(subclass)
