@@ -188,12 +188,14 @@ def _unsupported(job: Job) -> Iterator[tuple[str, object, str]]:
     "error", bad={"optimizer.type": "Muon"}, good={"optimizer.type": "AdamW"}, dialects=GRAPH_TRAINER, after_setup=True
 )
 def muon_needs_latent(job: Job) -> Findings:
-    """MindFormers' Muon works only on mcore models with multi-head latent attention (MLA)."""
+    """MindFormers' Muon works only on mcore models with multi-head latent attention (MLA), and float32 weights."""
     optimizer = job.parts.optimizer
     if optimizer in job.parts.used and optimizer.class_name == "Muon" and _is_built_in(job):
         defaults = job.registry.release.signature(job.parts.model.role, job.model.family.name).defaults
         if not job.is_mcore or not (job.model.latent.enabled.value or defaults.get("multi_latent_attention")):
             yield Finding(optimizer.class_setting, "Muon needs a model with latent attention (MLA)", advice="use AdamW")
+        elif (dtype := job.model.parameter_dtype).value in ("bfloat16", "bf16"):
+            yield Finding(dtype, "Muon cannot update bfloat16 weights", {dtype: "float32"})
 
 
 @rule(

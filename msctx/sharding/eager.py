@@ -1,5 +1,6 @@
 """Carries an assignment out in PyNative mode: each rank holds its slices, and the layers call collectives."""
 
+import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -109,6 +110,11 @@ def gather_on_use(plans: Mapping[str, CellPlan], weights: list[Weight], policy: 
     dims = {id(each.parameter): each.cuts["dp"].dim if "dp" in each.cuts else None for each in gathered}
     dtype = policy.compute_dtype and getattr(ms, policy.compute_dtype)
     frees = policy.shards_state and policy.state != "zero2"
+    if frees and not hasattr(ms.Tensor, "untyped_storage"):
+        frees = False
+        logging.getLogger("msctx").warning(
+            "this MindSpore cannot free gathered weights, so %s acts as zero2", policy.state
+        )
     gatherer, units = Gatherer(place.axis("dp"), dims, dtype, frees=frees), _units(plans, policy)
     for path, plan in plans.items():
         if any(id(each) in dims for each in plan.cell.get_parameters()):

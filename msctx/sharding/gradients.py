@@ -33,17 +33,24 @@ class Reducer:
 
     def add(self, parameter: Parameter) -> None:
         number, replicas, arrive = len(self._slots), self._replicas, self._arrive
-        reduce = ops.AllReduce(group=self._axes[0].group)
+        reducers = tuple(ops.AllReduce(group=axis.group) for axis in self._axes)
         self._slots.append(_Slot())
 
-        def hook(gradient: Tensor) -> Tensor:
-            # Only data parallelism compiles. The mark keeps MindSpore's parser out of the other branch.
+        def at_once(gradient: Tensor) -> Tensor:
+            total = ops.cast(gradient, ms.float32)
+            for reduce in reducers:
+                total = reduce(total.contiguous())
+            return ops.cast(total / replicas, gradient.dtype)
+
+        def in_buckets(gradient: Tensor) -> Tensor:
+            # The mark keeps MindSpore's parser out of the other branch.
             if _is_compiled():  # @jit.cond: True
-                return ops.cast(reduce(ops.cast(gradient, ms.float32).contiguous()) / replicas, gradient.dtype)
+                return at_once(gradient)
             else:  # noqa: RET505
                 return arrive(number, gradient)
 
-        _add_hook(parameter, hook)
+        can_wait = hasattr(_pynative_executor, "queue_backward_final_callback")  # not in MindSpore 2.7.0
+        _add_hook(parameter, in_buckets if can_wait else at_once)
 
     def _arrive(self, number: int, gradient: Tensor) -> Tensor:
         slot = self._slots[number]

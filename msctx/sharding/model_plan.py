@@ -33,10 +33,8 @@ def policy_of(net: Cell, degree: int) -> Policy | None:
     styles: dict[str, Style] = {}
     problems = [f"{pattern} is {name}" for _, plan in plans for pattern, name in plan.items() if name not in _STYLES]
     for prefix, plan in plans:
-        below = {path: cell for path, cell in cells.items() if path.startswith(prefix)}
-        for pattern, name in plan.items() if cells[prefix]._cells.keys() & _first_names(plan) else ():
-            if style := _STYLES.get(name):
-                styles |= {path: _suited(style, cells[path]) for path in Selector(pattern, prefix).select(below)}
+        if cells[prefix]._cells.keys() & _first_names(plan):  # every cell may have the config, but the plan fits one
+            styles |= _styles_of(plan, prefix, cells)
     _follow_ties(styles, cells, degree)
     for parent in dict.fromkeys(path.rpartition(".")[0] for path, style in styles.items() if style == Column()):
         problems += _complete(parent, styles, cells, degree)
@@ -51,6 +49,14 @@ def _plans(cell: Cell) -> Iterator[Mapping[str, str]]:
     for plan in (getattr(getattr(cell, "config", None), "base_model_tp_plan", None), getattr(cell, "_tp_plan", None)):
         if isinstance(plan, Mapping) and plan:
             yield plan
+
+
+def _styles_of(plan: Mapping[str, str], prefix: str, cells: Mapping[str, Cell]) -> dict[str, Style]:
+    styles: dict[str, Style] = {}
+    for pattern, name in plan.items():
+        if style := _STYLES.get(name):
+            styles |= {path: _suited(style, cells[path]) for path in Selector(pattern, prefix).select(cells)}
+    return styles
 
 
 def _first_names(plan: Mapping[str, str]) -> set[str]:
@@ -89,13 +95,14 @@ def _complete(parent: str, styles: dict[str, Style], cells: Mapping[str, Cell], 
     if not any(style == Row() and path.startswith(parent) for path, style in styles.items()):
         yield f"{parent} has column layers, but no row layer to join their results"
     inputs = {widths(cells[path])[0] for path in columns}
+    split_shapes = {(width,) for width in columns.values() if width not in inputs}
     for path, child in children.items():
         shapes = {parameter.shape for parameter in child.get_parameters()}
-        if shapes and not any(f"{other}.".startswith(f"{path}.") for other in styles):
-            is_split = (
-                shapes != {(heads.size,)} if heads else bool(shapes & {(n,) for n in set(columns.values()) - inputs})
-            )
-            yield from [f"{path} has weights that meet split tensors, but no style"] * is_split
+        is_planned = any(f"{other}.".startswith(f"{path}.") for other in styles)
+        # In attention, only a norm of one head is known to be safe.
+        is_at_risk = shapes - {(heads.size,)} if heads else shapes & split_shapes
+        if is_at_risk and not is_planned:
+            yield f"{path} has weights that meet split tensors, but no style"
     if heads:
         yield from (f"{parent}.{name} meets split heads, but has no style" for name in _trained(cell))
         styles[parent] = SplitHeads()

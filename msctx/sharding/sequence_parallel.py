@@ -95,6 +95,10 @@ class _Region:
     def run(self, construct: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_checked and _are_plain((args, kwargs)):
             self._check(construct, args, kwargs)
+        if not self._is_checked and not self._has_attention and len(tensors_in((args, kwargs))) < 2:
+            raise SetupError(
+                f"{type(self._cell).__name__} got no keys apart from its queries, so they would be split too"
+            )
         return self._split_call(construct, args, kwargs)
 
     def cut_masks(self, arguments: dict[str, Any], length: int) -> None:
@@ -151,6 +155,9 @@ class _Attention:
         self._region, self._cell, self._axis, self._dim = region, cell, region.axis, region.style.dim
         self._signature = inspect.signature(cell.construct)
         self._attends_to_itself = False
+        heads = heads_of(cell)
+        assert heads
+        self._head_size = heads.size or widths(layers[0])[1] // heads.query
         for layer, norms in zip(layers, _NORMS, strict=False):
             self._wrap(layer, before=self._once)
             self._wrap(_norm_across_heads(cell, norms, layer) or layer, after=self._to_heads)
@@ -162,8 +169,7 @@ class _Attention:
             return construct(*args, **kwargs)
         bound = self._signature.bind(*args, **kwargs)
         tokens = next(iter(bound.arguments.values()))
-        others = [value for name, value in bound.arguments.items() if self._region.style.may_be_keys(name)]
-        if any(is_float(value) and value is not tokens and value.ndim == tokens.ndim for value in others):
+        if any(self._are_keys(name, value, tokens) for name, value in bound.arguments.items()):
             self._region.cut_masks(bound.arguments, tokens.shape[self._dim] * self._axis.size)
             return construct(*bound.args, **bound.kwargs)
         for problem in _undivided_heads(self._cell, self._axis.size):
@@ -176,6 +182,12 @@ class _Attention:
                 return _with_first(construct(*args, **kwargs), self._once)
         finally:
             self._attends_to_itself = False
+
+    def _are_keys(self, name: str, value: Any, tokens: Tensor) -> bool:
+        """Whether the cell attends to this argument. A rotary embedding is at most as wide as a head."""
+        if not is_float(value) or value is tokens or value.ndim != tokens.ndim or self._region.style.is_mask(name):
+            return False
+        return not (_POSITIONS.search(name) and value.shape[-1] <= self._head_size)
 
     def _wrap(self, cell: Cell, before: Any = None, after: Any = None) -> None:
         def run(construct: Callable[..., Tensor], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:

@@ -55,7 +55,9 @@ class MemoryModel:
         self.shape, self.layout = shape, layout
         self.activations = Activations(shape, layout)
         self.kept = [self.activations.layer(kind) for kind in (False, shape.experts is not None)]
-        self.layer_weights, self.adapters, self.embedding, self.head, self.extra_weights = shares_of(shape, layout)
+        shares = shares_of(shape, layout)
+        self.layer_weights, self.adapters, self.extra_weights = shares.layers, shares.adapters, shares.mtp
+        self.embedding, self.head = shares.embedding, shares.head
         self.is_lora = shape.training.lora_rank > 0
         self.trained_layers = self.adapters if self.is_lora else self.layer_weights
         self._stage_weights: dict[tuple[bool, bool, int, int], WeightShare] = {}

@@ -163,9 +163,10 @@ def test_the_only_errors_in_mindformers_own_files_are_true():
 
 
 @needs_shared
-def test_none_of_mindformers_own_files_is_called_too_large():
+def test_mindformers_own_files_are_not_called_too_large():
     reports = map(msctx.check, (SHARED / "mindformers-configs").rglob("*.yaml"))
-    assert [report.path for report in reports if "will-not-fit" in codes(report, "warning")] == []
+    too_large = [report.path.rpartition("/")[2] for report in reports if "will-not-fit" in codes(report, "warning")]
+    assert too_large == ["run_glm2_6b.yaml"]  # as it is written, it trains 6B parameters with Adam on one card
 
 
 def test_the_schema_takes_our_configs_and_refuses_mistakes():

@@ -179,3 +179,14 @@ def test_slips_that_the_trainer_fails_on(changes, code):
 def test_a_spelling_that_only_msctx_reads_stops_no_job_that_msctx_starts():
     job = Job(read_config(small_job("dense", {"context.mode": "0"})), mindformers="1.9")
     assert [(each.code, each.severity) for each in check_job(job).diagnostics] == [("needs-msctx-builder", "warning")]
+
+
+@pytest.mark.parametrize(("dtype", "codes"), [("bfloat16", ["muon-needs-latent"]), ("float32", [])])
+def test_muon_needs_float32_weights(dtype, codes):
+    job = small_job("latent", {"optimizer.type": "Muon", f"{MODEL}.params_dtype": dtype})
+    assert [error.code for error in msctx.check(job, mindformers="1.9").errors] == codes
+
+
+def test_advice_writes_a_small_number_as_yaml_reads_it():
+    (error,) = check({"lr_schedule.learning_rate": "1e-5"}).errors
+    assert yaml.safe_load(error.help) == {"learning_rate": 1e-5}

@@ -91,7 +91,7 @@ def misuse():
     report["unfrozen"] = refusal(lambda: gradients(net))
     outer = nn.SequentialCell(sharded())
     before = outer[0].up.weight.asnumpy().copy()
-    report["nested"] = bool((ctx.shard(outer)[0].up.weight.asnumpy() == before).all())
+    report["nested"] = bool((ctx.shard(outer, msctx.Policy(state="zero3"))[0].up.weight.asnumpy() == before).all())
     report["uneven"] = refusal(lambda: ctx.split_data([1, 2, 3]))
     report["gathered"] = ctx.gather(ctx.split_data(np.arange(5), drop_remainder=True)).asnumpy().tolist()
     return report
