@@ -17,7 +17,7 @@ QUICK = (
 
 
 def pytest_itemcollected(item):
-    if item.nodeid.removeprefix("tests/").startswith(QUICK):
+    if item.nodeid.removeprefix("tests/").startswith(QUICK) and "mindrecord" not in item.name:  # MindSpore writes it
         item.add_marker("quick")
 
 
