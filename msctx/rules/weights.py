@@ -69,7 +69,7 @@ def _damage(path: Path) -> str | None:
         try:
             _header(file)
         except (ValueError, OSError) as error:
-            return f"{file} {f'cannot be read: {error.strerror}' if isinstance(error, OSError) else error}"
+            return f"{file} {headers.reason(error)}"
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         listed = set(json.loads((path / "model.safetensors.index.json").read_bytes())["weight_map"].values())
         absent = sorted(name for name in listed if not (path / name).exists())
