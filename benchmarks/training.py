@@ -37,7 +37,9 @@ def zero():
 
 
 def step():
-    with tempfile.TemporaryDirectory() as folder:
-        mode = "parallel.parallel_mode=DATA_PARALLEL"
-        ours, theirs = reports_of(Path(folder), RANK, "step", dp=2, jit=True, settings=[mode])[0].values()
-    print(f"a step: {ours:.3f} s, and {theirs:.3f} s with DistributedGradReducer: {ours / theirs:.2f}")
+    options = {"dp": 2, "jit": True, "settings": ["parallel.parallel_mode=DATA_PARALLEL"]}
+    for blocking in (False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            ours, theirs = reports_of(Path(folder), RANK, "step", blocking=blocking, **options)[0].values()
+        print(f"pynative_synchronize: {blocking}")
+        print(f"  a step: {ours:.3f} s, and {theirs:.3f} s with DistributedGradReducer: {ours / theirs:.2f}")

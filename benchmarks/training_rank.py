@@ -44,17 +44,22 @@ def files():
     return report | {"share": sum(each.nbytes for each in net.get_parameters()) / MIB, "layer": 2048**2 * 4 / MIB}
 
 
+def seconds_of(step):
+    started = time.perf_counter()
+    for gradient in step():
+        gradient.asnumpy()
+    return time.perf_counter() - started
+
+
 def step():
     x, theirs, ours = ops.ones((8, 256)), network(256, 24), ctx.shard(network(256, 24))
     reducer = nn.DistributedGradReducer(theirs.trainable_params(), mean=True)
     gradients = [ms.grad(net, None, net.trainable_params()) for net in (ours, theirs)]
     steps = {"msctx": lambda: gradients[0](x), "peer": lambda: reducer(gradients[1](x))}
     seconds = {name: [] for name in steps}
-    for _ in range(15):
+    for _ in range(8):
         for name, call in steps.items():
-            started = time.perf_counter()
-            call()[-1].asnumpy()
-            seconds[name].append(time.perf_counter() - started)
+            seconds[name] += [seconds_of(call) for _ in range(8)][1:]  # the other's threads still spin in the first
     return {name: median(times) for name, times in seconds.items()}
 
 

@@ -1,12 +1,13 @@
 """One axis of the mesh in PyNative mode: collectives that know their own gradients."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import mindspore as ms
-from mindspore import ops
+import numpy as np
+from mindspore import mint, ops
 from mindspore.common._grad_function import _Function
 from mindspore.communication import GlobalComm
 
@@ -111,6 +112,21 @@ class Place:
         return Axis(self.mesh.size, self.rank, GlobalComm.WORLD_COMM_GROUP)
 
 
+def unpacked(packed: Tensor, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Views along the last dim, one of each part's size. On the CPU, `narrow` would be ten times as slow."""
+    return mint.split(packed, [part.size for part in parts], -1)  # type: ignore[no-any-return]
+
+
+def unpacked_means(sums: Tensor, parts: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
+    """New tensors, each with its part's shape and type. A view would not do as a gradient: `ops.assign` refuses it."""
+    if _on_cpu():  # where each operator on a view makes MindSpore's threads wait for one another
+        arrays = np.split(sums.asnumpy().ravel() / count, np.cumsum([part.size for part in parts[:-1]], dtype=int))
+        means = [ms.Tensor(array.reshape(part.shape)) for array, part in zip(arrays, parts, strict=True)]
+    else:
+        means = [view.reshape(part.shape) / count for view, part in zip(unpacked(sums, parts), parts, strict=True)]
+    return tuple(mean.astype(part.dtype, copy=False) for mean, part in zip(means, parts, strict=True))
+
+
 def is_simulated() -> bool:
     """In a dry run, tensors have shapes but no values."""
     return bool(os.environ.get("MS_SIMULATION_LEVEL"))
@@ -118,7 +134,7 @@ def is_simulated() -> bool:
 
 def _collective(operator: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     if _on_cpu():  # whose collectives take only float32
-        return operator(tensor.astype(ms.float32).contiguous()).astype(tensor.dtype)
+        return operator(tensor.astype(ms.float32, copy=False).contiguous()).astype(tensor.dtype, copy=False)
     return operator(tensor.contiguous())
 
 

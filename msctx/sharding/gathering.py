@@ -15,7 +15,7 @@ import mindspore as ms
 from mindspore import ops
 from mindspore.common.api import _pynative_executor
 
-from msctx.sharding.axis import Axis, Tensor, with_gradient
+from msctx.sharding.axis import Axis, Tensor, unpacked, unpacked_means, with_gradient
 from msctx.sharding.cells import Cell, around, is_float, map_tensors, override, own_parameters
 from msctx.sharding.placement import Parameter
 
@@ -108,12 +108,11 @@ class Gatherer:
     def _joiner(self, parameters: list[Parameter]) -> Callable[..., tuple[Tensor, ...]]:
         def join(*parts: Tensor) -> tuple[Tensor, ...]:
             rows = self._axis.join(self._cast(ops.cat([part.reshape(1, -1) for part in parts], 1)), 0)
-            wholes, start = [], 0
-            for part, parameter in zip(parts, parameters, strict=True):
+            wholes = []
+            for part, parameter, columns in zip(parts, parameters, unpacked(rows, parts), strict=True):
                 dim = self._dims[id(parameter)] or 0
-                by_rank = rows.narrow(1, start, part.size).reshape(-1, *part.shape)
-                wholes.append(ops.movedim(by_rank, 0, dim).reshape(*part.shape[:dim], -1, *part.shape[dim + 1 :]))
-                start += part.size
+                by_rank = ops.movedim(columns.reshape(-1, *part.shape), 0, dim)
+                wholes.append(by_rank.reshape(*part.shape[:dim], -1, *part.shape[dim + 1 :]))
             return tuple(whole.contiguous() for whole in wholes)
 
         return join
@@ -125,12 +124,7 @@ class Gatherer:
                 dim = self._dims[id(part)] or 0
                 by_rank = ops.movedim(gradient.reshape(*part.shape[:dim], ranks, *part.shape[dim:]), dim, 0)
                 rows.append(by_rank.reshape(ranks, -1).astype(ms.float32))
-            total = self._axis.sum_and_slice(ops.cat(rows, 1))
-            means, start = [], 0
-            for part in parameters:
-                means.append((total.narrow(1, start, part.size).reshape(part.shape) / ranks).astype(part.dtype))
-                start += part.size
-            return tuple(means)
+            return unpacked_means(self._axis.sum_and_slice(ops.cat(rows, 1)), parameters, ranks)
 
         return scatter
 

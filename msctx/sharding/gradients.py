@@ -1,5 +1,6 @@
 """Adds up gradients over the ranks, in buckets, when a backward pass ends."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from mindspore import ops
 from mindspore.common.api import _pynative_executor
 from mindspore.ops import constexpr
 
-from msctx.sharding.axis import Axis, Tensor
+from msctx.sharding.axis import Axis, Tensor, unpacked_means
 from msctx.sharding.placement import Parameter, is_counted_here, placement_of
 
 BUCKET_ELEMENTS = 1 << 23  # 32 MiB of float32
@@ -35,6 +36,7 @@ class Reducer:
         number, replicas, arrive = len(self._slots), self._replicas, self._arrive
         reducers = tuple(ops.AllReduce(group=axis.group) for axis in self._axes)
         self._slots.append(_Slot())
+        weak_parameter = weakref.ref(parameter)  # the garbage collector does not see what a hook holds
 
         def at_once(gradient: Tensor) -> Tensor:
             total = ops.cast(gradient, ms.float32)
@@ -47,14 +49,19 @@ class Reducer:
             if _is_compiled():  # @jit.cond: True
                 return at_once(gradient)
             else:  # noqa: RET505
-                return arrive(number, gradient)
+                return arrive(number, gradient) if has_last_hook() else at_once(gradient)
+
+        def has_last_hook() -> bool:
+            """A hook that the script adds later reads the gradient at once, so that one cannot wait for its bucket."""
+            owner = weak_parameter()
+            return owner is None or owner.hooks()[-1] is in_buckets
 
         can_wait = hasattr(_pynative_executor, "queue_backward_final_callback")  # not in MindSpore 2.7.0
         _add_hook(parameter, in_buckets if can_wait else at_once)
 
     def _arrive(self, number: int, gradient: Tensor) -> Tensor:
         slot = self._slots[number]
-        total = gradient * 1 if slot.deferred is None else gradient + slot.deferred
+        total = ms.Tensor(gradient) if slot.deferred is None else gradient + slot.deferred
         if Reducer.defers:
             slot.deferred = total
             return ops.zeros_like(gradient)
@@ -73,14 +80,12 @@ class Reducer:
                 self._reduce(bucket)
 
     def _reduce(self, bucket: list[Tensor]) -> None:
-        flat = ops.cat([gradient.reshape(-1).astype(ms.float32) for gradient in bucket])
+        flat = ops.cat([gradient.reshape(-1).astype(ms.float32, copy=False) for gradient in bucket])
         for axis in self._axes:
             flat = axis.sum(flat)
-        start = 0
-        for gradient in bucket:
-            total = flat.narrow(0, start, gradient.size).reshape(gradient.shape)
-            gradient.assign_value((total / self._replicas).astype(gradient.dtype))
-            start += gradient.size
+        # An assignment waits for MindSpore's queue, so all means are made before the first.
+        for gradient, mean in zip(bucket, unpacked_means(flat, bucket, self._replicas), strict=True):
+            gradient.assign_value(mean)
 
 
 @contextmanager

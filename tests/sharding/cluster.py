@@ -8,7 +8,9 @@ from tests.support import ROOT, msctx, output_of, reports
 _FEW_THREADS = ("context.runtime_num_threads=1", "context.inter_op_parallel_num=1")
 
 
-def launch(folder, script, *arguments, dp=1, mp=1, cp=1, settings=(), jit=False, **options):
+def launch(folder, script, *arguments, dp=1, mp=1, cp=1, settings=(), jit=False, blocking=True, **options):
+    """With `blocking`, MindSpore's three queue threads do not spin, and a step takes a tenth of the time."""
+    settings = (f"context.pynative_synchronize={blocking}", *settings)
     degrees = f"parallel_config={{data_parallel: {dp}, model_parallel: {mp}, context_parallel: {cp}}}"
     flags = [word for setting in (degrees, *_FEW_THREADS, *settings) for word in ("--set", setting)]
     command = (ROOT / "configs/cpu_sharded.yaml", *flags, "--", Path(__file__).parent / script, *arguments)

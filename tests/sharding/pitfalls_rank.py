@@ -85,13 +85,17 @@ def misuse():
     branches = ctx.shard(nn.CellList([nn.Dense(8, 8), nn.Dense(8, 8)]), msctx.Policy())
     one_branch = ms.grad(lambda x: branches[ctx.coordinates["dp"]](x).sum(), None, branches.trainable_params())
     report["branches"] = [float(each[0]) for each in one_branch(ms.Tensor(X))[1::2]]
+    hooked = ctx.shard(nn.Dense(8, 8), msctx.Policy())
+    hooked.bias.register_hook(ops.square)
+    gradient_of = ms.grad(lambda: hooked(ms.Tensor(X)).sum() * (1 + ctx.coordinates["dp"]), None, hooked.bias)
+    report["hooked"] = float(gradient_of()[0])
     net = Mlp()
     net.scale = ms.Parameter(ops.ones(1), "scale", requires_grad=False)
     ctx.shard(net, msctx.Policy(STYLES)).scale.requires_grad = True
     report["unfrozen"] = refusal(lambda: gradients(net))
-    outer = nn.SequentialCell(sharded())
-    before = outer[0].up.weight.asnumpy().copy()
-    report["nested"] = bool((ctx.shard(outer, msctx.Policy(state="zero3"))[0].up.weight.asnumpy() == before).all())
+    outer = nn.SequentialCell(sharded()).set_train(False)
+    before = outer(ms.Tensor(X))
+    report["nested"] = float((ctx.shard(outer, msctx.Policy(state="zero3"))(ms.Tensor(X)) - before).abs().max()) < 1e-6
     report["uneven"] = refusal(lambda: ctx.split_data([1, 2, 3]))
     report["gathered"] = ctx.gather(ctx.split_data(np.arange(5), drop_remainder=True)).asnumpy().tolist()
     return report
@@ -170,7 +174,26 @@ def from_files():
     }
 
 
+class Squared(nn.Cell):
+    """Has no matrix product, which the CPU lacks in bfloat16."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = ms.Parameter(X)
+
+    def construct(self, x):
+        return x * self.weight * self.weight
+
+
+def bfloat16():
+    net = ctx.shard(Squared(), msctx.Policy(state="zero3", compute_dtype="bfloat16"))
+    gradient = ms.grad(lambda x: net(x).float().sum(), None, net.weight)(ms.Tensor(X))
+    expected = 2 * net.weight.asnumpy() ** 2
+    gap = float(np.abs(gradient.asnumpy() / expected - 1).max())
+    return {"types": [str(each.dtype) for each in (net(ms.Tensor(X)), net.weight, gradient)], "gap": gap}
+
+
 ctx = msctx.build_context()
 logging.getLogger("msctx").setLevel(logging.WARNING)
-report = {part.__name__: part() for part in (random_numbers, states, from_files, misuse)}
+report = {part.__name__: part() for part in (random_numbers, states, from_files, misuse, bfloat16)}
 Path(f"report_{ctx.rank_id}.json").write_text(json.dumps(report))

@@ -16,7 +16,7 @@ from tests.sharding.cluster import launch, reports_of
 )
 def test_a_run_that_moves_between_layouts_keeps_one_ranks_numbers(tmp_path, layouts):
     for leg, (dp, mp) in enumerate(layouts):
-        for rank in reports_of(tmp_path, "training_rank.py", leg, dp=dp, mp=mp):
+        for rank in reports_of(tmp_path, "training_rank.py", leg, dp=dp, mp=mp, blocking=leg < 5):
             for state, run in rank.items():
                 assert run["steps"] == [2 * leg, 2 * leg + 2]
                 np.testing.assert_allclose(run["found"], run["expected"], rtol=2e-4, err_msg=f"{state} {dp}x{mp}")
@@ -45,6 +45,7 @@ def check_misuse(axis, rank):
     assert "Lamb needs whole weights" in rank["lamb"]
     assert "added.weight was added after `shard`" in rank["added"]
     assert rank["branches"] == ([2, 2] if axis == "dp" else [4, 0])  # each used by one rank alone
+    assert rank["hooked"] == (6**2 if axis == "dp" else 4**2)  # the script's hook squares the mean over the ranks
     if axis == "dp":
         assert "3 samples do not divide among 2" in rank["uneven"]
     assert rank["gathered"] == list(range(4 if axis == "dp" else 5))
@@ -75,7 +76,7 @@ def check_weights_from_files(rank):
     assert 0 < rank["half_gap"] < 1e-2
 
 
-@pytest.mark.parametrize("axis", [pytest.param("dp", marks=pytest.mark.slow), "mp"])
+@pytest.mark.parametrize("axis", ["dp", "mp"])
 def test_pitfalls(tmp_path, axis):
     ranks = reports_of(tmp_path, "pitfalls_rank.py", settings=["seed=42"], **{axis: 2})
     check_random_numbers(axis, *(rank["random_numbers"] for rank in ranks))
@@ -83,6 +84,8 @@ def test_pitfalls(tmp_path, axis):
         check_misuse(axis, rank["misuse"])
         check_states(rank["states"])
         check_weights_from_files(rank["from_files"])
+        assert rank["bfloat16"]["types"] == ["BFloat16", "Float32", "Float32"]
+        assert 2**-11 < rank["bfloat16"]["gap"] < 2**-6  # three roundings to 8 bits
 
 
 @pytest.mark.slow
