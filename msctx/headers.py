@@ -22,7 +22,7 @@ class Tensor:
 def safetensors(path: Path) -> dict[str, Tensor]:
     size, length = path.stat().st_size, int.from_bytes(_start(path, 8), "little")
     if not 2 <= length <= min(size - 8, _MOST_HEADER_BYTES):
-        raise ValueError("is not a safetensors file, or was cut short")
+        raise ValueError("is not a safetensors file, or is truncated")
     try:
         entries = json.loads(_start(path, 8 + length)[8:])
         entries.pop("__metadata__", None)
@@ -84,4 +84,4 @@ def _start(path: Path, count: int) -> bytes:
 
 def _refuse_if_short(size: int, expected: int) -> None:
     if size < expected:
-        raise ValueError(f"was cut short: it has {size:,} of {expected:,} bytes")
+        raise ValueError(f"is truncated: it has {size:,} of {expected:,} bytes")

@@ -32,7 +32,7 @@ _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 @common.register_option
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option("--fix", is_flag=True, help="Apply the safe fixes to the files.")
-@click.option("--unsafe-fixes", is_flag=True, help="As --fix, with the fixes that may change the training too.")
+@click.option("--unsafe-fixes", is_flag=True, help="Like --fix, but also apply the fixes that may change the training.")
 @click.option("--diff", is_flag=True, help="Show what --fix would change, and change nothing.")
 def check(
     files: tuple[str, ...],
@@ -96,7 +96,7 @@ def _check_script(files: tuple[str, ...], script: tuple[str, ...], facts: dict[s
 def _remarks(reports: list[rules.Report]) -> Iterator[str]:
     guesses = Counter(report.suited for report in reports if report.suited)
     for suited, count in guesses.items():
-        files = "this file suits" if len(reports) == 1 else f"{common.plural(count, 'file')} judged as for"
+        files = "this file suits" if len(reports) == 1 else f"{common.plural(count, 'file')} checked for"
         yield f"{files} MindFormers {suited}; give --mindformers to check for one release"
     fixes: Counter[str | None] = Counter(
         each.applicability for report in reports for each in report.diagnostics if each.severity != "note"

@@ -28,9 +28,7 @@ def task_options(*, required: bool) -> common.Decorator:
     about = "What the job does." if required else "For a model folder: what the job does.  [default: finetune]"
     task = click.option("--task", type=click.Choice(TASKS), required=required, help=about)
     about = "Tokens in a sequence." if required else "For a model folder: tokens in a sequence."
-    sequence = click.option(
-        "--seq-length", type=click.IntRange(1, 2**24), metavar="N", help=f"{about}  [default: 4096]"
-    )
+    sequence = click.option("--seq-length", type=common.whole(1, 2**24), metavar="N", help=f"{about}  [default: 4096]")
     return lambda command: task(sequence(command))
 
 
@@ -48,15 +46,19 @@ def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @task_options(required=False)
     @common.device_option
-    @click.option("--nodes", type=click.IntRange(1, 2**16), metavar="N", help="Hosts; gives the world size.")
+    @click.option("--nodes", type=common.whole(1, 2**16), metavar="N", help="Hosts in the job; sets the world size.")
     @click.option(
         "--devices-per-node",
-        type=click.IntRange(1, 1024),
+        type=common.whole(1, 1024),
         metavar="N",
         help="Devices in a host.  [default: 8, or 16 for A3]",
     )
-    @click.option("--memory-cap", metavar="SIZE", help="Such as 58GB.  [default: max_device_memory]")
-    @click.option("--detect", is_flag=True, help="Take the chip, its memory and its number from this host.")
+    @click.option(
+        "--memory-cap",
+        metavar="SIZE",
+        help="Memory that MindSpore may use, such as 58GB.  [default: max_device_memory]",
+    )
+    @click.option("--detect", is_flag=True, help="Take the chip, its memory and the number of devices from this host.")
     @wraps(command)
     def with_cluster(
         file: str | None, overrides: dict[str, Any], world_size: int | None, detect: bool, **rest: Any
@@ -70,7 +72,7 @@ def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
             if file and os.path.isdir(file):
                 world_size = world_size or cluster_size(Job(read_config({}, overrides))) or _ONE_HOST
                 starter = starter_of(Path(file), task or "finetune", seq_length)
-                source = read_config(start(starter, world_size, rest.get("global_batch"), overrides).tree)
+                source = read_config(start(starter, world_size, rest["global_batch"], overrides).tree)
             elif task or seq_length:
                 raise click.UsageError("--task and --seq-length are for a model folder; in a config, use --set")
             elif script is not None:

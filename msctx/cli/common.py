@@ -27,6 +27,25 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 
 
+class _Unlisted(click.ParamType):  # type: ignore[type-arg]
+    """A range of numbers whose bounds stay out of the help."""
+
+    name = "number"
+
+    def __init__(self, numbers: click.IntRange | click.FloatRange) -> None:
+        self._numbers = numbers
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return self._numbers.convert(value, param, ctx)
+
+
+def whole(least: int, most: int | None = None) -> _Unlisted:
+    return _Unlisted(click.IntRange(least, most))
+
+
+SECONDS = _Unlisted(click.FloatRange(0, min_open=True))
+
+
 class CommandWithScript(click.Command):
     """Everything after `--` is the user's own command, and arrives as `script`."""
 
@@ -59,7 +78,7 @@ def _remember_format(context: click.Context, _option: click.Parameter, name: str
 
 def format_option(*more: str) -> Decorator:
     choice = click.Choice(["text", "json", *more])
-    return click.option("--format", type=choice, default="text", callback=_remember_format, help="Form of the output.")
+    return click.option("--format", type=choice, default="text", callback=_remember_format, help="Output format.")
 
 
 def config_options(*more_formats: str, world_size_aliases: tuple[str, ...] = ()) -> Decorator:
@@ -76,9 +95,9 @@ def config_options(*more_formats: str, world_size_aliases: tuple[str, ...] = ())
         "--world-size",
         *world_size_aliases,
         "world_size",
-        type=click.IntRange(1, MAX_RANKS),
+        type=whole(1, MAX_RANKS),
         metavar="N",
-        help="Ranks in the job.  [default: what the degrees imply]",
+        help="Ranks in the job.  [default: the product of the parallel degrees]",
     )
     return lambda command: overrides(world_size(format_option(*more_formats)(command)))
 
@@ -92,7 +111,12 @@ def complete_path(_context: click.Context, _parameter: click.Parameter, begun: s
 file_or_script = click.argument(
     "file", required=False, shell_complete=complete_path, metavar="FILE | -- run_mindformer.py ARG..."
 )
-device_option = click.option("--device", type=click.Choice(DEVICE_NAMES, case_sensitive=False), help="The chip.")
+device_option = click.option(
+    "--device",
+    type=click.Choice(DEVICE_NAMES, case_sensitive=False),
+    metavar="NAME",
+    help=f"The Ascend chip: {', '.join(DEVICE_NAMES)}.",
+)
 ignore_option = click.option("--ignore", multiple=True, metavar="RULE", help="Skip a rule; repeatable.")
 keep_builder_option = click.option(
     "--keep-builder", is_flag=True, help="Leave MindFormers' build_context in place; by default a script gets msctx's."
@@ -103,7 +127,7 @@ register_option = click.option(
     multiple=True,
     type=click.Path(exists=True),
     metavar="DIR",
-    help="Where your own classes are registered; repeatable. Their source is read, never run.",
+    help="Where your own classes are registered; repeatable.",
 )
 
 

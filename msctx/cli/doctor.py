@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from msctx.cli import common
-from msctx.config import read_config
+from msctx.cli.target import read_target
 from msctx.diagnostics import printable
 from msctx.host.process import DEVICES_PER_HOST, rank_table_path
 from msctx.host.rank_table import read_rank_table
@@ -16,16 +16,32 @@ from msctx.launch.schedulers import detect_allocation
 from msctx.layout.job import Job
 
 
-@click.command()
-@click.argument("file", required=False, shell_complete=common.complete_path)
+@click.command(cls=common.CommandWithScript)
+@click.argument(
+    "file", required=False, shell_complete=common.complete_path, metavar="[FILE | -- run_mindformer.py ARG...]"
+)
 @common.config_options()
-@click.option("--nodes", type=click.IntRange(1), metavar="N", help="Hosts in the job.")
-def doctor(file: str | None, nodes: int | None, overrides: dict[str, Any], world_size: int | None, format: str) -> None:
+@common.ignore_option
+@click.option("--nodes", type=common.whole(1), metavar="N", help="Hosts in the job.")
+def doctor(
+    file: str | None,
+    script: tuple[str, ...],
+    nodes: int | None,
+    overrides: dict[str, Any],
+    world_size: int | None,
+    format: str,
+    ignore: tuple[str, ...],
+) -> None:
     """Check this host, and print what a bug report needs.
 
-    With FILE, it also checks that the devices suit that job.
+    With a config, it also checks that this host has the job's devices and files.
     """
-    job = common.checked_job(read_config(file, overrides), world_size, on_its_host=True) if file else None
+    job = None
+    if file or script:
+        target = read_target(file, script, overrides)
+        job = common.checked_job(target.config, world_size, ignore, on_its_host=True, **target.facts)
+    elif overrides or ignore:
+        raise click.UsageError("--set and --ignore need a FILE")
     versions, host = installed_versions(os.environ), discover()
     allocation, path = detect_allocation(os.environ), rank_table_path(os.environ)
     table = read_rank_table(path) if path else None

@@ -7,7 +7,7 @@ import click
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
 from msctx.config import Config, read_config
-from msctx.diagnostics import printable
+from msctx.diagnostics import MsctxError, printable
 from msctx.layout.job import Job
 from msctx.sizing import estimate as sizing
 from msctx.sizing.memory import MIB, Memory
@@ -21,8 +21,14 @@ _OF_PREDICTION = {"weights": "W", "cache": "C", "activations": "A"}
 @common.config_options()
 @common.ignore_option
 @cluster_options
+@click.option("--global-batch", type=common.whole(1, 2**24), metavar="B", help="For a model folder: samples in a step.")
 def estimate(
-    file: Config, overrides: dict[str, Any], world_size: int | None, format: str, ignore: tuple[str, ...]
+    file: Config,
+    overrides: dict[str, Any],
+    world_size: int | None,
+    format: str,
+    ignore: tuple[str, ...],
+    global_batch: int | None,
 ) -> None:
     """Estimate each stage's memory, and the time of a step.
 
@@ -31,6 +37,9 @@ def estimate(
     # A limit above the card's is reported by `check`; here the smaller of the two is the cap.
     ignore += ("will-not-fit", "memory-limit", "missing-file", "missing-path")
     job = common.checked_job(read_config(file, overrides), world_size, ignore)
+    if global_batch not in (None, job.global_batch):
+        advice = "`msctx search --global-batch` finds a layout for another"
+        raise MsctxError(f"this job has a global batch of {job.global_batch}, not {global_batch}; {advice}")
     result = sizing.estimate(job)
     fits = result.verdict != "too large"
     stages = [
@@ -93,11 +102,11 @@ def _echo(job: Job, result: sizing.Estimate, stages: list[dict[str, int]]) -> No
             f"the KV cache holds {serving.cache_tokens:,} tokens; {serving.tokens_that_fit:,} would fit, "
             f"or {common.plural(serving.requests_that_fit, 'request')} of {result.shape.sequence:,}"
         )
-        click.echo(f"a token takes {result.time.total * 1000:.1f} ms at the least")
+        click.echo(f"a token takes at least {result.time.total * 1000:.1f} ms")
         return
     time, tokens = result.time, job.global_batch * result.shape.sequence / job.world_size
     seconds = ", ".join(f"{name} {each:.2f}" for name, each in asdict(time).items())
-    click.echo(f"step: about {time.total:.2f} s ({seconds}), or {tokens / time.total:,.0f} tokens/s a device")
+    click.echo(f"step: about {time.total:.2f} s ({seconds}), or {tokens / time.total:,.0f} tokens/s per device")
 
 
 def _echo_bars(result: sizing.Estimate, stages: list[dict[str, int]], parts: dict[str, str]) -> None:
@@ -112,5 +121,7 @@ def _echo_bars(result: sizing.Estimate, stages: list[dict[str, int]], parts: dic
         bar = bar.ljust(round(stage["needed_mib"] * scale), "+").ljust(cap)
         click.echo(f"{stage['stage']:5}  {bar[:cap]}|{click.style(bar[cap:], fg='red')}")
     legend = ["sizes are in GiB; | is the cap; + is fragments, or the optimizer's buffers"]
-    legend += [] if result.serving else ["peak is what MindSpore's dry run would report, which leaves out O"]
+    legend += (
+        [] if result.serving else ["peak is what MindSpore's dry run would report, which leaves out the optimizer"]
+    )
     click.secho("".join(f"{'':7}{line}\n" for line in legend), dim=True)

@@ -17,9 +17,9 @@ _REFERENCES = {
 @click.argument("rule", required=False)
 @click.option("--reference", "page", type=click.Choice(list(_REFERENCES)), help="Print a whole page of the manual.")
 def explain(rule: str | None, page: str | None) -> None:
-    """Explain a rule, with a bad and a good example; or a failure that `diagnose` names.
+    """Explain a rule of `check`, or a failure of `diagnose`.
 
-    Without RULE, list them all.
+    A rule comes with a bad and a good example. Without RULE, all rules are listed.
     """
     codes = known_codes()
     if page:

@@ -11,7 +11,7 @@ from msctx.cli import common
 from msctx.config import read_config
 from msctx.config.document import read_text
 from msctx.config.loading import with_own_settings
-from msctx.diagnostics import ConfigError, SetupError, printable
+from msctx.diagnostics import ConfigError, SetupError, printable, printable_lines
 from msctx.files import write_text
 from msctx.rules import whole_job
 from msctx.rules.fixing import mend
@@ -45,7 +45,7 @@ def fix_files(
         except (ConfigError, SetupError) as error:
             has_fixes = True
             if isinstance(error, SetupError) or not write:  # `check` itself goes on to report an unreadable file
-                click.echo("\n".join(map(printable, str(error).split("\n"))), err=True)
+                click.echo(printable_lines(str(error)), err=True)
     return has_fixes
 
 

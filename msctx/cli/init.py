@@ -24,7 +24,7 @@ from msctx.sizing.cluster import DEFAULT_DEVICE
 @click.command()
 @click.argument("model_dir", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @task_options(required=True)
-@click.option("--world-size", type=click.IntRange(1, MAX_RANKS), required=True, metavar="N", help="Devices.")
+@click.option("--world-size", type=common.whole(1, MAX_RANKS), required=True, metavar="N", help="Ranks in the job.")
 @click.option(
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -35,7 +35,7 @@ from msctx.sizing.cluster import DEFAULT_DEVICE
 @common.device_option
 @click.option(
     "--global-batch",
-    type=click.IntRange(1, 2**24),
+    type=common.whole(1, 2**24),
     metavar="B",
     help="Samples in a step.  [default: 32, or 256 in pre-training]",
 )
@@ -60,7 +60,10 @@ def init(
     force: bool,
     format: str,
 ) -> None:
-    """Write a config for a Hugging Face model folder, with the best layout that fits."""
+    """Write a config for a Hugging Face model folder.
+
+    It gets the fastest parallel layout that fits the devices.
+    """
     if task == "predict" and (data or global_batch):
         raise click.UsageError("--data and --global-batch are for training; a prediction takes neither")
     if os.path.lexists(output) and not force:

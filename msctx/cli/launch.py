@@ -37,10 +37,10 @@ from msctx.schema.options import OWN_SECTIONS
 )
 @common.config_options(world_size_aliases=("--workers",))
 @common.ignore_option
-@click.option("--nodes", type=click.IntRange(1), metavar="N", help="Hosts in the job.")
-@click.option("--node-rank", "--node_rank", type=click.IntRange(0), metavar="N", help="This host's number.")
+@click.option("--nodes", type=common.whole(1), metavar="N", help="Hosts in the job.")
+@click.option("--node-rank", "--node_rank", type=common.whole(0), metavar="N", help="This host's number, from 0.")
 @click.option("--master-addr", "--master_addr", metavar="HOST", help="Address of node 0.")
-@click.option("--master-port", "--master_port", type=click.IntRange(1, 65535), metavar="PORT", help="Port on node 0.")
+@click.option("--master-port", "--master_port", type=common.whole(1, 65535), metavar="PORT", help="Port on node 0.")
 @click.option(
     "--rank-table",
     "--rank_table_file",
@@ -57,7 +57,7 @@ from msctx.schema.options import OWN_SECTIONS
 @click.option(
     "--timeout",
     "--cluster_time_out",
-    type=click.IntRange(1),
+    type=common.whole(1),
     default=600,
     show_default=True,
     metavar="SECONDS",
@@ -65,12 +65,14 @@ from msctx.schema.options import OWN_SECTIONS
 )
 @click.option(
     "--hang-timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=common.SECONDS,
     metavar="SECONDS",
     help="Stop and explain a job in which no rank has made progress for so long.",
 )
-@click.option("--tail", type=click.IntRange(0), metavar="RANK", help="Whose output to show.  [default: the first here]")
-@click.option("--skip-host-checks", is_flag=True, help="Start even if this host looks unfit.")
+@click.option(
+    "--tail", type=common.whole(0), metavar="RANK", help="The rank whose output is shown.  [default: this host's first]"
+)
+@click.option("--skip-host-checks", is_flag=True, help="Start even if the checks of this host fail.")
 @common.keep_builder_option
 @click.option("--dry-run", is_flag=True, help="Print the msrun command, and start nothing.")
 def launch(
@@ -93,8 +95,8 @@ def launch(
     """Check a config, then run a script on its cluster through msrun.
 
     The script's build_context() gets the config. The hosts come from the scheduler, unless flags name them.
-    Flags that are not listed here go to msrun. run_mindformer.py needs no FILE. For another script that brings its
-    own config, leave FILE out and give --workers.
+    Flags that are not listed here go to msrun. With run_mindformer.py as SCRIPT, leave FILE out. For another
+    script that reads a config of its own, leave FILE out and give --workers.
     """
     file, flags = _file_and_flags(words)
     has_config = bool(file or script_command(script))

@@ -32,7 +32,14 @@ _OPTIMIZER_STATE = re.compile(r"(adam_[mv]|accu_grads|moments?\d?|accum|exp_avg\
 
 @click.command(cls=common.CommandWithScript)
 @click.argument("file", required=False, shell_complete=common.complete_path, metavar="FILE [-- SCRIPT [ARG]...]")
-@click.option("--rank", "ranks", type=click.IntRange(0), multiple=True, metavar="R", help="A rank; repeatable.")
+@click.option(
+    "--rank",
+    "ranks",
+    type=common.whole(0),
+    multiple=True,
+    metavar="R",
+    help="The rank to compile; repeatable.  [default: one of the first pipeline stage and one of the last]",
+)
 @click.option("--memory", is_flag=True, help="Plan memory too, and report the peak.")
 @click.option("--quick", is_flag=True, help="Keep only one layer of each kind in each stage and VPP chunk.")
 @common.register_option
@@ -40,17 +47,24 @@ _OPTIMIZER_STATE = re.compile(r"(adam_[mv]|accu_grads|moments?\d?|accum|exp_avg\
 @common.config_options()
 @common.device_option
 @common.ignore_option
-@click.option("--no-check", is_flag=True, help="Skip the rules, and leave every verdict to the compiler.")
-@click.option("--steps", type=click.IntRange(1), default=2, show_default=True, help="Stop after this many steps.")
+@click.option("--no-check", is_flag=True, help="Skip the rules of `msctx check`.")
+@click.option(
+    "--steps", type=common.whole(1), default=2, show_default=True, metavar="N", help="Stop after this many steps."
+)
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=common.SECONDS,
     default=3600,
     show_default=True,
     metavar="SECONDS",
-    help="For each rank.",
+    help="Time limit for each rank.",
 )
-@click.option("--output", type=click.Path(path_type=Path), metavar="DIR", help="For logs.  [default: the user's cache]")
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Folder for the logs.  [default: under ~/.cache/msctx]",
+)
 def rehearse(
     file: str | None,
     script: tuple[str, ...],
@@ -71,11 +85,13 @@ def rehearse(
 ) -> None:
     """Compile ranks of the job, with no Ascend device.
 
-    It runs SCRIPT, or else MindFormers' trainer, with made-up data where the config's own is not here: by default
-    as one rank of the first pipeline stage and one of the last. run_mindformer.py needs no FILE.
+    It runs SCRIPT, or else MindFormers' trainer, in MindSpore's dry run. If the config's data is not on this
+    machine, the data is made up. With run_mindformer.py as SCRIPT, leave FILE out.
     """
     if quick and memory:
-        raise click.UsageError("the memory of a cut model says nothing: give --quick or --memory")
+        raise click.UsageError(
+            "--quick removes layers, so the memory would be wrong; give only one of --quick and --memory"
+        )
     ignore += ("unknown-key", *RULES) if no_check else ("missing-path",)
     try:
         target = read_target(file, script, overrides, runs=True)

@@ -27,7 +27,7 @@ _VERIFIED = 3
 @click.command()
 @click.argument("file", shell_complete=common.complete_path, metavar="FILE | MODEL_DIR")
 @click.option(
-    "--global-batch", type=click.IntRange(1, 2**24), metavar="B", help="Samples in a step.  [default: the config's]"
+    "--global-batch", type=common.whole(1, 2**24), metavar="B", help="Samples in a step.  [default: the config's]"
 )
 @common.config_options()
 @common.ignore_option
@@ -36,11 +36,14 @@ _VERIFIED = 3
     "--fix",
     multiple=True,
     metavar="NAME[=VALUE]",
-    help=f"Keep one of these at VALUE, or at the config's value: {', '.join(DIMENSIONS)}. So does --set.",
+    help=f"Do not search NAME: keep it at VALUE, or at the config's value. NAME is one of {', '.join(DIMENSIONS)}.",
 )
-@click.option("--top", type=click.IntRange(1), default=10, show_default=True, metavar="N", help="Layouts to list.")
+@click.option("--top", type=common.whole(1), default=10, show_default=True, metavar="N", help="Layouts to list.")
 @click.option(
-    "--write", type=click.Path(dir_okay=False, path_type=Path), metavar="OUT", help="Save the best as a config."
+    "--write",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="OUT",
+    help="Save the fastest layout as a config.",
 )
 @click.option("--verify", is_flag=True, help=f"Rehearse the best {_VERIFIED}, and drop those that fail.")
 def search(
@@ -55,7 +58,7 @@ def search(
     write: Path | None,
     verify: bool,
 ) -> None:
-    """Rank the layouts that fit a cluster, fastest first."""
+    """List the parallel layouts that fit a cluster, fastest first."""
     names = {pair.partition("=")[0]: pair.partition("=")[2] for pair in fix}
     if unknown := [name for name in names if name not in DIMENSIONS]:
         raise click.BadParameter(f"{unknown[0]} is not one of {', '.join(DIMENSIONS)}", param_hint="--fix")
@@ -156,24 +159,25 @@ def _row(candidate: Candidate) -> dict[str, object]:
         "step s": f"{result.time.total:.2f}",
         **memory,
         **{axis: mesh.degree(axis) for axis in AXES},
-        "chunks": layout.interleave,
-        "batches": f"{layout.micro_batches} x {layout.micro_batch_size}",
-        "sharding": f"level{layout.optimizer_level}" if layout.optimizer_level else "-",
+        "vpp": layout.interleave,
+        "micro batches": f"{layout.micro_batches} x {layout.micro_batch_size}",
+        "optimizer": f"level{layout.optimizer_level}" if layout.optimizer_level else "-",
         "recomputed": f"{recomputed}/{result.shape.layers}" if recomputed else "-",
     }
 
 
 def failure_text(ranking: Ranking, smallest: Candidate | None, world_size: int, global_batch: int) -> str:
     if ranking.refusal:
-        return f"no layout is left:\n\n{ranking.refusal}"
+        return f"no layout can be used:\n\n{ranking.refusal}"
     if not (miss := ranking.nearest_miss):
-        return f"no layout has {world_size} devices and a batch of {global_batch}: change one, or fix less"
+        advice = "change one of them, or use --fix and --set on fewer keys"
+        return f"no layout has {world_size} devices and a batch of {global_batch}: {advice}"
     needed, cap = miss.estimate.most_mib / 1024, miss.estimate.cap_mib / 1024
-    parts = [f"nothing fits on {world_size} devices. The nearest miss needs up to {needed:.1f} of {cap:.4g} GiB:"]
+    parts = [f"nothing fits on {world_size} devices. The closest layout needs up to {needed:.1f} of {cap:.4g} GiB:"]
     parts.append(format_table(*_table([miss]), 1000))
     if smallest:
-        parts.append(f"the smallest cluster that would do has {smallest.job.world_size} devices:")
+        parts.append(f"the smallest cluster that fits has {smallest.job.world_size} devices:")
         parts.append(format_table(*_table([smallest]), 1000))
     else:
-        parts.append(f"no larger cluster would do with a batch of {global_batch}")
+        parts.append(f"no larger cluster fits either, with a batch of {global_batch}")
     return "\n\n".join(parts)

@@ -17,7 +17,7 @@ from msctx.rules import check_job
 
 @click.command(cls=common.CommandWithScript)
 @common.file_or_script
-@click.option("--rank", type=click.IntRange(0), default=0, show_default=True, metavar="R", help="The rank to show.")
+@click.option("--rank", type=common.whole(0), default=0, show_default=True, metavar="R", help="The rank to show.")
 @common.config_options()
 @common.ignore_option
 def show(

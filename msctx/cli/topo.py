@@ -18,7 +18,9 @@ _CORES_A_LINE = 40
 
 
 @click.command()
-@click.option("--ranks", type=click.IntRange(1, 4096), metavar="N", help="Ranks on the host.  [default: one a device]")
+@click.option(
+    "--ranks", type=common.whole(1, 4096), metavar="N", help="Ranks on the host.  [default: one for each device]"
+)
 @click.option(
     "--sysroot",
     type=click.Path(exists=True, file_okay=False, path_type=Path),

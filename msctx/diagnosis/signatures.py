@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 # An echo only waited for another rank. A wrapper says nothing by itself.
 Role = Literal["first", "echo", "wrapper"]
+_ROLE_NAMES = {"first": "a cause", "echo": "a result of another failure", "wrapper": "hides its cause"}
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ _TABLE = (
         "device-will-not-open",
         "first",
         ("507033", "open device "),
-        "The device would not start.",
-        "run `npu-smi info` in the same container, and look for other holders",
+        "The device could not be opened.",
+        "run `npu-smi info` in the same container, and look for other processes that use it",
         "RuntimeError: Call aclrtSetDevice failed, ret[507033].",
     ),
     Signature(
@@ -183,7 +184,7 @@ _TABLE = (
         "bad-checkpoint",
         "first",
         ("Failed to read the checkpoint file", "For 'load_param_into_net'", "is not a valid path to load checkpoint"),
-        "The weights are cut short, missing for this rank, or split for another layout.",
+        "The weights are truncated, missing for this rank, or split for another layout.",
         "`msctx doctor` checks the files; another layout needs `auto_trans_ckpt`",
         "ValueError: Failed to read the checkpoint file a.ckpt. May not have permission to read it.",
         lambda job: job.checkpoints.load,
@@ -193,14 +194,14 @@ _TABLE = (
         "first",
         ("Dataset Pipeline Error Message", "user defined Python function in dataset"),
         "The dataset's pipeline failed.",
-        "read that section of the log, and mend the data or its code",
+        "read that section of the log, and fix the data or its code",
         "RuntimeError: Exception thrown from user defined Python function in dataset.",
     ),
     Signature(
         "no-data-arrived",
         "first",
         ("GetNext",),
-        "The device waited in vain for data.",
+        "The device timed out waiting for data.",
         "look for a slow or broken dataset; try it without sink mode",
         "E39999: Aicpu kernel execute failed, fault op_name=Default/GetNext-op0",
         lambda job: job.batch.sink_mode,
@@ -209,7 +210,7 @@ _TABLE = (
         "kernel-fault",
         "first",
         ("aicore error", "aivec error", "507015", "507035", "507014", "507034"),
-        "A kernel failed, often on an index out of range. It shows late, so the Python line misleads.",
+        "A kernel failed, often on an index out of range. The error appears later, so the Python line may be wrong.",
         "read `fault kernel_name`, and run again after `mindspore.runtime.launch_blocking()`",
         "EZ9999: The error from device(chipId:0), there is an aivec error exception",
     ),
@@ -249,7 +250,7 @@ _TABLE = (
         "no-group-id",
         "echo",
         ("Failed to fetch the unique id",),
-        "A group's first rank died, or lags.",
+        "A group's first rank has died, or is late.",
         "read that rank's log; in a large job raise MS_NODE_TIMEOUT",
         "RuntimeError: Failed to fetch the unique id of the collective lib from the meta server node.",
     ),
@@ -265,7 +266,7 @@ _TABLE = (
         "connect-time-out",
         "echo",
         ("EI0006", "Getting socket times out", "connected p2p timeout"),
-        "A peer did not connect within HCCL_CONNECT_TIMEOUT.",
+        "Another rank did not connect within HCCL_CONNECT_TIMEOUT.",
         "raise that limit if a rank was only slow; else check the links",
         "EI0006: Getting socket times out. Reason: 1. The remote does not initiate a connect request.",
     ),
@@ -281,7 +282,7 @@ _TABLE = (
             "Launch kernel failed: Default/AllGather",
             "Launch kernel failed: Default/Broadcast",
         ),
-        "A peer missed a collective: it is dead, works alone, or has fewer batches.",
+        "Another rank did not join a collective: it has died, is busy elsewhere, or has fewer batches.",
         _OTHERS,
         "EI0002: The wait execution of the Notify register times out.",
     ),
@@ -307,7 +308,7 @@ _TABLE = (
         "give `msctx diagnose` CANN's plog folder too",
         "RuntimeError: Sync stream failed:Ascend_0",
     ),
-    Signature("exception", "first", (), "The script raised an exception.", "mend it at the line that is shown"),
+    Signature("exception", "first", (), "The script raised an exception.", "fix it at the line that is shown"),
     Signature(
         "killed",
         "first",
@@ -330,7 +331,7 @@ _TABLE = (
         "first",
         (),
         "The others timed out, but these ranks reported nothing.",
-        "they were killed, hung, or worked alone; `launch --hang-timeout` shows where",
+        "they were killed, or hung, or were busy elsewhere; `launch --hang-timeout` shows where",
     ),
     Signature(
         "left-early",
@@ -340,7 +341,11 @@ _TABLE = (
         "make every rank take the same steps, with as many batches",
     ),
     Signature(
-        "hang", "first", (), "No rank made progress for as long as `--hang-timeout`.", "look at the odd stacks first"
+        "hang",
+        "first",
+        (),
+        "No rank made progress for as long as `--hang-timeout`.",
+        "look first at the ranks whose stacks differ from the rest",
     ),
 )
 SIGNATURES = {signature.code: signature for signature in _TABLE}
@@ -348,7 +353,7 @@ SIGNATURES = {signature.code: signature for signature in _TABLE}
 
 def explanation(code: str) -> str:
     signature = SIGNATURES[code]
-    parts = [f"### {code} ({signature.role})", f"{signature.meaning} What to do: {signature.help}."]
+    parts = [f"### {code} ({_ROLE_NAMES[signature.role]})", f"{signature.meaning} What to do: {signature.help}."]
     return "\n\n".join([*parts, *([f"```text\n{signature.sample}\n```"] if signature.sample else [])]) + "\n"
 
 

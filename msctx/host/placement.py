@@ -50,14 +50,18 @@ def place(host: Host, ranks: int, visible: Sequence[Device] | None = None) -> Pl
     notes, warnings = [], list(host.notes)
     if len(used) < ranks:
         if used:
-            warnings.append(f"{ranks} ranks have only {len(used)} visible devices: using node-aligned slices")
+            warnings.append(
+                f"{ranks} ranks have only {len(used)} visible devices: the cores are divided evenly, node by node"
+            )
         else:
-            notes.append("no Ascend device was found: using node-aligned slices")
+            notes.append("no Ascend device was found: the cores are divided evenly, node by node")
         planned = mine = [Device(index) for index in range(ranks)]
     else:
         planned, mine = list(host.devices), used
         if unknown := [device.id for device in used if device.node is None]:
-            notes.append(f"the node of devices {format_list(unknown)} is unknown: using node-aligned slices")
+            notes.append(
+                f"the node of devices {format_list(unknown)} is unknown: the cores are divided evenly, node by node"
+            )
         if ranks <= len(cores) < len(planned):
             warnings.append(f"{len(cores)} cores cannot serve all {len(planned)} devices: jobs may collide")
             planned = mine

@@ -23,7 +23,7 @@ def layers_per_chunk(layers: int, stages: int, interleave: int = 1, offset: Any 
     if sum(flat) != layers:
         raise ValueError(f"repeated for every chunk, this plans {sum(flat)} layers")
     if min(flat) < 0:
-        raise ValueError("this leaves a stage with fewer than no layers")
+        raise ValueError("this gives a stage a negative number of layers")
     if 0 in flat[1:-1]:
         raise ValueError("only the first and the last stage may be empty")
     return counts

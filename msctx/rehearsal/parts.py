@@ -73,7 +73,7 @@ def _why_no_checkpoint(job: Job, weights: Input, rank: int, *, is_cut: bool) -> 
     if weights.content == "model" and not any(weights.path.glob("*.safetensors")):
         return f"{weights.name} holds no weights"
     if is_cut:
-        return "the model was cut"
+        return "--quick removed layers"
     if absent := next((each for each in inputs_of(job) if each.content == "strategy" and not each.path), None):
         return f"{absent.name} is not here"
     if job.checkpoints.reshard.value and job.world_size > 1 and (rank or job.mesh.pp > 1):

@@ -19,16 +19,20 @@ def cut(job: Job) -> tuple[dict[str, Any], str]:
     """The settings that cut it, and what to tell the user. A cut must never mend a mistake."""
     unchecked = replace(job.with_values({job.own.ignore.key: None}), uses_every_section=True)
     if any(error.code not in ("unknown-key", "memory-limit") for error in check_job(unchecked).errors):
-        return {}, "the model was not cut, because that could hide a mistake in its config"
+        return {}, "all layers are kept, because removing some could hide a mistake in the config"
     try:
         values = _fewer_layers(job) | _fewer_micro_batches(job)
     except (UnknownValue, ValueError):
-        return {}, "the model was not cut, because its layers are not known"
+        return {}, "all layers are kept, because their number is not known"
     smaller = job.with_values(values)
     sizes = [("layers", smaller.model.layers.value, job.model.layers.value)]
     sizes += [("micro batches", smaller.micro_batches, job.micro_batches)]
     cuts = [f"{kept} of {whole} {name}" for name, kept, whole in sizes if kept < whole]
-    return (values, f"cut to {' and '.join(cuts)}") if cuts else ({}, "there was nothing to cut")
+    return (
+        (values, f"keeping {' and '.join(cuts)}")
+        if cuts
+        else ({}, "the model is small already, so all layers are kept")
+    )
 
 
 def _fewer_layers(job: Job) -> dict[str, Any]:

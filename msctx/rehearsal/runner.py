@@ -185,7 +185,7 @@ class _Child:
         if command and DATASET in self.parts.real and not rehearsal.memory:
             return user_command(command.with_config(str(path)))
         if command:
-            self.parts.made_up["script"] = "its trainer was called directly, to give it the stand-ins"
+            self.parts.made_up["script"] = "its trainer was called directly, to give it the made-up parts"
         return []
 
     def _import_folders(self) -> Iterator[str]:

@@ -21,7 +21,7 @@ def _path(setting: Setting[Any]) -> str:
     dialects=GRAPH_TRAINER,
 )
 def checkpoint_layout(job: Job) -> Findings:
-    """A safetensors checkpoint must suit the job.
+    """A safetensors checkpoint must match the number of devices.
 
     One file is for one device, `rank_*` folders are for a cluster, and a folder of whole weights needs
     `auto_trans_ckpt` on a cluster. A folder is looked into only where it exists.
@@ -73,5 +73,5 @@ def transform_processes(job: Job) -> Findings:
     setting, world = job.checkpoints.reshard_processes, job.world_size
     processes = min(setting.value, world)
     if processes < 1 or world % processes:
-        message = f"{processes} processes cannot share out {world} ranks"
+        message = f"{world} ranks do not divide among {processes} processes"
         yield Finding(setting, message, {setting: nearest_divisors(world, processes)[0]}, safe=True)

@@ -62,7 +62,7 @@ def _without_class(job: Job, part: Part) -> Findings:
 def unknown_class(job: Job) -> Findings:
     """MindFormers' registry has no class of this name.
 
-    A near miss of a known name, or a class that this release dropped, is an error. Any other name is a warning,
+    A misspelt name, or a class that this release removed, is an error. Any other name is a warning,
     since your own code may register it: `--register-path` lets msctx read that code.
     """
     for part in job.parts.used:
@@ -131,7 +131,7 @@ def _leaves_words_out(name: str, known: str) -> bool:
 
 @rule("error", bad={"optimizer.beta1": 0.9}, good={"optimizer.beta1": None}, dialects=GRAPH_TRAINER, after_setup=True)
 def unknown_argument(job: Job) -> Findings:
-    """The class takes no such argument. Where it takes any and drops the unknown, a near miss is a warning."""
+    """The class takes no such argument. If it ignores unknown arguments, a misspelt one is a warning."""
     for part in job.parts.used:
         signature = job.registry.signature(part)
         if signature is None or part.role in ("dataset_loader", "mcore_config", "config"):

@@ -186,7 +186,7 @@ def too_few_samples(job: Job) -> Findings:
     after_setup=True,
 )
 def compressed_mask(job: Job) -> Findings:
-    """A compressed attention mask is 2048 tokens square, so the sequence must be at least as long."""
+    """A compressed attention mask is 2048 x 2048, so the sequence must be at least as long."""
     _, *masks = job.model.compressed_masks
     masks.append(job.parts.megatron["create_compressed_eod_mask"])
     for mask in masks if job.is_tested and job.task.trains else ():

@@ -17,11 +17,14 @@ READING_CODES: dict[str, tuple[Severity, str]] = {
     "syntax": ("error", "The file is not YAML or JSON. Tabs, full-width colons and non-breaking spaces are named."),
     "too-large": ("error", "The config is past a limit on size, nesting, alias expansion or `base_config` files."),
     "cycle": ("error", "An alias contains itself, or `base_config` leads back to a file."),
-    "duplicate-key": ("error", "A key stands twice, so YAML would drop one value. With equal values it is a warning."),
+    "duplicate-key": (
+        "error",
+        "A key is written twice, so YAML would drop one value. With equal values it is a warning.",
+    ),
     "unknown-key": (
         "error",
         "A key of `context`, `parallel`, `parallel_config` or `msctx` that nothing reads. "
-        "Elsewhere, a near miss of a known key is a warning.",
+        "Elsewhere, a misspelt key is a warning.",
     ),
     "no-known-key": ("warning", "No key of the file is one that msctx knows, so nothing in it was checked."),
     "bad-value": ("error", "A value is not of the kind that its key takes."),

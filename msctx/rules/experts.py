@@ -11,14 +11,16 @@ from msctx.rules.rule import Finding, Findings, nearest_divisors, rule
 
 @rule("error", bad={DP: 4, MP: 2}, good={SEQUENCE_PARALLEL: True}, example="moe", dialects=GRAPH_TRAINER)
 def experts_need_sequence_parallel(job: Job) -> Findings:
-    """Training a mixture of experts with tensor parallelism needs sequence parallelism.
+    """Training a mixture of experts (MoE) with tensor parallelism needs sequence parallelism.
 
     MindFormers' message reads like a hint about speed, but it is an error.
     """
     setting = job.parallelism.sequence_parallel
     splits_tensors = job.compiler_shards and not job.task.infers and job.mesh.mp > 1
     if splits_tensors and not setting.value and job.model.expert_count:
-        yield Finding(setting, "experts with tensor parallelism need sequence parallelism", {setting: True}, safe=True)
+        yield Finding(
+            setting, "a MoE model with tensor parallelism needs sequence parallelism", {setting: True}, safe=True
+        )
 
 
 @rule(
@@ -30,9 +32,9 @@ def experts_need_sequence_parallel(job: Job) -> Findings:
     also={PyNative: "pynative-expert-degree"},
 )
 def expert_degree(job: Job) -> Findings:
-    """The expert degree regroups a stage's data- and tensor-parallel ranks, so it must divide dp x mp.
+    """`expert_parallel` takes its ranks from a stage's data- and tensor-parallel ranks, so it must divide dp x mp.
 
-    In a PyNative file it regroups the ranks that share one copy of a stage's weights, which counts cp too.
+    In a PyNative file it must divide the ranks that share one copy of a stage's weights, which include cp.
     """
     mesh, setting = job.mesh, job.parallelism.ep
     ranks, description = mesh.dp * mesh.mp, f"dp {mesh.dp} x mp {mesh.mp}"
@@ -87,7 +89,7 @@ def expert_dispatcher(job: Job) -> Findings:
     dialects=(Mcore,),
 )
 def router_groups(job: Job) -> Findings:
-    """With grouped routing, `n_group` must divide the experts, and `topk_group` the experts of a token."""
+    """With grouped routing, `n_group` must divide the experts, and `topk_group` must divide `num_experts_per_tok`."""
     experts = job.model.experts
     if job.task.infers or not (chosen := experts.groups_per_token.value):
         return
@@ -132,7 +134,7 @@ def expert_layers(job: Job) -> Findings:
     dialects=(Mcore,),
 )
 def expert_balancing(job: Job) -> Findings:
-    """Moving experts, or printing their load, works only with AdamW and without optimizer sharding."""
+    """Expert relocation and `print_expert_load` work only with AdamW and without optimizer sharding."""
     is_plain_adamw = not job.optimizer.sharded.value and job.optimizer.name.value in ("AdamW", None)
     for setting in job.model.experts.load_balancing:
         if not is_plain_adamw and not job.task.infers and setting.value:

@@ -47,7 +47,7 @@ def path_to_fill_in(job: Job) -> Findings:
     after_setup=True,
 )
 def data_format(job: Job) -> Findings:
-    """A dataset or a tokenizer is not in the format that its loader reads, or was cut short."""
+    """A dataset or a tokenizer is not in the format that its loader reads, or is truncated."""
     for each in inputs_of(job):
         try:
             for path, read in islice(_files(each), _MOST_FILES):

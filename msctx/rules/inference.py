@@ -14,7 +14,7 @@ from msctx.rules.rule import Finding, Findings, round_up, rule
     dialects=GRAPH_TRAINER,
 )
 def flash_without_cache(job: Job) -> Findings:
-    """In prediction, MindFormers' trainer allows flash attention only with the key-value cache."""
+    """In prediction, MindFormers' trainer allows flash attention only with the KV cache (`use_past`)."""
     cache = job.model.kv_cache
     if job.task.predicts and cache.given and not cache.value and job.model.flash_attention.value:
         advice = "use_past: true; or, if no Trainer builds the model, add this rule to `msctx.ignore`"
@@ -25,7 +25,7 @@ def flash_without_cache(job: Job) -> Findings:
 def training_only_degree(job: Job) -> Findings:
     """MindFormers cannot evaluate with a pipeline or with context parallelism.
 
-    Nor can it predict with a pipeline that the compiler builds, except as `predict_with_train_model`.
+    It also cannot predict with a pipeline in semi-auto or auto mode, except as `predict_with_train_model`.
     """
     if not job.task.infers or not job.compiler_shards:
         return
@@ -38,7 +38,7 @@ def training_only_degree(job: Job) -> Findings:
 
 @rule("error", bad={"run_mode": "predict_with_train_model", DP: 2, MP: 2}, good={DP: 1, MP: 4}, dialects=GRAPH_TRAINER)
 def predict_with_train_model(job: Job) -> Findings:
-    """The training model predicts one whole batch, so it takes no data parallelism."""
+    """`predict_with_train_model` runs one whole batch, so it cannot use data parallelism."""
     if job.task.run_mode.value != "predict_with_train_model" or not job.compiler_shards:
         return
     dp, mp, full_batch = job.parallelism.dp, job.parallelism.mp, job.batch.full_batch

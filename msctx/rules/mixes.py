@@ -66,7 +66,10 @@ def sharded_weights_in_pipeline(job: Job) -> Findings:
     dialects=GRAPH_TRAINER,
 )
 def tied_embeddings_in_pipeline(job: Job) -> Findings:
-    """A tied embedding lives on two stages. mcore cannot shard its gradient, and legacy Llama cannot share it."""
+    """With `tie_word_embeddings`, two pipeline stages hold the embedding.
+
+    mcore cannot shard its gradient, and legacy Llama cannot share it.
+    """
     if not _compiles(job) or job.mesh.pp == 1 or not job.model.tied_embeddings.value:
         return
     if not job.is_mcore and job.mesh.dp > 1:

@@ -36,7 +36,7 @@ def _is_built_in(job: Job) -> bool:
     after_setup=True,
 )
 def model_key(job: Job) -> Findings:
-    """Qwen3 refuses a key that it does not know. Other models drop it, so there a near miss is a warning."""
+    """Qwen3 refuses a key that it does not know. Other models ignore it, so there a misspelt key is a warning."""
     part, release = job.parts.model, job.registry.release
     signature = release.signature(part.role, part.class_name or job.model.family.name)
     if not signature.defaults or job.registry.own_signature(part) or part["auto_register"].given:
@@ -123,7 +123,7 @@ def _of_attention(job: Job) -> Findings:
         ring = job.parts.model["use_ring_attention"]
         yield Finding(ring, "ring attention needs `context_parallel` above 1", {ring: False}, safe=True)
     if size % 2 and not model.latent.enabled.value:
-        message = f"rotary embeddings turn pairs of channels, but a head has {size}"
+        message = f"rotary embeddings (RoPE) need an even head size, but it is {size}"
         yield Finding(
             model.head_size if model.head_size.given else model.heads, message, advice="make the head size even"
         )

@@ -14,10 +14,10 @@ def _shards(job: Job) -> bool:
 
 @rule("error", bad={DP: 8, SHARD_OPTIMIZER: True, SHARD_SIZE: 16}, good={SHARD_SIZE: 8})
 def shard_size(job: Job) -> Findings:
-    """A weight cannot be shared among more ranks than the job has.
+    """The parallel optimizer cannot shard a weight over more ranks than the job has.
 
-    A size that does not divide the ranks holding one slice compiles, but is not the size that is used:
-    that is a warning.
+    If `optimizer_weight_shard_size` does not divide dp x cp, the job compiles but uses another size.
+    That is a warning.
     """
     setting = job.optimizer.shard_size
     size = setting.value or -1
@@ -26,7 +26,9 @@ def shard_size(job: Job) -> Findings:
     holders = job.mesh.dp * job.mesh.cp
     fix = {setting: nearest_divisors(gcd(holders, job.world_size), size)[0]}  # the degrees may not fit the world
     if size > job.world_size:
-        yield Finding(setting, f"{size} ranks cannot share a weight in a job of {job.world_size}", fix, safe=True)
+        yield Finding(
+            setting, f"a weight cannot be sharded over {size} ranks in a job of {job.world_size}", fix, safe=True
+        )
     elif holders % size:
         message = f"{size} does not divide the {holders} ranks that hold each slice of a weight"
         yield Finding(setting, message, fix, confirmed=False, safe=True)
@@ -40,7 +42,7 @@ def shard_size(job: Job) -> Findings:
     dialects=(Mcore,),
 )
 def muon_sharding(job: Job) -> Findings:
-    """Muon needs a shard size of dp at most, which with the expert degree divides the experts."""
+    """With Muon, `optimizer_weight_shard_size` must be at most dp, and must divide the experts of one rank."""
     if not _shards(job) or job.optimizer.name.value != "Muon":
         return
     setting, mesh = job.optimizer.shard_size, job.mesh

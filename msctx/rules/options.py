@@ -48,7 +48,7 @@ def missing_file(job: Job) -> Findings:
 
 @rule("error", bad={INTERLEAVE: False}, good={SCHEDULER: "1f1b"})
 def pipeline_config(job: Job) -> Findings:
-    """`pipeline_config` needs both of its keys, and every scheduler but `1f1b` needs interleaving."""
+    """`pipeline_config` needs both of its keys, and every scheduler but `1f1b` needs `pipeline_interleave`."""
     section, interleaved, scheduler = job.pipeline.section, job.pipeline.interleaved, job.pipeline.scheduler
     if (interleaved.value is None and scheduler.value is None) or not job.parallelism.enabled.value:
         return
@@ -58,7 +58,7 @@ def pipeline_config(job: Job) -> Findings:
         message = "`pipeline_config` lacks `pipeline_interleave`"
         yield Finding(section, message, {interleaved: scheduler.value != "1f1b"}, safe=True)
     elif scheduler.value != "1f1b" and not interleaved.value:
-        message = f"the {scheduler.value} scheduler needs interleaving"
+        message = f"the {scheduler.value} scheduler needs `pipeline_interleave`"
         yield Finding(interleaved, message, {interleaved: True}, safe=True)
 
 

@@ -36,7 +36,7 @@ def degrees_ignored(job: Job) -> Findings:
 
 @rule("note", bad={MICRO_BATCHES: 4}, good={MICRO_BATCHES: 1})
 def value_overridden(job: Job) -> Findings:
-    """Another setting overrules this one. The note gives the value that is used, and why."""
+    """Another setting overrides this one. The note gives the value that is used, and why."""
     by_trainer = _trainers_overrides(job) if job.is_mindformers and job.task.trains else ()
     for setting, value, reason in (*_setups_overrides(job), *by_trainer):
         if setting.given and setting.value != value:

@@ -70,10 +70,10 @@ def fewer_stages(job: Job) -> dict[Setting[Any], int]:
 
 @rule("error", bad={**TWO_STAGES, INTERLEAVE: True, SCHEDULER: "1f1b"}, good={CHUNKS: 1}, dialects=(Mcore,))
 def interleave_chunks(job: Job) -> Findings:
-    """With `pipeline_interleave`, an mcore model must say how many chunks a stage holds."""
+    """With `pipeline_interleave` (VPP), an mcore model needs `pp_interleave_num`, the chunks of layers in a stage."""
     interleaved, chunks = job.pipeline.interleaved, job.pipeline.chunks
     if job.task.trains and job.compiler_shards and interleaved.value and chunks.state == "default":
-        yield Finding(interleaved, "interleaving needs `pp_interleave_num`", {chunks: 1}, safe=True)
+        yield Finding(interleaved, "`pipeline_interleave` needs `pp_interleave_num`", {chunks: 1}, safe=True)
 
 
 @rule("warning", bad={DP: 2, PP: 4, MICRO_BATCHES: 2, LAYERS: 4}, good={MICRO_BATCHES: 4}, dialects=GRAPH_TRAINER)
@@ -91,7 +91,7 @@ def few_micro_batches(job: Job) -> Findings:
     dialects=(Mcore,),
 )
 def zero_bubble(job: Job) -> Findings:
-    """`zero_bubble_v` needs two chunks on each of two or more stages, and two micro batches a stage.
+    """`zero_bubble_v` needs two chunks on each of two or more stages, and two micro batches for each stage.
 
     A list under `recompute` needs a row for each chunk.
     """
@@ -103,7 +103,7 @@ def zero_bubble(job: Job) -> Findings:
         yield Finding(scheduler, "zero_bubble_v needs a pipeline", {scheduler: "1f1b"}, safe=True)
         return
     if chunks.value != 2:
-        yield Finding(chunks, "zero_bubble_v needs two chunks a stage", {chunks: 2}, safe=True)
+        yield Finding(chunks, "zero_bubble_v needs `pp_interleave_num: 2`", {chunks: 2}, safe=True)
     if job.micro_batches < 2 * stages:
         message = f"zero_bubble_v needs {2 * stages} micro batches for {stages} stages"
         yield Finding(job.batch.micro_batches, message, {job.batch.micro_batches: 2 * stages})

@@ -86,5 +86,5 @@ def pynative_layers(job: Job) -> Findings:
         counts = (count for row in balanced_chunks(layers, stages, interleave) for count in row)
         spans = [f"{start}-{end - 1}" for start, end in pairwise(accumulate(counts, initial=0))]
         fix = {ranges: [",".join(spans[stage::stages]) for stage in range(stages)]}
-        message = f"{layers} layers are not laid out over {stages} stages of {interleave} chunks"
+        message = f"{layers} layers do not divide among {stages} stages of {interleave} chunks"
         yield Finding(ranges if ranges.value else job.parallelism.pp, message, fix, safe=True)

@@ -23,9 +23,9 @@ _SETTINGS = (*POLICY_ARGUMENTS, SHIPPED_POLICY)
 
 @rule("error", bad={"msctx.sharding.state": "zero9"}, good={"msctx.sharding.state": "zero3"}, after_setup=True)
 def sharding_policy(job: Job) -> Findings:
-    """`ctx.shard` would refuse or pass over this part of a policy.
+    """`ctx.shard` would refuse or ignore this part of a policy.
 
-    A style that is not built in is a warning, since the script may register it; a near miss is an error.
+    A style that is not built in is a warning, since the script may register it. A misspelt one is an error.
     """
     section, key = job.own.sharding.value or {}, job.own.sharding.key
     yield from _policy_findings({name: value for name, value in section.items() if name != "networks"}, key, job)

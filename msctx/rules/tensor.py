@@ -111,7 +111,7 @@ def vocab_per_rank(job: Job) -> Findings:
 
 @rule("error", bad={SEQUENCE_PARALLEL: True, MP: 1}, good={SEQUENCE_PARALLEL: False}, dialects=(Mcore,))
 def sequence_parallel_alone(job: Job) -> Findings:
-    """Sequence parallelism splits over the tensor-parallel ranks, so mcore refuses it without any."""
+    """Sequence parallelism splits over the tensor-parallel ranks, so mcore refuses it if `model_parallel` is 1."""
     setting = job.parallelism.sequence_parallel
     if job.degrees_apply and setting.value and job.mesh.mp == 1:
         yield Finding(setting, "sequence parallelism needs `model_parallel` above 1", {setting: False}, safe=True)
@@ -221,5 +221,5 @@ def slice_activation(job: Job) -> Findings:
     """mcore cannot split the activations that a recomputed layer saves."""
     setting = job.recompute.slice_activation
     if setting.value:
-        message = "mcore refuses `recompute_slice_activation`"
+        message = "mcore does not support `recompute_slice_activation`"
         yield Finding(setting, message, {setting: False}, confirmed=job.task.trains, safe=True)

@@ -42,8 +42,7 @@ _NEEDS_DECIMAL_POINT = "YAML reads a number with an exponent as text unless it h
 def unknown_setting(job: Job) -> Findings:
     """MindFormers refuses unknown keys in some sections, such as `runner_config`.
 
-    At the top level it passes them over, so there a near miss of a known key is a warning, unless the trainer
-    cannot do without that key.
+    At the top level it ignores them, so there a misspelt key is a warning, unless the trainer needs that key.
     """
     release = job.registry.release
     for part in job.parts.used:

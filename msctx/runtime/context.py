@@ -103,7 +103,7 @@ class Context:
             self._ranks.align_random_numbers()
         elif splits and not job.compiler_shards:
             raise PolicyError(
-                f"no engine shards in graph mode with {job.parallel_mode.name}; "
+                f"graph mode cannot shard with {job.parallel_mode.name}; "
                 "set `parallel_mode: SEMI_AUTO_PARALLEL`, or `mode: PYNATIVE_MODE`"
             )
         else:

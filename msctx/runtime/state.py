@@ -176,7 +176,9 @@ def _read_index(folder: Path) -> dict[str, Any]:
 
 def _refuse_if_unlike(folder: Path, saved: dict[str, Any], entries: dict[str, _Entry], *, has_optimizer: bool) -> None:
     kinds = ("model/", "optimizer/") if has_optimizer else ("model/",)
-    problems = [f"{key} has no place here" for key in saved if key.startswith(kinds) and key not in entries]
+    problems = [
+        f"{key} was saved, but is not used here" for key in saved if key.startswith(kinds) and key not in entries
+    ]
     for key, entry in entries.items():
         here = f"{tensor_files.dtype_name(entry.tensor)} {list(entry.placement.shape)}"
         if key not in saved:

@@ -8,7 +8,7 @@ from msctx.search.ranking import Candidate
 from msctx.sizing.estimate import estimate
 from msctx.sizing.shape import NotUnderstood
 
-_REASONS = {"compute": "computing", "communication": "communication", "bubble": "the pipeline's bubble"}
+_REASONS = {"compute": "computing", "communication": "communication", "bubble": "pipeline bubble"}
 
 
 def compared_with_own(own: Job, best: Candidate) -> str | None:
@@ -25,7 +25,7 @@ def compared_with_own(own: Job, best: Candidate) -> str | None:
         extra = {name: seconds - getattr(ours, name) for name, seconds in asdict(theirs).items()}
         cause = max(extra, key=extra.__getitem__)
         sentence += (
-            f", {theirs.total / ours.total - 1:.0%} longer, above all {extra[cause]:.2f} s more in {_REASONS[cause]}"
+            f", {theirs.total / ours.total - 1:.0%} longer, mainly for {extra[cause]:.2f} s more of {_REASONS[cause]}"
         )
         counts = [sum(stage.recomputed for stage in each.stages) for each in (result, best.estimate)]
         if counts[0] > counts[1]:

@@ -19,9 +19,7 @@ class Tuned:
     layout: Layout
     chunks: Chunks
     stages: list[Stage]
-    needed: (
-        float  # bytes on the fullest stage, at most; for a layout that does not fit, with all the recomputation allowed
-    )
+    needed: float  # the most bytes on any stage; where it does not fit, with every layer recomputed that may be
     seconds: float | None  # None where it does not fit
 
 

@@ -93,7 +93,7 @@ def _style_problems(plan: CellPlan, mesh: Mesh, engine: str) -> Iterator[str]:
         yield from (f"{style.name}: {problem}" for problem in style.problems(plan.cell, degree))
         if degree > 1 and not hasattr(style, engine):
             mode = "PyNative" if engine == "graph" else "semi-auto graph"
-            yield f"the {engine} engine has no style {style.name}; it needs {mode} mode"
+            yield f"the style {style.name} needs {mode} mode"
         if degree > 1 and engine == "graph":
             yield from (f"{style.name}: {problem}" for problem in style.graph_problems(plan.cell))
 
@@ -128,7 +128,7 @@ def _assign_stages(
     if mesh.pp == 1:
         return
     if engine == "eager":
-        yield "the eager engine has no pipeline stages; they need semi-auto graph mode"
+        yield "PyNative mode has no pipeline stages; use graph mode with SEMI_AUTO_PARALLEL"
     if len(layers) < mesh.pp:
         yield f"{path}: {len(layers)} layers cannot fill {mesh.pp} stages"
         return

@@ -22,7 +22,7 @@ def refuse_earlier_optimizers(replaced: Iterable[Parameter]) -> None:
         gc.collect()  # one that the script has dropped does no harm
         for optimizer, weight in _optimizers_of(identities):
             raise PolicyError(
-                f"an optimizer ({type(optimizer).__name__}) holds the whole {weight.name}, and would never move its "
+                f"an optimizer ({type(optimizer).__name__}) holds the whole {weight.name}, and would never update its "
                 "slices; make the optimizer after `shard`"
             )
 

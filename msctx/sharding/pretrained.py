@@ -43,7 +43,7 @@ def find_weights(net: Cell, path: Path) -> dict[int, Piece]:
     if problems:
         raise SetupError(f"{path} does not hold this network's weights: {some(problems, '; ')}")
     if unused := sorted(set(stored) - used):
-        logging.getLogger("msctx").warning("the network has no place for these of %s: %s", path, some(unused))
+        logging.getLogger("msctx").warning("the network does not use these tensors of %s: %s", path, some(unused))
     return found
 
 

@@ -53,7 +53,7 @@ class Reference:
             at_fault = self._described(self._first_at_fault(calls, place)) if is_wrong else "on another rank, a cell"
             raise PolicyError(
                 f"{at_fault} gives other results when it is sharded. A layer with several projections needs "
-                "Column(fused=...), and a norm across split channels the style norm. Build the network anew"
+                "Column(fused=...), and a norm across split channels the style norm. Build the network again"
             )
 
     def _first_at_fault(self, calls: Mapping[tuple[str, int], _Call], place: Place) -> str:

@@ -109,6 +109,6 @@ def _assumptions(job: Job, shape: Shape) -> Iterator[str]:
     if name and not name.lower().endswith(family.architecture.lower()):
         yield f"{name} is sized as a plain {family.architecture}; whatever else it holds is not counted"
     if job.dialect.derives_dp:
-        yield "activations are counted as in graph mode, with nothing recomputed and the layers dealt out evenly"
+        yield "activations are counted as in graph mode, with nothing recomputed and the layers divided evenly"
     if shape.training.swaps_activations:
-        yield "swapped activations are counted as staying, as in the dry run; only the lowest estimate leaves them out"
+        yield "swapped activations are counted as device memory, as in the dry run, except in the lowest estimate"

@@ -107,6 +107,13 @@ def test_estimate():
     assert "no estimate" in invoke("estimate", ROOT / "configs/cpu.yaml", status=1).stderr
 
 
+def test_estimate_takes_a_global_batch_for_a_folder_and_never_drops_it():
+    folder = ROOT / "examples/tutorial/model"
+    small, large = (as_json("estimate", folder, "--task", "lora", "--global-batch", size) for size in (32, 128))
+    assert large["step_seconds"] == pytest.approx(4 * small["step_seconds"], rel=0.2)
+    assert "not 7" in invoke("estimate", EIGHT, "--global-batch", 7, status=1).stderr
+
+
 def test_search_scales_a_detected_host_and_writes_what_check_accepts(tmp_path):
     env = fake_npu_smi(tmp_path, npu_smi_table(4, total=32768))
     result = as_json(

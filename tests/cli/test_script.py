@@ -68,12 +68,18 @@ def test_a_relative_config_lies_beside_the_script():
 
 def test_each_command_sees_the_scripts_overrides(folder):
     wrong = script("--parallel_config.model_parallel 3")
-    for command in ("check", "show", "estimate", "rehearse", "launch"):
+    for command in ("check", "show", "estimate", "rehearse", "launch", "doctor"):
         result = msctx(command, "--", *wrong)
         assert (result.returncode, "heads-per-rank" in output_of(result)) == (1, True), command
     assert (
         msctx("launch", "--dry-run", "--workers", 4, "--", *script("--parallel_config.data_parallel 4")).returncode == 0
     )
+
+
+def test_doctor_skips_the_rules_that_it_is_told_to(folder):
+    words = ("doctor", "job.yaml", "--set", "load_checkpoint=absent")
+    assert "missing-path" in msctx(*words).stderr
+    assert "missing-path" not in msctx(*words, "--ignore", "missing-path").stderr
 
 
 def test_what_is_set_is_what_the_script_gets(folder):

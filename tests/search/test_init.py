@@ -75,7 +75,7 @@ def test_what_init_writes_rehearses(tmp_path, family, task):
         ("qwen3", {"quantization_config": {"bits": 4}}, "predict", "are quantised"),
         ("llama", {"num_attention_heads": 1, "num_key_value_heads": 1}, "predict", "use a --world-size of 1"),
         ("qwen3", {"hidden_size": "wide"}, "lora", "hidden_size"),
-        ("qwen3", QWEN3_32B, "finetune", "the smallest cluster that would do has"),
+        ("qwen3", QWEN3_32B, "finetune", "the smallest cluster that fits has"),
     ],
 )
 def test_refusals_name_the_cause_and_write_nothing(tmp_path, family, changes, task, cause):
