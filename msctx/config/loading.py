@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,11 @@ def is_ignored(problem: Diagnostic, ignored: tuple[str, ...]) -> bool:
     return problem.code in ignored and problem.code != "bad-value"
 
 
+@cache
+def _names_in(section: str) -> tuple[str, ...]:
+    return tuple(known.rpartition(".")[2] for known in _KNOWN_KEYS if known.rpartition(".")[0] == section)
+
+
 def _is_slip(name: str, near: str) -> bool:
     return nearest(name, [near], cutoff=0.85) is not None
 
@@ -127,13 +133,12 @@ class _Normaliser:
             return
         name = key.removeprefix(f"{section}.")
         ours = section.partition(".")[0] in OWN_SECTIONS
-        beside = [known.rpartition(".")[2] for known in _KNOWN_KEYS if known.rpartition(".")[0] == section]
-        near = nearest(name, beside, cutoff=0.7 if ours else 0.92)
-        elsewhere = [known for known in _KNOWN_KEYS if known.endswith(f".{name}")]
+        near = nearest(name, _names_in(section), cutoff=0.7 if ours else 0.92)
+        elsewhere = [known for known in _KNOWN_KEYS if known.endswith(f".{name}")] if ours else []
         fix = Fix()
         if key in _KNOWN_KEYS:
             help = "nest it: dotted keys are for `--set` only"
-        elif ours and elsewhere:
+        elif elsewhere:
             help = f"move it: the option is `{elsewhere[0]}`"
         elif near and (ours or near not in siblings):
             help = f"did you mean `{near}`?"

@@ -80,6 +80,17 @@ def _misspelt_sections(top_level: Part) -> Findings:
             )
 
 
+@rule("warning", bad={"run_mode": None}, good={"run_mode": "train"}, dialects=GRAPH_TRAINER)
+def no_run_mode(job: Job) -> Findings:
+    """Without `run_mode`, MindFormers fills in no section's defaults, and run_mindformer.py does not train.
+
+    It is a warning, since the script's `--run_mode` may give it.
+    """
+    trainer, run_mode = job.parts.top_level["trainer"], job.task.run_mode
+    if trainer.given and run_mode.state == "default":
+        yield Finding(trainer, "the config has a `trainer`, but no `run_mode`", {run_mode: "train"})
+
+
 @rule(
     "error",
     bad={"lr_schedule.learning_rate": "1e-5"},
