@@ -30,7 +30,7 @@ class SplitSequence(Style):
 
     The cell's first argument is the tokens, with the sequence on `dim`, as is its output. `per_token` names other
     arguments that are split with it. Attention to keys from another argument needs nothing more; there the arguments
-    in `masks`, or else any with `mask` or `bias` in the name, are cut along their second-last dim.
+    in `masks`, or else any with `mask` or `bias` in the name, are split along their second-last dim.
     Self-attention in the cell is computed as in Ulysses: all tokens, for a share of the heads. `projections` names
     its query, key, value and output layers, where they have no usual names.
     """

@@ -18,8 +18,8 @@ STYLES: dict[str, type["Style"]] = {}
 class Style:
     """One way to split a cell along one axis of the mesh. With a degree of 1 it changes nothing.
 
-    A style defines a method for each engine that it serves, and the other engine refuses it:
-    `eager(cell, axis)` for PyNative mode, and `graph(cell, mesh)` for MindSpore's compiler.
+    A style has one method for PyNative mode and one for graph mode. Without one, it is refused in that mode.
+    They are `eager(cell, axis)` and `graph(cell, mesh)`.
     """
 
     name: ClassVar[str] = "style"
