@@ -32,7 +32,9 @@ _NEVER += ("profile", "remote_save_url")
 def rehearsal_overrides(config: Config, folder: str, *, plans_memory: bool, ignore: tuple[str, ...]) -> dict[str, Any]:
     """Whichever config a rehearsed script brings, it writes to the rehearsal's folder and obeys its flags."""
     overrides: dict[str, Any] = {**redirections(config.tree, folder), "context.device_target": "Ascend"}
-    overrides |= {f"context.{name}": f"{folder}/debug" for name in ("save_graphs_path", "save_dump_path")}
+    overrides["context.save_graphs_path"] = f"{folder}/debug"
+    if "context.enable_dump" in config:  # there are no values to dump, and MindSpore may refuse the folder's name
+        overrides["context.enable_dump"] = False
     if plans_memory:  # with room to spare, a job that is too large still shows by how much
         overrides["context.max_device_memory"] = "1000GB"
     return {

@@ -74,6 +74,11 @@ class Job:
     def is_mcore(self) -> bool:
         return isinstance(self.dialect, Mcore)
 
+    def output_dir(self, environ: Mapping[str, str]) -> str:
+        """As written. MindFormers' scripts pass it in a variable, which counts where the config names none."""
+        inherited = None if self.task.output_dir.given else environ.get("LOCAL_DEFAULT_PATH")
+        return inherited or self.task.output_dir.value or "./output"
+
     @property
     def is_tested(self) -> bool:
         """Whether the rules about models have been confirmed on this kind."""

@@ -63,9 +63,7 @@ def precision_sync(job: Job) -> bool | None:
 
 
 def output_folder(job: Job, environ: Mapping[str, str]) -> str:
-    """MindFormers' scripts pass the folder in a variable, which counts where the config names none."""
-    inherited = None if job.task.output_dir.given else environ.get("LOCAL_DEFAULT_PATH")
-    return os.path.abspath(os.path.expanduser(inherited or job.task.output_dir.value or "./output"))
+    return os.path.abspath(os.path.expanduser(job.output_dir(environ)))
 
 
 def device_notes(job: Job, process: Process) -> list[Diagnostic]:

@@ -1,6 +1,7 @@
 """Options that MindSpore refuses, alone or together."""
 
 import os
+import re
 from typing import Any
 
 from msctx.layout.job import Job
@@ -44,6 +45,29 @@ def missing_file(job: Job) -> Findings:
         if path and isinstance(path, str) and not os.path.isfile(path):
             advice = "correct the path, or remove the key"
             yield Finding(setting, f"there is no file {path}", {setting: None}, advice, confirmed=job.on_its_host)
+
+
+@rule(
+    "error",
+    bad={"context.enable_dump": True, "context.save_dump_path": "/data/qwen2.5/dump"},
+    good={"context.save_dump_path": "/data/qwen2_5/dump"},
+)
+def dump_path(job: Job) -> Findings:
+    """With `enable_dump`, the dump's absolute path may hold only ASCII letters, digits, `-`, `_` and `/`.
+
+    For a relative path, the working folder is checked only on the job's own host.
+    """
+    device = job.device
+    if not device.dump.value or "MINDSPORE_DUMP_CONFIG" in job.environ:
+        return
+    path = device.dump_path.value or job.output_dir(job.environ)
+    if job.on_its_host:
+        path = os.path.abspath(os.path.expanduser(path))
+    names = (name for name in path.split("/") if name not in (".", "..", "~"))
+    if refused := re.search(r"[^\w-]", "".join(names), re.ASCII):
+        message = f"MindSpore cannot dump to {path}, because of its `{refused[0]}`"
+        advice = f"set `{device.dump_path.key}` to an absolute path with only letters, digits, `-` and `_`"
+        yield Finding(device.dump_path if device.dump_path.given else device.dump, message, advice=advice)
 
 
 @rule("error", bad={INTERLEAVE: False}, good={SCHEDULER: "1f1b"})

@@ -53,6 +53,11 @@ def job(tmp_path):
     return tmp_path
 
 
+def test_a_job_that_dumps_is_rehearsed_in_a_folder_whose_name_mindspore_refuses(job):
+    flags = ("--set", "context.enable_dump=true", "--output", ".cache")
+    assert rehearse(job, "job.yaml", *flags, "--", "train.py", 6, "reads the result")[0]["passed"]
+
+
 def test_one_rank_of_1024_compiles_and_the_real_output_folder_is_untouched(job):
     (rank,) = rehearse(job, "job.yaml", "--rank", 1023, "--", "train.py", 6, "reads the result")
     assert (rank["passed"], rank["slices"]) == (True, {"weight": [[8, 6], [8, 3]]}), rank

@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.slow, needs_shared, needs_mindformers]
 BEYOND_THE_DRIVER = {
     "not-in-release": "MindFormers drops the option before MindSpore sees it; see tests/runtime/test_options.py",
     "fault-tolerance": "the good example needs MindIO, which is not on PyPI",
+    "dump-path": "MindFormers starts no dump; see tests/runtime/test_single_process.py",
     "memory-limit": "a simulated card grows to any limit, which a real one cannot",
     **dict.fromkeys(("too-many-ranks", "cluster-nodes", "sharding-policy"), "these settings are msctx's own"),
     **dict.fromkeys(("checkpoint-files", "checkpoint-ranks", "weight-shapes", "data-format"), "needs real files"),

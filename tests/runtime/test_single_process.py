@@ -80,6 +80,21 @@ def test_graphs_and_dumps_are_written(tmp_path):
     assert list(tmp_path.glob("output/debug/dump_info/rank_0/**/*"))
 
 
+def test_a_folder_that_mindspore_cannot_dump_to_is_refused_first(tmp_path):
+    code = """
+        config = {"context": {"device_target": "CPU", "enable_dump": True}}
+        assert msctx.check(config).ok  # the job may run in another folder
+        with pytest.raises(msctx.ConfigError, match="dump-path"):
+            msctx.build_context(config)
+        msctx.build_context(config, overrides={"msctx.ignore": ["dump-path"]})
+        import mindspore as ms
+        with pytest.raises(RuntimeError, match="Dump path only support"):
+            ms.ops.ones(2).asnumpy()
+    """
+    (tmp_path / "qwen2.5").mkdir()
+    passes(code, tmp_path / "qwen2.5")
+
+
 def test_binding_on_its_own_moves_old_threads_and_needs_no_mindspore(tmp_path):
     code = """
         import threading
