@@ -89,6 +89,10 @@ def misuse():
     hooked.bias.register_hook(ops.square)
     gradient_of = ms.grad(lambda: hooked(ms.Tensor(X)).sum() * (1 + ctx.coordinates["dp"]), None, hooked.bias)
     report["hooked"] = float(gradient_of()[0])
+    added = ctx.shard(Squared(), msctx.Policy()).weight  # a sum gives both of its terms one tensor as their gradient
+    scale = ops.full(X.shape, 1.0 + ctx.coordinates["dp"])
+    of_input, of_weight = ms.grad(lambda x: ((x + added) * scale).sum(), 0, added)(ms.Tensor(X))
+    report["aliased"] = [float(of_input[0, 0] / scale[0, 0]), float(of_weight[0, 0])]
     net = Mlp()
     net.scale = ms.Parameter(ops.ones(1), "scale", requires_grad=False)
     ctx.shard(net, msctx.Policy(STYLES)).scale.requires_grad = True

@@ -46,6 +46,7 @@ def check_misuse(axis, rank):
     assert "added.weight was added after `shard`" in rank["added"]
     assert rank["branches"] == ([2, 2] if axis == "dp" else [4, 0])  # each used by one rank alone
     assert rank["hooked"] == (6**2 if axis == "dp" else 4**2)  # the script's hook squares the mean over the ranks
+    assert rank["aliased"] == [1, 1.5 if axis == "dp" else 1]
     if axis == "dp":
         assert "3 samples do not divide among 2" in rank["uneven"]
     assert rank["gathered"] == list(range(4 if axis == "dp" else 5))
