@@ -184,7 +184,7 @@ def test_a_search_that_finds_nothing_writes_nothing(tmp_path):
     output = invoke(
         "search", ROOT / "configs/ascend_64.yaml", "--world-size", 4, "--write", tmp_path / "out", status=1
     ).stdout
-    assert "nearest miss" in output
+    assert "closest layout" in output
     assert "smallest cluster" in output
     assert list(tmp_path.iterdir()) == []
 

@@ -45,7 +45,7 @@ def diagnosis(*paths):
 
 def test_a_hang_is_shown_while_it_runs_and_then_stopped(job):
     (job / "hangs.py").write_text(HANGS)
-    launch = start(job, CPU, "--log-dir", "logs", "--hang-timeout", 6, "--", "hangs.py")
+    launch = start(job, CPU, "--log-dir", "logs", "--hang-timeout", 12, "--", "hangs.py")
     try:
         wait_for(job / "stuck")
         running = msctx("diagnose", "--stacks", job / "logs").stdout

@@ -12,6 +12,7 @@ from mindspore.nn.utils import no_init_parameters
 from safetensors.numpy import save_file
 
 import msctx
+from msctx.host.versions import mindspore_release
 
 X = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
 STYLES = {"up": "column", "down": "row"}
@@ -190,6 +191,8 @@ class Squared(nn.Cell):
 
 
 def bfloat16():
+    if mindspore_release() < (2, 9):  # whose CPU cannot even multiply in it
+        return None
     net = ctx.shard(Squared(), msctx.Policy(state="zero3", compute_dtype="bfloat16"))
     gradient = ms.grad(lambda x: net(x).float().sum(), None, net.weight)(ms.Tensor(X))
     expected = 2 * net.weight.asnumpy() ** 2

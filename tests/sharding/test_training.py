@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from msctx.host.versions import mindspore_release
 from tests.sharding.cluster import launch, reports_of
 
 
@@ -85,8 +86,9 @@ def test_pitfalls(tmp_path, axis):
         check_misuse(axis, rank["misuse"])
         check_states(rank["states"])
         check_weights_from_files(rank["from_files"])
-        assert rank["bfloat16"]["types"] == ["BFloat16", "Float32", "Float32"]
-        assert 2**-11 < rank["bfloat16"]["gap"] < 2**-6  # three roundings to 8 bits
+        if mindspore_release() >= (2, 9):
+            assert rank["bfloat16"]["types"] == ["BFloat16", "Float32", "Float32"]
+            assert 2**-11 < rank["bfloat16"]["gap"] < 2**-6  # three roundings to 8 bits
 
 
 @pytest.mark.slow
