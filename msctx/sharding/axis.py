@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import mint, ops
+from mindspore import ops
 from mindspore.common._grad_function import _Function
 from mindspore.communication import GlobalComm
 
@@ -112,9 +113,10 @@ class Place:
         return Axis(self.mesh.size, self.rank, GlobalComm.WORLD_COMM_GROUP)
 
 
-def unpacked(packed: Tensor, parts: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Views along the last dim, one of each part's size. On the CPU, `narrow` would be ten times as slow."""
-    return mint.split(packed, [part.size for part in parts], -1)  # type: ignore[no-any-return]
+def unpacked(packed: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
+    """Views along the last dim, one of each part's size."""
+    starts = accumulate((part.size for part in parts), initial=0)
+    return [packed.narrow(packed.ndim - 1, start, part.size) for start, part in zip(starts, parts, strict=False)]
 
 
 def unpacked_means(sums: Tensor, parts: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:

@@ -110,7 +110,7 @@ def gather_on_use(plans: Mapping[str, CellPlan], weights: list[Weight], policy: 
     dims = {id(each.parameter): each.cuts["dp"].dim if "dp" in each.cuts else None for each in gathered}
     dtype = policy.compute_dtype and getattr(ms, policy.compute_dtype)
     frees = policy.shards_state and policy.state != "zero2"
-    if frees and not hasattr(ms.Tensor, "untyped_storage"):
+    if frees and not hasattr(ms, "saved_tensors_hooks"):
         frees = False
         logging.getLogger("msctx").warning(
             "this MindSpore cannot free gathered weights, so %s acts as zero2", policy.state
