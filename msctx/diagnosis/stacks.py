@@ -17,7 +17,7 @@ from msctx.host.cpulist import format_list
 
 _PATIENCE_SECONDS = 1
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_LIBRARY = re.compile(r"/(mindspore|numpy|msctx/(runtime|launch|sharding))/|^<frozen ")
+_LIBRARY = re.compile(r"/(mindspore|numpy|msctx/(runtime|launch|sharding))/|^<frozen |/runpy\.py$")
 _WAITS = re.compile(
     r"barrier|all_?reduce|all_?gather|all_?to_?all|reduce_?scatter|broadcast|sum_over_ranks|^init$|^recv$",
     re.IGNORECASE,
