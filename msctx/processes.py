@@ -28,7 +28,7 @@ def user_command(words: Sequence[str]) -> list[str]:
     if os.path.isfile(first):
         return list(words) if first.endswith(".py") or shutil.which(first) else [sys.executable, *words]
     if first.endswith(".py") or not shutil.which(first):
-        raise SetupError(f"there is no script {first} in {os.getcwd()}; name it after `--`")
+        raise SetupError(f"there is no script {first} in {os.getcwd()}; correct its path after `--`, or copy it there")
     return list(words)
 
 

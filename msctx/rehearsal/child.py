@@ -104,7 +104,7 @@ def main(report_path: str, device: str, steps: str, *command: str) -> None:
         frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
         compiled_only = observer.runs and not observer.compiling and not plans_memory
         if compiled_only and _NEEDS_NUMBERS.search(str(error)):
-            observer.update(note="stopped where it read a step's result, which a compile does not give")
+            observer.update(note="stopped at the first use of a step's result, since a dry run computes no values")
         else:
             observer.update(error=f"{type(error).__name__}: {error}", frames=frames)
     observer.update(phase="done")

@@ -113,7 +113,8 @@ class Context:
         if not self._compiler_shards and (job.compiler_shards or splits):
             self._stand_alone()
         if self.is_main_process:
-            logger.info("%s", f"sharded {type(net).__name__} over {place.mesh}\n{self.shard_summary}".strip())
+            layout = f"{place.mesh}, with {policy.state}" if policy.shards_state else place.mesh
+            logger.info("%s", f"sharded {type(net).__name__} over {layout}\n{self.shard_summary}".strip())
         return net
 
     def policy(self, name: str) -> Policy:

@@ -1,5 +1,6 @@
 """Adds up gradients over the ranks, in buckets, when a backward pass ends."""
 
+import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from msctx.sharding.axis import Axis, Tensor, unpacked_means
 from msctx.sharding.placement import Parameter, is_counted_here, placement_of
 
 BUCKET_ELEMENTS = 1 << 23  # 32 MiB of float32
+_CAN_WAIT = hasattr(_pynative_executor, "queue_backward_final_callback")  # not in MindSpore 2.7.0
 
 
 @dataclass
@@ -31,6 +33,10 @@ class Reducer:
     def __init__(self, axes: Sequence[Axis], replicas: int, inspect: Callable[[], None]) -> None:
         self._axes, self._replicas, self._inspect = axes, replicas, inspect
         self._slots: list[_Slot] = []
+        if not _CAN_WAIT:
+            logging.getLogger("msctx").warning(
+                "on this MindSpore, gradients are wrong unless every rank uses the same weights; 2.7.1 has no such limit"
+            )
 
     def add(self, parameter: Parameter) -> None:
         number, replicas, arrive = len(self._slots), self._replicas, self._arrive
@@ -56,8 +62,7 @@ class Reducer:
             owner = weak_parameter()
             return owner is None or owner.hooks()[-1] is in_buckets
 
-        can_wait = hasattr(_pynative_executor, "queue_backward_final_callback")  # not in MindSpore 2.7.0
-        _add_hook(parameter, in_buckets if can_wait else at_once)
+        _add_hook(parameter, in_buckets if _CAN_WAIT else at_once)
 
     def _arrive(self, number: int, gradient: Tensor) -> Tensor:
         slot = self._slots[number]

@@ -46,7 +46,7 @@ def check_misuse(axis, rank):
         assert "scale was unfrozen after `shard`" in rank["unfrozen"]
         assert "Lamb needs whole weights" in rank["lamb"]
         assert "added.weight was added after `shard`" in rank["added"]
-    assert rank["branches"] == ([2, 2] if axis == "dp" else [4, 0])  # each used by one rank alone
+        assert rank["branches"] == ([2, 2] if axis == "dp" else [4, 0])  # each used by one rank alone
     assert rank["hooked"] == (6**2 if axis == "dp" else 4**2)  # the script's hook squares the mean over the ranks
     assert rank["aliased"] == [1, 1.5 if axis == "dp" else 1]
     if axis == "dp":
