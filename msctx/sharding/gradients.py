@@ -35,7 +35,7 @@ class Reducer:
         self._slots: list[_Slot] = []
         if not _CAN_WAIT:
             logging.getLogger("msctx").warning(
-                "on this MindSpore, gradients are wrong unless every rank uses the same weights; 2.7.1 has no such limit"
+                "on this MindSpore, gradients are wrong unless every rank uses the same weights; use 2.7.1 or later"
             )
 
     def add(self, parameter: Parameter) -> None:
