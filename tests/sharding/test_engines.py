@@ -25,7 +25,7 @@ def test_eager_sharding_computes_what_the_whole_network_does(tmp_path, dp, mp, c
     for network in (network for rank in ranks for network in rank["networks"].values()):
         assert max(network["output"], network["weight"]) < 1e-5
         assert network["gradient"] < 1e-4 * network["largest_gradient"]
-        assert network["share"] == pytest.approx(1 / mp, abs=0.03)
+        assert 0 <= network["share"] - 1 / mp < 0.05 * (1 - 1 / mp)  # under 5% stays whole, such as norms
         assert network["not_loaded"] == []
 
 
