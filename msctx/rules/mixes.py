@@ -1,12 +1,10 @@
 """Features that work alone, but that MindSpore cannot compile together. The differential benchmark found these."""
 
-from math import lcm
 
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.layout.job import Job
 from msctx.rules.examples import (
     ACCUMULATION,
-    BATCH_SIZE,
     CORPUS,
     CP,
     CP_ALGORITHM,
@@ -17,6 +15,7 @@ from msctx.rules.examples import (
     SINK_MODE,
     TIED,
     TWO_STAGES,
+    ULYSSES,
 )
 from msctx.rules.rule import Finding, Findings, rule
 
@@ -96,17 +95,20 @@ def per_token_loss(job: Job) -> Findings:
 
 @rule(
     "error",
-    bad={DP: 2, MP: 2, CP: 2, CP_ALGORITHM: "ulysses_cp"},
-    good={BATCH_SIZE: 2},
+    bad={DP: 2, MP: 2, CP: 2, CP_ALGORITHM: "ulysses_cp", ULYSSES: 2},
+    good={ULYSSES: 1},
     dialects=(Mcore,),
 )
 def ulysses_batch(job: Job) -> Findings:
-    """Ulysses in MindFormers 1.9's mcore splits the batch where it means the heads, so the batch must divide too."""
+    """Ulysses in MindFormers 1.9's mcore splits the batch where it means the heads, so the batch must divide too.
+
+    mcore takes the Ulysses degree from `ulysses_degree_in_cp` alone, whatever `context_parallel_algo` says.
+    """
     if not _compiles(job) or job.mesh.cp == 1 or not _is_confirmed(job) or job.model.latent.enabled.value:
         return
-    is_ulysses = job.parallelism.cp_algorithm.value == "ulysses_cp"
-    degree = job.mesh.cp if is_ulysses else job.parallelism.ulysses_degree.value
+    setting = job.parallelism.ulysses_degree
+    degree = setting.value
     batch, parts = job.mesh.dp * job.batch.size.value, job.mesh.mp * degree
     if degree > 1 and batch % parts:
         message = f"a batch of {batch} over all data-parallel ranks does not divide by mp x Ulysses degree, {parts}"
-        yield Finding(job.batch.size, message, {job.batch.size: lcm(batch, parts) // job.mesh.dp})
+        yield Finding(setting, message, {setting: 1}, safe=True)

@@ -181,8 +181,8 @@ def hybrid_context(job: Job) -> Findings:
     """With `hybrid_cp`, `ulysses_degree_in_cp` must divide `context_parallel`. MindFormers 1.9's mcore lacks it."""
     algorithm, degree = job.parallelism.cp_algorithm, job.parallelism.ulysses_degree
     cp = job.mesh.cp
-    if job.is_mcore and job.task.trains and cp > 1 and algorithm.value == "colossalai_cp" and degree.value > 1:
-        message = "mcore splits the heads by `ulysses_degree_in_cp` even under `colossalai_cp`, which can fail"
+    if job.is_mcore and job.task.trains and cp > 1 and algorithm.value != "hybrid_cp" and degree.value > 1:
+        message = f"mcore splits the heads by `ulysses_degree_in_cp` even under `{algorithm.value}`, which can fail"
         yield Finding(degree, message, {degree: 1}, confirmed=False, safe=True)
     if algorithm.value != "hybrid_cp" or cp == 1:
         return

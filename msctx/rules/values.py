@@ -9,7 +9,7 @@ from msctx.config.tree import thaw
 from msctx.diagnostics import nearest, spell
 from msctx.dialects import GRAPH_TRAINER
 from msctx.layout.job import Job
-from msctx.rules.examples import DP
+from msctx.rules.examples import CORPUS, DP
 from msctx.rules.rule import Finding, Findings, renaming, rule
 from msctx.schema.kinds import BOOLEAN, FLAG, RECOMPUTE, Kind, either
 from msctx.schema.options import OPTIONS, TOP_LEVEL_KEYS, Option
@@ -189,7 +189,7 @@ def _as_whole(value: Any) -> Any:
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
-@rule("error", bad={DP: "8"}, good={DP: 8}, dialects=GRAPH_TRAINER, after_setup=True)
+@rule("error", bad={**CORPUS, DP: "8"}, good={DP: 8}, dialects=GRAPH_TRAINER, after_setup=True)
 def needs_msctx_builder(job: Job) -> Findings:
     """msctx's `build_context` understands this spelling, but MindFormers' own refuses it or takes it for another.
 

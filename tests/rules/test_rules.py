@@ -84,6 +84,11 @@ def test_dataset_strategies(changes, fails):
     assert codes(msctx.check(small_job("dense", changes))) == ["dataset-strategy"] * fails
 
 
+def test_in_mcore_ulysses_cp_alone_asks_nothing_of_the_batch():
+    changes = {keys.DP: 2, keys.MP: 2, keys.CP: 2, keys.CP_ALGORITHM: "ulysses_cp"}
+    assert msctx.check(small_job("dense", changes)).ok
+
+
 def test_a_misspelt_degree_does_not_also_break_the_world_size():
     report = msctx.check(small_job("dense", {keys.DP: None, "parallel_config.data_paralel": 8}), world_size=8)
     assert codes(report) == ["unknown-key"]
