@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from msctx.cli import common
-from msctx.cli.target import read_target
+from msctx.cli.target import read_target, warn
 from msctx.diagnostics import printable
 from msctx.host.process import DEVICES_PER_HOST, rank_table_path
 from msctx.host.rank_table import read_rank_table
@@ -41,7 +41,7 @@ def doctor(
         target = read_target(file, script, overrides)
         job = common.checked_job(target.config, world_size, ignore, on_its_host=True, **target.facts)
     elif overrides or ignore:
-        raise click.UsageError("--set and --ignore need a FILE")
+        warn("--set and --ignore have no effect without a FILE")
     versions, host = installed_versions(os.environ), discover()
     allocation, path = detect_allocation(os.environ), rank_table_path(os.environ)
     table = read_rank_table(path) if path else None

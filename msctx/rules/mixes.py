@@ -1,6 +1,5 @@
 """Features that work alone, but that MindSpore cannot compile together. The differential benchmark found these."""
 
-
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.layout.job import Job
 from msctx.rules.examples import (
