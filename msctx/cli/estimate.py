@@ -121,7 +121,6 @@ def _echo_bars(result: sizing.Estimate, stages: list[dict[str, int]], parts: dic
         bar = bar.ljust(round(stage["needed_mib"] * scale), "+").ljust(cap)
         click.echo(f"{stage['stage']:5}  {bar[:cap]}|{click.style(bar[cap:], fg='red')}")
     legend = ["sizes are in GiB; | is the cap; + is fragments, or the optimizer's buffers"]
-    legend += (
-        [] if result.serving else ["peak is what MindSpore's dry run would report, which leaves out the optimizer"]
-    )
+    if not result.serving:
+        legend.append("peak is what MindSpore's dry run would report, which leaves out the optimizer")
     click.secho("".join(f"{'':7}{line}\n" for line in legend), dim=True)

@@ -170,7 +170,7 @@ def failure_text(ranking: Ranking, smallest: Candidate | None, world_size: int, 
     if ranking.refusal:
         return f"no layout can be used:\n\n{ranking.refusal}"
     if not (miss := ranking.nearest_miss):
-        advice = "change one of them, or use --fix and --set on fewer keys"
+        advice = "change one of them, or give `search` fewer --fix and --set"
         return f"no layout has {world_size} devices and a batch of {global_batch}: {advice}"
     needed, cap = miss.estimate.most_mib / 1024, miss.estimate.cap_mib / 1024
     parts = [f"nothing fits on {world_size} devices. The closest layout needs up to {needed:.1f} of {cap:.4g} GiB:"]

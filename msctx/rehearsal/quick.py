@@ -28,11 +28,9 @@ def cut(job: Job) -> tuple[dict[str, Any], str]:
     sizes = [("layers", smaller.model.layers.value, job.model.layers.value)]
     sizes += [("micro batches", smaller.micro_batches, job.micro_batches)]
     cuts = [f"{kept} of {whole} {name}" for name, kept, whole in sizes if kept < whole]
-    return (
-        (values, f"keeping {' and '.join(cuts)}")
-        if cuts
-        else ({}, "the model is small already, so all layers are kept")
-    )
+    if not cuts:
+        return {}, "the model is small already, so all layers are kept"
+    return values, f"keeping {' and '.join(cuts)}"
 
 
 def _fewer_layers(job: Job) -> dict[str, Any]:

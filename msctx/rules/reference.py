@@ -43,7 +43,8 @@ def _rules_called(code: str) -> list[Rule]:
 
 
 def _rule_explanation(rule: Rule) -> str:
-    scope = "" if rule.dialects == DIALECTS else f" For {' and '.join(each.name for each in rule.dialects)} configs."
+    names = ", ".join(each.name for each in rule.dialects)
+    scope = "" if rule.dialects == DIALECTS else f" For these kinds of config: {names}."
     scope += "".join(f" In {each.name} configs its code is `{code}`." for each, code in rule.other_codes.items())
     ranks = f" on {rule.facts['ranks']} ranks" if "ranks" in rule.facts else ""
     mended = {key: value for key, value in {**rule.bad, **rule.good}.items() if value is not None}

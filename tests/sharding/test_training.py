@@ -17,7 +17,8 @@ from tests.sharding.cluster import launch, reports_of
 )
 def test_a_run_that_moves_between_layouts_keeps_one_ranks_numbers(tmp_path, layouts):
     for leg, (dp, mp) in enumerate(layouts):
-        for rank in reports_of(tmp_path, "training_rank.py", leg, dp=dp, mp=mp, blocking=leg < 5):
+        blocking = leg < 5  # the slow run's last leg uses MindSpore's queues, as a real job does
+        for rank in reports_of(tmp_path, "training_rank.py", leg, dp=dp, mp=mp, blocking=blocking):
             for state, run in rank.items():
                 assert run["steps"] == [2 * leg, 2 * leg + 2]
                 np.testing.assert_allclose(run["found"], run["expected"], rtol=2e-4, err_msg=f"{state} {dp}x{mp}")
