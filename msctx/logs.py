@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 _NOISE = re.compile(
     r"\[(WARNING|INFO)\] (DISTRIBUTED|PS|DEVICE|RUNTIME_FRAMEWORK|HCCL_ADPT)\("
-    r"|\[WARNING\] ME\(.*(deprecated|/collective/|/cluster/|run_check/)"
+    r"|\[WARNING\] ME\(.*(deprecated|/collective/|/cluster/|run_check/(?!.*does not match))"
     r"|\[MS_RUNTIME_PROF\]"
     r"|.*getlimits\.py:\d+: UserWarning|  (setattr\(self, word|return self\._float_to_str)"
 )

@@ -21,6 +21,7 @@ spec:
               workingDir: /job  # mount job.yaml and train.py here
               command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml -- train.py"]
               resources:
+                requests: {huawei.com/Ascend910: 8}  # the operator counts the ranks by this
                 limits: {huawei.com/Ascend910: 8}
               ports: [{name: ascendjob-port, containerPort: 2222}]
     Worker: *node

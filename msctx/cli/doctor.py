@@ -1,17 +1,19 @@
 import os
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import click
 
 from msctx.cli import common
 from msctx.cli.target import read_target, warn
-from msctx.diagnostics import printable
-from msctx.host.process import DEVICES_PER_HOST, rank_table_path
-from msctx.host.rank_table import read_rank_table
+from msctx.diagnostics import SetupError, printable
+from msctx.host.process import DEVICES_PER_HOST
+from msctx.host.rank_table import inherited_table
 from msctx.host.topology import discover, visible_devices
 from msctx.host.versions import installed_versions, version_problems
 from msctx.launch import preflight
-from msctx.launch.prepare import environment_for_ranks
+from msctx.launch.prepare import environment_for_ranks, table_for, usable_inherited_table
 from msctx.launch.schedulers import detect_allocation
 from msctx.layout.job import Job
 
@@ -43,15 +45,22 @@ def doctor(
     elif overrides or ignore:
         warn("--set and --ignore have no effect without a FILE")
     versions, host = installed_versions(os.environ), discover()
-    allocation, path = detect_allocation(os.environ), rank_table_path(os.environ)
-    table = read_rank_table(path) if path else None
+    allocation = detect_allocation(os.environ)
+    warnings: list[str] = []
+    table = None
+    if job is None or job.parallelism.enabled.value:
+        table = usable_inherited_table(partial(inherited_table, os.environ), warnings.append)
+    table = table_for(job.world_size, table, warnings.append) if job else table
     nodes = nodes or allocation.nodes or (len(table.servers) if table else None)
-    visible = len(visible_devices(host.devices, os.environ))
+    visible = 0
+    with suppress(SetupError):  # it is among the problems
+        visible = len(visible_devices(host.devices, os.environ))
     local_workers = _local_workers(job, nodes, len(host.devices)) if job else visible
     needs = preflight.Needs(job, job.world_size if job else visible, local_workers, table)
     environ = environment_for_ranks(allocation)
     problems = [*version_problems(versions), *preflight.problems(needs, host, environ)]
-    warnings = list(preflight.warnings(needs, host, environ))
+    problems += [allocation.refusal] if allocation.refusal else []
+    warnings += preflight.warnings(needs, host, environ)
     if format == "json":
         devices = [vars(each) for each in host.devices]
         common.echo_json({"versions": versions, "devices": devices, "problems": problems, "warnings": warnings})

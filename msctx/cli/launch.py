@@ -14,16 +14,23 @@ from msctx.cli.target import Target, read_target, warn, warn_unless_it_gets_the_
 from msctx.cli.terminal import Terminal
 from msctx.diagnostics import ConfigError, Diagnostic, SetupError
 from msctx.dialects.script import script_command
-from msctx.host.rank_table import IncompleteTable, RankTable, read_rank_table
+from msctx.host.rank_table import IncompleteTable, RankTable, inherited_table, read_rank_table
 from msctx.host.versions import mindspore_release
 from msctx.launch.cluster import Cluster, make_cluster, resolved, with_usable_address
 from msctx.launch.msrun import OWN_FLAGS, Launch, scheduler_command
 from msctx.launch.preflight import Needs
-from msctx.launch.prepare import environment_for_ranks, patiently, prepare, refuse_unfit_host
+from msctx.launch.prepare import (
+    environment_for_ranks,
+    prepare,
+    refuse_unfit_host,
+    retry_until,
+    table_for,
+    usable_inherited_table,
+)
 from msctx.launch.schedulers import Allocation, detect_allocation
 from msctx.launch.size import unimplied_size, with_node_count
 from msctx.launch.supervisor import supervise
-from msctx.layout.job import Job
+from msctx.layout.job import Job, communicates
 from msctx.schema.options import OWN_SECTIONS
 
 
@@ -44,9 +51,8 @@ from msctx.schema.options import OWN_SECTIONS
 @click.option(
     "--rank-table",
     "--rank_table_file",
-    envvar=["MINDSPORE_HCCL_CONFIG_PATH", "RANK_TABLE_FILE"],
     metavar="FILE",
-    help="HCCL's rank table.",
+    help="HCCL's rank table.  [default: RANK_TABLE_FILE's, if it suits the job]",
 )
 @click.option(
     "--log-dir",
@@ -108,10 +114,13 @@ def launch(
     if allocation.is_scheduler_only and not dry_run:
         terminal.say("this pod has no devices, so it runs only MindSpore's scheduler")
         os.execve(sys.executable, scheduler_command(), {"MS_TOPO_TIMEOUT": str(timeout), **os.environ})
-    table = (
-        patiently(partial(read_rank_table, rank_table), IncompleteTable, deadline, terminal.say) if rank_table else None
-    )
     target = read_target(file, script, overrides, runs=True) if has_config else None
+    table = None
+    if rank_table:
+        table = retry_until(partial(read_rank_table, rank_table), IncompleteTable, deadline, terminal.say)
+    elif target is None or communicates(target.config):
+        read = partial(retry_until, partial(inherited_table, os.environ), IncompleteTable, deadline, terminal.say)
+        table = usable_inherited_table(read, warn)
     job = None
     if target:
         warn_unless_it_gets_the_config(target, script)
@@ -119,6 +128,7 @@ def launch(
         size = world_size or allocation.workers or unimplied_size(target.config, table, allocation, hosts["nodes"])
         job = _checked(target, size, ignore, dry_run, may_go_unchecked=may_go_unchecked)
     workers = job.world_size if job else world_size or 1
+    table = table_for(workers, table, warn)
     cluster = _cluster(workers, table, with_node_count(allocation, job, workers), hosts, terminal)
     environ = environment_for_ranks(allocation)
     if not skip_host_checks and not allocation.is_scheduler_only:
@@ -135,7 +145,7 @@ def launch(
         timeout=timeout,
         dry_run=dry_run,
         environ=environ,
-        rank_table=rank_table if table and table.is_hccls else None,
+        table=table,
         keep_builder=keep_builder,
         hang_timeout=hang_timeout,
         script=target.command if target and (file or overrides) else None,
@@ -158,7 +168,7 @@ def _cluster(
 
 
 def _reachable(cluster: Cluster, deadline: float, terminal: Terminal, *, checks: bool) -> Cluster:
-    patiently(partial(resolved, cluster.master_addr), SetupError, deadline if cluster.scheduler else 0, terminal.say)
+    retry_until(partial(resolved, cluster.master_addr), SetupError, deadline if cluster.scheduler else 0, terminal.say)
     return with_usable_address(cluster) if checks else cluster
 
 

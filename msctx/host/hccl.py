@@ -13,19 +13,22 @@ _RANGES = {
     "HCCL_RDMA_TC": (0, 255),
     **dict.fromkeys(("HCCL_WHITELIST_DISABLE", "HCCL_INTRA_PCIE_ENABLE", "HCCL_INTRA_ROCE_ENABLE"), (0, 1)),
 }
+_A2_RANGES = {"HCCL_RDMA_TIMEOUT": (5, 20)}
 _CHOICES = {"HCCL_DETERMINISTIC": ("true", "false", "strict"), "HCCL_SOCKET_FAMILY": ("af_inet", "af_inet6")}
 _DEFAULT_BUFFER_MIB = 200
 
 
-def variable_problems(environ: Mapping[str, str]) -> Iterator[str]:
+def variable_problems(environ: Mapping[str, str], *, is_a2_or_later: bool) -> Iterator[str]:
     import psutil  # `check` needs this module, and should start without that one
 
     given = {name: value.strip() for name, value in environ.items() if name.startswith("HCCL_") and value.strip()}
-    for name, (least, most) in _RANGES.items():
+    for name, (least, most) in (_RANGES | (_A2_RANGES if is_a2_or_later else {})).items():
         number = given.get(name, str(least))
         whole = number.partition(".")[0] if name == "HCCL_EXEC_TIMEOUT" else number
         if not whole.isdecimal() or not least <= int(whole) <= most:
             yield f"{name} is {number!r}; it must be {least} to {most}"
+        elif name == "HCCL_RDMA_TC" and int(whole) % 4:
+            yield f"{name} is {number!r}; it must be a multiple of 4"
     for name, choices in _CHOICES.items():
         if given.get(name, choices[0]).lower() not in choices:
             yield f"{name} is {given[name]!r}; it must be one of {', '.join(choices)}"
@@ -35,7 +38,8 @@ def variable_problems(environ: Mapping[str, str]) -> Iterator[str]:
     addresses = {entry.address.partition("%")[0] for entries in interfaces.values() for entry in entries}
     if (address := given.get("HCCL_IF_IP")) and address not in addresses:
         yield f"HCCL_IF_IP is {address!r}, which is no address of this host"
-    if (pattern := given.get("HCCL_SOCKET_IFNAME")) and not any(_selects(pattern, name) for name in interfaces):
+    pattern = None if address else given.get("HCCL_SOCKET_IFNAME")  # the address outranks it
+    if pattern and not any(_selects(pattern, name) for name in interfaces):
         yield f"HCCL_SOCKET_IFNAME is {pattern!r}, but this host has no such interface; it has {', '.join(interfaces)}"
 
 

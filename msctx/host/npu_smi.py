@@ -11,6 +11,7 @@ from msctx.diagnostics import SetupError
 from msctx.host.cpulist import parse_list
 
 TIME_LIMIT_SECONDS = 15
+A2_NOMINAL_MIB = 65536
 
 _BUS_ID = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d", re.IGNORECASE)
 
@@ -28,6 +29,21 @@ class Device:
     used_mib: int = 0
     processes: tuple[int, ...] = ()
     node: int | None = None
+
+    @property
+    def is_first_generation(self) -> bool:
+        return bool(re.fullmatch(r"910(Pro|Premium)?[AB]", self.name))
+
+    @property
+    def is_a2_or_later(self) -> bool:
+        return not self.is_first_generation and not self.name.startswith("310")
+
+    @property
+    def nominal_mib(self) -> int:
+        """MindSpore takes a `max_device_memory` above this to mean no limit, whatever the card really has."""
+        if self.is_a2_or_later:
+            return A2_NOMINAL_MIB
+        return 1024 * (43 if self.name.startswith("310P") else 32)
 
 
 def run_npu_smi(*arguments: str) -> str:

@@ -8,7 +8,7 @@ from functools import partial
 from glob import glob
 
 from msctx.diagnostics import SetupError
-from msctx.host.rank_table import read_rank_table
+from msctx.host.rank_table import RankTable, inherited_table
 
 # What `msctx launch` and `msctx rehearse` tell the processes that they start.
 CONFIG_VARIABLE = "MSCTX_CONFIG"
@@ -61,19 +61,14 @@ def whole_variable(environ: Mapping[str, str], *names: str) -> int | None:
     return int(environ[name]) if name else None
 
 
-def rank_table_path(environ: Mapping[str, str]) -> str | None:
-    return environ.get("MINDSPORE_HCCL_CONFIG_PATH") or environ.get("RANK_TABLE_FILE") or None
-
-
 def mpirun_master(environ: Mapping[str, str]) -> str | None:
     """mpirun names no master. Its own address will do where it was typed on the first node."""
     own = re.search(r"tcp4?://(?:127\.[\d.]+,)?([\d.]+)", environ.get("OMPI_MCA_orte_hnp_uri", ""))
     return environ.get("MASTER_ADDR") or (own[1] if own else None)
 
 
-def detect_process(environ: Mapping[str, str]) -> Process:
+def detect_process(environ: Mapping[str, str], *, communicates: bool = True) -> Process:
     number = partial(whole_variable, environ)
-    table_path = rank_table_path(environ)
     device_id = number("DEVICE_ID")
     rank, local_rank, local_size = number("RANK_ID") or 0, device_id, number(LOCAL_SIZE_VARIABLE)
     if environ.get("MS_SIMULATION_LEVEL"):
@@ -88,8 +83,7 @@ def detect_process(environ: Mapping[str, str]) -> Process:
         launcher, size, rank = Launcher.MPIRUN, number("OMPI_COMM_WORLD_SIZE") or 1, number("OMPI_COMM_WORLD_RANK") or 0
         local_rank, local_size = number("OMPI_COMM_WORLD_LOCAL_RANK"), number("OMPI_COMM_WORLD_LOCAL_SIZE")
         device_id = device_id if size == 1 else None  # every rank has inherited the same one
-    elif table_path and "RANK_ID" in environ:
-        table = read_rank_table(table_path)
+    elif "RANK_ID" in environ and (table := _table(environ, is_needed=communicates)):
         devices = table.server_of(rank).devices
         launcher, size, local_size = Launcher.RANK_TABLE, table.size, len(devices)
         local_rank, device_id = list(devices).index(rank), number("DEVICE_ID", "ASCEND_DEVICE_ID")
@@ -112,6 +106,19 @@ def detect_process(environ: Mapping[str, str]) -> Process:
     )
 
 
+def _table(environ: Mapping[str, str], *, is_needed: bool) -> RankTable | None:
+    """A job that does not communicate runs whatever is wrong with a table that it has inherited."""
+    try:
+        table = inherited_table(environ)
+        if table and (contradiction := table.size_contradiction(environ)):
+            raise SetupError(contradiction)
+    except SetupError:
+        if is_needed:
+            raise
+        return None
+    return table
+
+
 def _logical_id(physical: int, environ: Mapping[str, str]) -> int:
     """A table counts the host's chips. CANN counts those that this container has, and then those that are visible."""
     mounted = sorted(int(path.removeprefix("/dev/davinci")) for path in glob("/dev/davinci[0-9]*"))
@@ -122,7 +129,7 @@ def _logical_id(physical: int, environ: Mapping[str, str]) -> int:
 
 def forecast_process(environ: Mapping[str, str], rank: int, world_size: int, *, launched: bool) -> Process:
     """A rank of a job that is not running: under the launcher that `environ` shows, or else under msrun."""
-    here = detect_process(environ)
+    here = detect_process(environ, communicates=launched)
     launcher = Launcher.DYNAMIC if launched and here.launcher is Launcher.NONE else here.launcher
     local_size = min(world_size, DEVICES_PER_HOST)
     seat = {"rank": rank, "world_size": world_size, "local_rank": rank % local_size, "local_size": local_size}

@@ -1,9 +1,10 @@
 """HCCL's rank tables, versions 1.0, 1.2 and 2.0, and ModelArts' own."""
 
 import json
+import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count, groupby
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 
 from msctx.config.document import read_text
 from msctx.diagnostics import ConfigError, SetupError
+
+TABLE_VARIABLES = ("MINDSPORE_HCCL_CONFIG_PATH", "RANK_TABLE_FILE")  # MindSpore prefers the first
 
 _MAX_BYTES = 2**26
 
@@ -24,7 +27,12 @@ class Server:
 @dataclass(frozen=True)
 class RankTable:
     servers: tuple[Server, ...]  # in the order of their ranks
+    path: Path  # of the file, also where its folder was named
     is_hccls: bool = True  # ModelArts' form is not one that HCCL reads
+    variable: str | None = None  # that named it, where no flag did
+
+    def __str__(self) -> str:
+        return _described(self.path, self.variable)
 
     @property
     def size(self) -> int:
@@ -34,22 +42,43 @@ class RankTable:
         for server in self.servers:
             if rank in server.devices:
                 return server
-        raise SetupError(f"RANK_ID is {rank}, but the rank table has {self.size} ranks")
+        raise SetupError(f"RANK_ID is {rank}, but the {self} has {self.size} ranks")
+
+    def size_contradiction(self, environ: Mapping[str, str]) -> str | None:
+        stated = environ.get("RANK_SIZE", "").strip()
+        if stated in ("", str(self.size)):
+            return None
+        return f"RANK_SIZE is {stated}, but the {self} has {self.size} ranks; correct or unset one of them"
 
 
 class IncompleteTable(SetupError):
     """The scheduler is still writing it."""
 
 
-def read_rank_table(path: str | Path) -> RankTable:
-    def refusal(cause: str) -> SetupError:
-        return SetupError(f"rank table {path}: {cause}")
+class AbsentTable(SetupError):
+    """An image may name a table that only some of its jobs get."""
 
+
+def table_variable(environ: Mapping[str, str]) -> str | None:
+    return next((name for name in TABLE_VARIABLES if environ.get(name)), None)
+
+
+def inherited_table(environ: Mapping[str, str]) -> RankTable | None:
+    variable = table_variable(environ)
+    return read_rank_table(environ[variable], variable) if variable else None
+
+
+def read_rank_table(path: str | Path, variable: str | None = None) -> RankTable:
+    def refusal(cause: str, kind: type[SetupError] = SetupError) -> SetupError:
+        return kind(f"{_described(file, variable)}: {cause}")
+
+    file = Path(path, "jobstart_hccl.json") if os.path.isdir(path) else Path(path)
+    if not os.path.exists(file):
+        raise refusal("there is no such file", AbsentTable)
     try:
-        path = Path(path, "jobstart_hccl.json") if Path(path).is_dir() else Path(path)
-        table = json.loads(read_text(path, _MAX_BYTES))
+        table = json.loads(read_text(file, _MAX_BYTES))
         if (status := table.get("status", "completed")) != "completed":
-            raise IncompleteTable(f"rank table {path}: its status is {status!r}; wait until it is 'completed'")
+            raise refusal(f"its status is {status!r}; wait until it is 'completed'", IncompleteTable)
         if table.keys().isdisjoint(("server_list", "rank_list", "group_list")):
             kind = "a prefill/decode table" if "prefill_device_list" in table else "not a rank table"
             raise refusal(f"this is {kind}; HCCL needs one with a `server_list`")
@@ -66,9 +95,12 @@ def read_rank_table(path: str | Path) -> RankTable:
     servers.sort(key=lambda server: sorted(server[1]))
     if contradiction := next(_contradictions(servers), wrong_address):
         raise refusal(contradiction)
-    return RankTable(
-        tuple(Server(address, dict(sorted(devices))) for address, devices in servers), "group_list" not in table
-    )
+    listed = tuple(Server(address, dict(sorted(devices))) for address, devices in servers)
+    return RankTable(listed, file, "group_list" not in table, variable)
+
+
+def _described(path: Path, variable: str | None) -> str:
+    return f"rank table {path}" + (f" (from {variable})" if variable else "")
 
 
 def _contradictions(servers: list[tuple[str, list[tuple[int, int]]]]) -> Iterator[str]:
@@ -83,6 +115,9 @@ def _contradictions(servers: list[tuple[str, list[tuple[int, int]]]]) -> Iterato
 
 def _wrong_addresses(servers: Any) -> Iterator[str]:
     """Devices reach other servers through their own network ports."""
+    for name, uses in Counter(each["server_id"] for each in servers if "server_id" in each).items():
+        if uses > 1:
+            yield f"{uses} servers have the `server_id` {name}"
     addresses = Counter(device["device_ip"] for each in servers for device in each["device"] if "device_ip" in device)
     if len(servers) > 1 and "" in addresses:
         yield f"{addresses['']} devices have an empty `device_ip`, which they need to reach another server"

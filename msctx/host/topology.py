@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 
 from msctx.diagnostics import SetupError
@@ -13,6 +14,8 @@ from msctx.host.cpulist import format_list, parse_list, parse_mask
 from msctx.host.npu_smi import Device, parse_info, parse_topo, run_npu_smi
 
 Core = tuple[int, ...]  # the CPUs that share it
+
+VISIBLE_VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
 
 _CPUS = "sys/devices/system/cpu"
 _NODES = "sys/devices/system/node"
@@ -89,14 +92,16 @@ def discover(files: Sysroot | None = None) -> Host:
 
 
 def visible_devices(devices: tuple[Device, ...], environ: Mapping[str, str]) -> tuple[Device, ...]:
-    """The devices in the order that local ranks take them. MindSpore sorts the list."""
-    text = environ.get("ASCEND_RT_VISIBLE_DEVICES", "").strip()
-    if not text or not devices:
+    """The devices in the order that local ranks take them. CANN reads the list up to the first id that is too large."""
+    text = environ.get(VISIBLE_VARIABLE)
+    if text is None or not devices:
         return devices
-    ids = [part.strip() for part in text.split(",") if part.strip()]
-    if not all(part.isdecimal() and int(part) < len(devices) for part in ids):
-        raise SetupError(f"ASCEND_RT_VISIBLE_DEVICES is {text!r}; list ids from 0 to {len(devices) - 1}")
-    return tuple(devices[index] for index in sorted(set(map(int, ids))))
+    parts = (part.strip() for part in text.split(","))
+    ids = {int(part) for part in takewhile(lambda part: part.isdecimal() and int(part) < len(devices), parts)}
+    if not ids:
+        advice = f"list ids from 0 to {len(devices) - 1}, or unset it"
+        raise SetupError(f"{VISIBLE_VARIABLE} is {text!r}, which leaves no device; {advice}")
+    return tuple(devices[index] for index in sorted(ids))
 
 
 def _discover(files: Sysroot) -> Host:

@@ -56,7 +56,7 @@ def make_cluster(
     names = tuple(server.address for server in table.servers) if table else ()
     if table:
         _refuse_disagreement(table, workers, place.nodes)
-        place = _with_table(place, names, is_rank_flagged=flags.get("node_rank") is not None)
+        place = _with_table(place, table, is_rank_flagged=flags.get("node_rank") is not None)
     nodes, node_rank = place.nodes or 1, place.node_rank
     if workers % nodes:
         raise SetupError(f"{workers} workers do not divide among {nodes} nodes; msrun needs equal nodes")
@@ -82,11 +82,12 @@ def _with_flags(allocation: Allocation, workers: int, flags: Mapping[str, Any]) 
     return replace(allocation, **given)
 
 
-def _with_table(place: Allocation, names: tuple[str, ...], *, is_rank_flagged: bool) -> Allocation:
+def _with_table(place: Allocation, table: RankTable, *, is_rank_flagged: bool) -> Allocation:
+    names = [server.address for server in table.servers]
     own = [node for node, name in enumerate(names) if name in _own_addresses()]
     if own and place.node_rank not in (None, *own) and not is_rank_flagged:
         raise SetupError(
-            f"{place.scheduler} makes this node {place.node_rank}, but the rank table has it as server {own[0]}"
+            f"{place.scheduler} makes this node {place.node_rank}, but the {table} has it as server {own[0]}"
         )
     node_rank = next(iter(own), None) if place.node_rank is None else place.node_rank
     master_addr = place.master_addr or (names[0] if len(names) > 1 and _is_address(names[0]) else None)
@@ -172,11 +173,11 @@ def _can_bind(probe: socket.socket, address: str, port: int) -> bool:
 def _refuse_disagreement(table: RankTable, workers: int, nodes: int | None) -> None:
     sizes = sorted({len(server.devices) for server in table.servers})
     if table.size != workers:
-        raise SetupError(f"the rank table has {table.size} ranks, but the job has {workers} workers")
+        raise SetupError(f"the {table} has {table.size} ranks, but the job has {workers} workers")
     if nodes not in (None, len(table.servers)):
-        raise SetupError(f"the rank table has {len(table.servers)} servers, but the job has {nodes} nodes (--nodes)")
+        raise SetupError(f"the {table} has {len(table.servers)} servers, but the job has {nodes} nodes (--nodes)")
     if len(sizes) > 1:
-        raise SetupError(f"the rank table's servers have {sizes[0]} to {sizes[-1]} devices; msrun needs equal nodes")
+        raise SetupError(f"the servers of the {table} have {sizes[0]} to {sizes[-1]} devices; msrun needs equal nodes")
 
 
 def _own_addresses() -> set[str]:

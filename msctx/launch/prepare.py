@@ -11,6 +11,7 @@ from msctx.config.writing import snapshot
 from msctx.diagnostics import SetupError
 from msctx.dialects.script import ScriptCommand
 from msctx.files import write_text
+from msctx.host.rank_table import TABLE_VARIABLES, AbsentTable, RankTable
 from msctx.host.topology import discover
 from msctx.launch import preflight
 from msctx.launch.cluster import Cluster
@@ -25,12 +26,29 @@ T = TypeVar("T")
 
 def environment_for_ranks(allocation: Allocation) -> dict[str, str]:
     """Without what the scheduler has set for the launcher alone."""
-    # msrun names the table in the first of these, and MindSpore would prefer the second.
-    tables = ("RANK_TABLE_FILE", "MINDSPORE_HCCL_CONFIG_PATH")
-    return {name: value for name, value in os.environ.items() if not name.startswith((*allocation.inputs, *tables))}
+    dropped = (*allocation.inputs, *TABLE_VARIABLES)  # msrun names the table itself
+    return {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
 
 
-def patiently(attempt: Callable[[], T], waits_for: type[SetupError], deadline: float, say: Callable[[str], None]) -> T:
+def usable_inherited_table(read: Callable[[], RankTable | None], warn: Callable[[str], None]) -> RankTable | None:
+    try:
+        return read()
+    except AbsentTable as error:
+        warn(f"{error}; the job goes without a table")
+        return None
+
+
+def table_for(workers: int, table: RankTable | None, warn: Callable[[str], None]) -> RankTable | None:
+    """An image may name the table of its whole host, for a job that uses only some of the devices."""
+    if table and table.variable and table.size != workers and (workers == 1 or len(table.servers) == 1):
+        warn(f"the {table} has {table.size} ranks and the job has {workers}, so the job goes without it")
+        return None
+    return table
+
+
+def retry_until(
+    attempt: Callable[[], T], waits_for: type[SetupError], deadline: float, say: Callable[[str], None]
+) -> T:
     """A scheduler starts its pods before their names resolve, or their rank table is whole."""
     has_said = False
     while True:
@@ -49,6 +67,8 @@ def refuse_unfit_host(
     needs: preflight.Needs, environ: Mapping[str, str], warn: Callable[[str], None], *, dry_run: bool
 ) -> None:
     host = discover()
+    for warning in preflight.version_warnings(environ):
+        warn(warning)
     if problems := list(preflight.problems(needs, host, environ, is_its_host=not dry_run)):
         raise SetupError("\n  ".join(["this host cannot start the job:", *problems]))
     for warning in preflight.warnings(needs, host, environ):
@@ -63,7 +83,7 @@ def prepare(
     flags: Sequence[str],
     log_dir: Path | None,
     timeout: int,
-    rank_table: str | None,
+    table: RankTable | None,
     dry_run: bool,
     environ: Mapping[str, str],
     keep_builder: bool = False,
@@ -79,7 +99,7 @@ def prepare(
         words,
         log_folder(cluster, output_dir, log_dir, create=not dry_run),
         timeout,
-        rank_table and os.path.abspath(rank_table),
+        os.path.abspath(table.path) if table and table.is_hccls else None,
         tuple(flags),
         has_config=job is not None,
         communicates=job.parallelism.enabled.value if job else cluster.workers > 1,

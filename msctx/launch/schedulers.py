@@ -41,6 +41,11 @@ def _ascend_job(environ: Environ) -> Allocation | None:
         return None
     workers, local = whole_variable(environ, "MS_WORKER_NUM"), whole_variable(environ, "MS_LOCAL_WORKER")
     node_rank = whole_variable(environ, "MS_NODE_RANK") or 0
+    inputs = ("MS_ROLE", "MS_SCHED_PORT", "MS_WORKER_NUM")  # TaskD looks for its manager at MS_SCHED_HOST
+    if workers == 0 or (local == 0 and not has_no_devices):
+        cause = "MS_WORKER_NUM is 0" if has_no_devices or local != 0 else "MS_LOCAL_WORKER is 0"
+        advice = "the operator counts only the devices under `resources.requests`, so list them there too"
+        return Allocation("AscendJob", inputs=inputs, refusal=f"{cause}, so no rank would start here; {advice}")
     return Allocation(
         "AscendJob",
         nodes=workers // local if workers and local else None,
@@ -48,7 +53,7 @@ def _ascend_job(environ: Environ) -> Allocation | None:
         master_addr=environ.get("MS_SCHED_HOST"),
         master_port=whole_variable(environ, "MS_SCHED_PORT") or 2222,
         workers=workers,
-        inputs=("MS_ROLE", "MS_SCHED_", "MS_WORKER_NUM"),
+        inputs=inputs,
         scheduler_is_apart=has_no_devices or (node_rank == 0 and environ.get("MS_ROLE") == "MS_WORKER"),
         is_scheduler_only=has_no_devices,
     )

@@ -99,7 +99,7 @@ def run_script(channel: int, script: str) -> None:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != script:
             frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
+        _report(error.with_traceback(frames))
         status = 1
     if os.getpid() != pid:  # a process that the script forked is not the rank
         sys.exit(status)
@@ -110,6 +110,16 @@ def run_script(channel: int, script: str) -> None:
     else:  # this runs once the script's threads have ended, and before every other exit handler
         atexit.register(record, channel, SCRIPT_FINISHED)
     sys.exit(status)
+
+
+def _report(error: BaseException) -> None:
+    """As Python does: through the script's own hook, with which trackers record a crash."""
+    try:
+        sys.excepthook(type(error), error, error.__traceback__)
+    except SystemExit:
+        pass
+    except BaseException:
+        traceback.print_exc()  # with the script's exception as its context
 
 
 def _dump_stacks_on_signal() -> None:

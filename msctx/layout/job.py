@@ -227,3 +227,8 @@ class Job:
         if numbers["pp"] == 1:
             numbers["pp"] = self.parallelism.mindspore_stages.value or 1
         return Mesh(**numbers)
+
+
+def communicates(config: Config) -> bool:
+    enabled = Job(config).parallelism.enabled
+    return enabled.state != "unusable" and enabled.value

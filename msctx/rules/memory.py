@@ -11,12 +11,12 @@ from msctx.sizing.estimate import estimate
 from msctx.sizing.shape import NotUnderstood
 
 
-@rule("error", bad={"msctx.cluster.device": "910B3", MAX_MEMORY: "70GB"}, good={MAX_MEMORY: "58GB"})
+@rule("error", bad={"msctx.cluster.device": "910B3", MAX_MEMORY: "63GB"}, good={MAX_MEMORY: "58GB"})
 def memory_limit(job: Job) -> Findings:
     """MindSpore stops when `max_device_memory` is more than the card has free.
 
-    A limit that leaves CANN and HCCL almost nothing is a warning. The rule needs `--device`, or
-    `msctx.cluster` in the config.
+    A limit that leaves CANN and HCCL almost nothing is a warning. One above the chip's nominal 64 GB means no
+    limit to MindSpore. The rule needs `--device`, or `msctx.cluster` in the config.
     """
     if not names_a_device(job) or (limit := memory_limit_mib(job)) is None:
         return

@@ -59,7 +59,7 @@ def cpu_affinity(rank_id: int, rank_size: int, *, required: bool = False) -> Bin
     """
     if not 0 <= rank_id < rank_size:
         raise ValueError(f"rank_id is {rank_id}; expected 0 to {rank_size - 1}")
-    process = detect_process(os.environ)
+    process = detect_process(os.environ, communicates=False)
     if process.is_scheduler:
         return Binding((), (), "this is the scheduler", "this is the scheduler")
     if process.launcher is not Launcher.NONE and process.world_size == rank_size:

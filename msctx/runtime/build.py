@@ -11,7 +11,7 @@ from msctx.diagnostics import MsctxError, SetupError, raise_errors, spell
 from msctx.dialects.rehearsal import rehearsal_overrides
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Process, detect_process
 from msctx.host.versions import judge_mindspore, mindspore_release, mindspore_version
-from msctx.layout.job import Job
+from msctx.layout.job import Job, communicates
 from msctx.layout.registry import installed_release, own_sources
 from msctx.plan import Plan, Step, make_plan
 from msctx.plan.binding import BIND
@@ -47,7 +47,7 @@ def build_context(cfg: Source | None = None, *, overrides: Mapping[str, Any] | N
             if warning := judge_mindspore(mindspore_version()):
                 logger.warning("%s", warning)
             bridge.refuse_unknown_release()
-            _built = _apply(_checked_plan(config, detect_process(os.environ)))
+            _built = _apply(_checked_plan(config, _this_process(config)))
         else:
             _refuse_another_config(_built, config)
         bridge.hand_over(_built, cfg, {**(overrides or {}), **rehearsal})
@@ -80,7 +80,7 @@ def refusal(cfg: Source, overrides: Mapping[str, Any]) -> str | None:
     try:
         judge_mindspore(mindspore_version())
         config = read_config(cfg, overrides)
-        plan = _checked_plan(read_config(config, _rehearsal_overrides(config)), detect_process(os.environ), quiet=True)
+        plan = _checked_plan(read_config(config, _rehearsal_overrides(config)), _this_process(config), quiet=True)
         device.refuse_if_unusable(plan.context["device_target"])
     except MsctxError as error:
         return f"msctx would refuse this job:\n{error}"
@@ -100,6 +100,10 @@ def _rehearsal_overrides(config: Config) -> dict[str, Any]:
         notify(config.tree)
     plans_memory, ignored = os.environ["MS_SIMULATION_LEVEL"] != "0", read_config(_launched_config()).ignored
     return rehearsal_overrides(config, folder, plans_memory=plans_memory, ignore=ignored)
+
+
+def _this_process(config: Config) -> Process:
+    return detect_process(os.environ, communicates=communicates(config))
 
 
 def _checked_plan(config: Config, process: Process, *, quiet: bool = False) -> Plan:

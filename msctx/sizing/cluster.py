@@ -6,7 +6,7 @@ from typing import Any
 
 from msctx.diagnostics import SetupError
 from msctx.host.hccl import buffer_mib
-from msctx.host.npu_smi import Device
+from msctx.host.npu_smi import A2_NOMINAL_MIB, Device
 from msctx.layout.job import Job
 from msctx.layout.mesh import AXES, Mesh
 from msctx.schema.kinds import mebibytes
@@ -46,6 +46,7 @@ CLUSTERS = {
     )
 }
 DEFAULT_DEVICE = "910B3"
+_NO_LIMIT_MIB = 1024 * 1024  # MindSpore's default
 
 
 def cluster_of(job: Job) -> Cluster:
@@ -78,10 +79,15 @@ def names_a_device(job: Job) -> bool:
     return job.hardware.device.given or job.hardware.memory.given
 
 
-def memory_limit_mib(job: Job) -> float | None:
-    """`max_device_memory`; MindSpore takes 1024GB to mean whatever the card has."""
-    limit = job.device.max_memory.value
-    return None if limit == "1024GB" else mebibytes(limit)
+def memory_limit_mib(job: Job, nominal_mib: float | None = None) -> float | None:
+    """`max_device_memory`. MindSpore takes one above the chip's nominal size to mean no limit.
+
+    Where no chip is named, a large limit stands for a large card.
+    """
+    if nominal_mib is None:
+        nominal_mib = max(cluster_of(job).memory_mib, A2_NOMINAL_MIB) if names_a_device(job) else _NO_LIMIT_MIB - 1
+    limit = mebibytes(job.device.max_memory.value)
+    return limit if limit <= nominal_mib else None
 
 
 def communication_groups(job: Job, mesh: Mesh | None = None) -> int:

@@ -18,6 +18,7 @@ from tests.support import msctx, output_of, write_yaml
 
 SOURCED = {"ASCEND_HOME_PATH": "/cann", "LD_LIBRARY_PATH": "/cann/lib64"}
 EIGHT = {"run_mode": "train", "use_parallel": True, "parallel_config": {"data_parallel": 8}}
+FLASH = {"model": {"model_config": {"use_flash_attention": True}}}
 
 
 def host(name="910B3", busy=()):
@@ -34,6 +35,9 @@ def test_an_idle_healthy_host_is_never_refused():
     assert found(HCCL_CONNECT_TIMEOUT="7200", HCCL_SOCKET_IFNAME="=lo", HCCL_EXEC_TIMEOUT="0") == []
     assert found(cards=Host((), host().devices, notes=("npu-smi info -t topo failed",))) == []
     assert found({"context": {"device_id": 3}}, host(busy=[0])) == []
+    assert found(HCCL_IF_IP="127.0.0.1", HCCL_SOCKET_IFNAME="bond9", HCCL_INTRA_PCIE_ENABLE="0") == []
+    assert found(cards=host("910A"), HCCL_RDMA_TIMEOUT="22") == []
+    assert found(EIGHT | FLASH) == []
 
 
 @pytest.mark.parametrize(
@@ -43,6 +47,10 @@ def test_an_idle_healthy_host_is_never_refused():
         ({"HCCL_CONNECT_TIMEOUT": "60"}, "120 to 7200"),
         ({"HCCL_SOCKET_IFNAME": "nosuch0"}, "no such interface"),
         ({"ASCEND_RT_VISIBLE_DEVICES": "1,0,2,3,4,5,6,7"}, "ascending"),
+        ({"ASCEND_RT_VISIBLE_DEVICES": ""}, "ASCEND_RT_VISIBLE_DEVICES is '', which leaves no device"),
+        ({"HCCL_RDMA_TIMEOUT": "22"}, "5 to 20"),
+        ({"HCCL_RDMA_TC": "130"}, "a multiple of 4"),
+        ({"tree": EIGHT | FLASH, "cards": host("910ProA")}, "cannot train with flash attention"),
         ({"cards": host("310P3")}, "inference card"),
         ({"tree": {"context": {"device_id": 9}}}, "no device 9"),
         ({"tree": {"context": {"device_id": 3}}, "cards": host(busy=[3])}, "device 3"),
@@ -56,7 +64,8 @@ def test_each_problem_is_found(arguments, cause):
 
 
 def test_a_first_generation_host_takes_only_some_sizes():
-    assert [len(list(warnings(Needs(None, n, n), host("910ProB"), {}))) for n in (4, 6)] == [0, 1]
+    found = ["".join(warnings(Needs(None, n, n), host("910ProB"), {})) for n in (4, 6)]
+    assert ["1, 2, 4 or 8" in each for each in found] == [False, True]
 
 
 def test_a_large_job_and_restarts_get_their_variables(job):
