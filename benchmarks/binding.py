@@ -6,7 +6,7 @@ from collections import Counter
 from mindspore.runtime.thread_bind_core import _assemble_env_info as mindspore_planner
 
 from msctx.host.placement import place
-from msctx.tables import format_table
+from msctx.system.tables import format_table
 from tests.host.hosts import A2, host_of
 
 # Each with the number of such hosts in the job.

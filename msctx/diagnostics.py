@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any, Literal
 
 Severity = Literal["error", "warning", "note"]
@@ -37,7 +38,7 @@ class Fix(dict[str, Any]):
     """Edits to a config: the new value of each dotted key, where None deletes.
 
     A key in `renames` is deleted here and set under its new name, but keeps its line when a file is edited.
-    A safe fix changes neither the model nor the training.
+    A fix is safe if the file cannot run as it is, and the fix is its one possible reading.
     """
 
     def __init__(self, values: Any = (), *, safe: bool = False, renames: Mapping[str, str] | None = None) -> None:
@@ -115,6 +116,10 @@ class ConfigError(MsctxError, ValueError):
         return "\n\n".join(map(str, self.diagnostics))
 
 
+class UsageError(MsctxError, ValueError):
+    """The arguments of a command do not go together. On the command line the exit status is 2."""
+
+
 class SetupError(MsctxError, RuntimeError):
     """The config is sound, but this process or host cannot carry it out."""
 
@@ -145,6 +150,21 @@ def _nearest(word: str, known: tuple[str, ...], cutoff: float) -> str | None:
     by_lower_case = {name.lower(): name for name in known}
     matches = get_close_matches(word[:200].lower(), by_lower_case, n=1, cutoff=cutoff)
     return by_lower_case[matches[0]] if matches else None
+
+
+def only_slip_of(word: str, known: Iterable[str]) -> str | None:
+    """The known name that is one keystroke away, if there is just one. A short name or a digit may mean anything."""
+
+    def is_slip(typed: str, name: str) -> bool:
+        typed, name = (re.sub("[-_ ]", "", text.lower()) for text in (typed, name))
+        same = sum(1 for _ in takewhile(bool, map(str.__eq__, typed, name)))
+        typed, name = typed[same:], name[same:]
+        is_swap = typed[:2] == name[1::-1] and typed[2:] == name[2:]
+        return is_swap or typed == name[1:] or typed[1:] in (name, name[1:])
+
+    candidates = (name for name in known if len(name) > 3 and re.findall(r"\d", name) == re.findall(r"\d", word))
+    slips = {name for name in candidates if is_slip(word, name)}
+    return slips.pop() if len(slips) == 1 else None
 
 
 def printable(text: str) -> str:

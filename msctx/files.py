@@ -24,13 +24,41 @@ def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
         final.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield draft
-            if final.is_file():
-                shutil.copymode(final, draft)
-            draft.replace(final)
+            if final.is_file() and not _takes_over(draft, final):
+                _overwrite(final, draft.read_bytes())
+            else:
+                draft.replace(final)
         finally:
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
     except OSError as error:
         raise SetupError(f"cannot write {target}: {error.strerror}; choose another path") from error
+
+
+def _takes_over(draft: Path, final: Path) -> bool:
+    """Whether the draft can stand for the old file in all but its content: its owner, its mode and its other names."""
+    status = final.stat()
+    try:
+        os.chown(draft, status.st_uid, status.st_gid)
+        shutil.copystat(final, draft)
+    except OSError:
+        return False
+    draft.touch()
+    return status.st_nlink == 1
+
+
+def _overwrite(file: Path, data: bytes) -> None:
+    """The end goes first, so that a full disk is met before any old byte is lost."""
+    with file.open("r+b") as stream:
+        size = stream.seek(0, os.SEEK_END)
+        try:
+            stream.write(data[size:])
+            stream.flush()
+        except OSError:
+            os.truncate(file, size)
+            raise
+        stream.seek(0)
+        stream.write(data)
+        stream.truncate()
 
 
 def _refuse_to_replace(target: str | os.PathLike[str], final: Path) -> None:
@@ -51,8 +79,12 @@ def _refuse_to_replace(target: str | os.PathLike[str], final: Path) -> None:
 
 
 def write_text(target: str | os.PathLike[str], text: str) -> None:
+    write_bytes(target, text.encode())
+
+
+def write_bytes(target: str | os.PathLike[str], data: bytes) -> None:
     with replacing(target) as draft:
-        draft.write_bytes(text.encode())
+        draft.write_bytes(data)
 
 
 def write_json(target: str | os.PathLike[str], value: object) -> None:

@@ -9,16 +9,26 @@ from pathlib import Path
 from click.testing import CliRunner
 
 import msctx
+from msctx import api
 from msctx.cli import main
 from msctx.rehearsal.runner import Result
 
 ROOT = Path(__file__).resolve().parents[1]
 MADE_BY = "Made by `python scripts/make_reference.py`."
 
+API_EXAMPLE = """```python
+from msctx import api
+
+result = api.estimate("configs/ascend_8.yaml", world_size=8)
+assert result.fits and result.to_dict()["verdict"] == "fits"
+best = api.search("configs/ascend_8.yaml", world_size=16, global_batch=64, progress=print).ranking.candidates[0]
+```"""
+
 # What the fields mean, by their names. A name that two commands use differently has the command before it.
 FIELDS = {
     "output": "the file that was written",
     "set": "the dotted keys and values that give this layout",
+    "left_out": "the keys of config.json that the config has no use for",
     "next": "the commands to run next",
     "files": "one entry for each file",
     "path": "the file",
@@ -174,9 +184,10 @@ def definition(module, name):
     """Follows imports from a module to the class or the function."""
     path = ROOT / module.replace(".", "/")
     tree = ast.parse((path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text())
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name and node in tree.body:
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
             return node
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
             return definition(node.module, name)
     raise LookupError(f"{module} has no {name}")
@@ -212,8 +223,8 @@ def api_page():
     exported = ast.parse((ROOT / "msctx/sharding/__init__.py").read_text()).body[-1].value
     sharding = [name for name in ast.literal_eval(exported) if name not in msctx.__all__]
     parts = [f"# Python API\n\n{MADE_BY}"]
-    for module, names in {"msctx": msctx.__all__, "msctx.sharding": sharding}.items():
-        parts.append(f"## {module}")
+    for module, names in {"msctx": msctx.__all__, "msctx.api": api.__all__, "msctx.sharding": sharding}.items():
+        parts += [f"## {module}", *([api.__doc__.strip(), API_EXAMPLE] if module == "msctx.api" else [])]
         for name in sorted(names, key=lambda name: (name[0].isupper(), name)):
             parts += entry(definition(module, name), name, "###")
     return "\n\n".join(filter(None, parts)) + "\n"

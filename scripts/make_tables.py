@@ -102,20 +102,85 @@ def model_keys(modules, classes):
         node.attr for node in ast.walk(common) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
     }
     unused |= set(sections(modules).get("parallel_config", ()))
+    return renames_in(values["COMMON_CONFIG_MAPPING"]) | dict.fromkeys(sorted(unused - {"pad_token_id"}))
+
+
+def renames_in(mapping):
+    """Each entry has one key or several, and a field, or a field and the function that converts its value."""
     targets = {}
-    for names, target in zip(values["COMMON_CONFIG_MAPPING"].keys, values["COMMON_CONFIG_MAPPING"].values, strict=True):
+    for names, target in zip(mapping.keys, mapping.values, strict=True):
         targets |= dict.fromkeys(sorted(texts_in(names)), literal(getattr(target, "elts", [target])[0]))
-    return targets | dict.fromkeys(sorted(unused - {"pad_token_id"}))
+    return targets
+
+
+def field_defaults(classes, class_name):
+    """Of a dataclass, without those that it inherits."""
+    defaults = {}
+    for node in getattr(classes.definitions.get(class_name), "body", ()):
+        if isinstance(node, ast.AnnAssign):
+            stated = [
+                word.value
+                for call in calls_of("field", [node.value])
+                for word in call.keywords
+                if word.arg == "default"
+            ]
+            defaults[node.target.id] = literal(stated[0] if stated else node.value)
+    return defaults
+
+
+def converter_renames(classes, class_name):
+    """A converter's own entry for a field replaces all of its base's entries for that field."""
+    if class_name not in classes.definitions:
+        return {}
+    definition = classes.definitions[class_name]
+    own = renames_in(mapping) if (mapping := assigned(definition.body).get("CONFIG_MAPPING")) else {}
+    inherited = converter_renames(classes, last_name(definition.bases[0]))
+    return {key: field for key, field in inherited.items() if field not in own.values()} | own
+
+
+def dropped_keys(classes, config_class):
+    """Hugging Face's keys that a class accepts and deletes: its own, and those that all classes do."""
+    calls = calls_of("ignore_and_delete_parameter", decorator_nodes(classes.method(config_class, "__init__")))
+    assignments = (node for node in classes.nodes if isinstance(node, ast.Assign))
+    common = [node.value for node in assignments if last_name(node.targets[0]) == "IGNORE_COMMON_HF_PARAMETER"]
+    return sorted({text for node in (*calls, *common) for text in texts_in(node) if calls and text.isidentifier()})
+
+
+def conversion(classes, config_class, model_class):
+    """How a family's config becomes its TransformerConfig. Without a converter, the release's `model_keys` do it."""
+    method = classes.method(config_class, "convert_to_transformer_config")
+    converters = [last_name(call.func.value) for call in calls_of("convert", ast.walk(method))] if method else []
+    training = f"Training{model_class}"
+    has_template = any("template" in last_name(node) for node in decorator_nodes(classes.method(training, "__init__")))
+    own_methods = {getattr(node, "name", "") for node in getattr(classes.definitions.get(training), "body", ())}
+    return {
+        "renames": converter_renames(classes, converters[0]) if converters else None,
+        "dropped": dropped_keys(classes, config_class),
+        "has_template": has_template,
+        "converts_weights": "convert_weight_dict" in own_methods,
+    }
+
+
+def conversions(classes, registered):
+    models = [name for role, name, _ in registered if role == "mcore_models"]
+    for role, name, class_name in registered:
+        if role == "mcore_config" and name != class_name:
+            stem = class_name.removesuffix("Config").lower()
+            model = next((each for each in models if each.lower() == f"{stem}forcausallm"), "")
+            yield name, conversion(classes, class_name, model)
+
+
+def decorator_nodes(function):
+    return [node for decorator in getattr(function, "decorator_list", ()) for node in ast.walk(decorator)]
 
 
 def model_config_signature(classes, class_name):
     """Its decorators add defaults, and name Hugging Face keys that it accepts and drops."""
     signature, function = classes.signature(class_name), classes.method(class_name, "__init__")
-    decorators = [node for decorator in getattr(function, "decorator_list", ()) for node in ast.walk(decorator)]
+    decorators = decorator_nodes(function)
     calls = calls_of("register_mf_model_parameter", decorators) + calls_of("MFModelConfig", decorators)
     added = {word.arg: literal(word.value) for call in calls for word in call.keywords if word.arg != "mf_model_kwargs"}
-    dropped = {text for call in calls_of("ignore_and_delete_parameter", decorators) for text in texts_in(call)}
-    defaults = added | signature.defaults | dict.fromkeys(sorted(text for text in dropped if text.isidentifier()))
+    defaults = added | signature.defaults | dict.fromkeys(dropped_keys(classes, class_name))
     return Signature(**{**asdict(signature), "defaults": defaults})
 
 
@@ -143,9 +208,9 @@ def release_table(modules, from_mindspore, number_of):
     for role, name, class_name in registered:
         if role in registry:
             is_model = role == "mcore_config"
-            registry[role][name] = (
-                model_config_signature(classes, class_name) if is_model else classes.signature(class_name)
-            )
+            signature = model_config_signature(classes, class_name) if is_model else classes.signature(class_name)
+            is_mindspores = class_name not in classes.definitions  # under another name
+            registry[role][name] = registry[role].get(class_name, signature) if is_mindspores else signature
     return {
         "classes": {
             role: {
@@ -157,6 +222,9 @@ def release_table(modules, from_mindspore, number_of):
         "sections": number_of(sections(modules)),
         "top_level": number_of(top_level_keys(modules)),
         "model_keys": number_of(model_keys(modules, classes)),
+        "fields": number_of(field_defaults(classes, "TransformerConfig")),
+        "latent_fields": number_of(field_defaults(classes, "MLATransformerConfig")),
+        "conversions": number_of({name: number_of(each) for name, each in conversions(classes, registered)}),
         "model_inputs": number_of(model_facts(classes, registered)),
     }
 

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from hypothesis import settings
@@ -11,13 +12,14 @@ settings.load_profile("seeded")
 
 
 QUICK = (
-    *("config/", "diagnosis/", "host/", "layout/", "plan/", "search/", "sizing/", "test_architecture.py"),
+    *("config/", "logs/", "host/", "layout/", "plan/", "search/", "sizing/", "test_architecture.py"),
     *("rules/test_files.py", "rules/test_reading_faults.py", "rules/test_rules.py::test_each_rules_examples"),
 )
+NEEDS_MINDSPORE = re.compile("mindrecord|test_init_trains")
 
 
 def pytest_itemcollected(item):
-    if item.nodeid.removeprefix("tests/").startswith(QUICK) and "mindrecord" not in item.name:  # MindSpore writes it
+    if item.nodeid.removeprefix("tests/").startswith(QUICK) and not NEEDS_MINDSPORE.search(item.nodeid):
         item.add_marker("quick")
 
 

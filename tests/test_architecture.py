@@ -2,18 +2,19 @@
 
 import ast
 import re
+from importlib.util import find_spec
 
 import pytest
 
 from msctx.models import FAMILIES
 from msctx.schema.options import TOP_LEVEL_KEYS
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 PACKAGE = ROOT / "msctx"
 MAY_KNOW_KEYS = ("config", "schema", "dialects", "models", "rules/examples.py")
 DOTTED_KEY = re.compile(rf"({'|'.join(TOP_LEVEL_KEYS)})\.(\w+\.)*\w*")
 NOT_A_KEY = re.compile(
-    r"msctx\.(cli|runtime|files|sharding\.randomness)\b.*|msctx\.rehearsal\.\w+|msctx\.|.*\.(json|yaml|safetensors|log)"
+    r"msctx\.(api|cli|runtime|files|sharding\.randomness)\b.*|msctx\.rehearsal\.\w+|msctx\.|.*\.(json|yaml|safetensors|log)"
 )
 FILES = [path for path in PACKAGE.rglob("*.py") if not str(path.relative_to(PACKAGE)).startswith(MAY_KNOW_KEYS)]
 
@@ -38,7 +39,28 @@ def test_keys_and_family_names_stay_at_home(path):
     assert [node.id for node in nodes if isinstance(node, ast.Name) and node.id in example_keys] == []
 
 
+def files_that_read(*attributes, of=None, within=("",)):
+    def is_read(node):
+        return getattr(node, "attr", "") in attributes and (of is None or ast.unparse(node.value).endswith(of))
+
+    paths = (path for package in within for path in (PACKAGE / package).rglob("*.py"))
+    return {str(path.relative_to(PACKAGE)) for path in paths if any(map(is_read, logic(path)))}
+
+
 def test_rules_sizing_and_search_read_only_the_typed_job():
-    paths = [path for package in ("rules", "sizing", "search") for path in (PACKAGE / package).glob("*.py")]
-    readers = {path.name for path in paths for node in logic(path) if getattr(node, "attr", "") == "config"}
-    assert readers == {"engine.py", "fixing.py"}  # for the reader's own problems, dotted keys, and the file's path
+    readers = files_that_read("config", of=("job", "dialect"), within=("rules", "sizing", "search"))
+    # For the reader's own problems, dotted keys, and the files themselves.
+    assert readers == {"rules/engine.py", "rules/fixing.py", "rules/options.py"}
+
+
+def test_few_files_ask_for_the_dialect():
+    askers = {path for path in files_that_read("dialect", "is_mcore", "is_mindformers") if "dialects/" not in path}
+    assert len(askers) <= 10, askers
+
+
+@pytest.mark.skipif(not find_spec("mypy"), reason="no mypy")
+def test_mypy_catches_a_misspelt_field_and_a_wrong_type(tmp_path):
+    rule = "from msctx.job import Job\ndef rule(job: Job) -> None:\n    job.batch.sise\n    job.batch.size.value + ''\n"
+    (tmp_path / "rule.py").write_text(rule)
+    errors = python("-m", "mypy", tmp_path / "rule.py", cwd=ROOT).stdout
+    assert re.findall(r"rule.py:(\d).*\[(.*)\]", errors) == [("3", "attr-defined"), ("4", "operator")]

@@ -12,7 +12,7 @@ import pytest
 
 from msctx import check
 from msctx.cli import main
-from msctx.diagnosis import signatures
+from msctx.logs import signatures
 from msctx.rules import reference
 from tests.host.hosts import A2, write_host
 from tests.support import ROOT, msctx, output_of, python, write_yaml

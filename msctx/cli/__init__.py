@@ -1,28 +1,15 @@
-"""The `msctx` command. Each file is one subcommand: arguments in, rendering out."""
+"""The `msctx` command. Each file is one subcommand: it parses, calls `msctx.api`, and prints."""
 
 from importlib import import_module
 from typing import Any
 
 import click
 
+from msctx.api import COMMANDS, STEPS
+from msctx.api._common import as_json
 from msctx.cli.common import echo_diagnostics, echo_json
-from msctx.diagnostics import ConfigError, MsctxError, printable, printable_lines
-
-# In the order of a job's life.
-COMMANDS = (
-    "init",
-    "check",
-    "explain",
-    "schema",
-    "show",
-    "estimate",
-    "search",
-    "topo",
-    "rehearse",
-    "launch",
-    "doctor",
-    "diagnose",
-)
+from msctx.cli.progress import headed
+from msctx.diagnostics import ConfigError, MsctxError, UsageError, printable
 
 
 class _Commands(click.Group):
@@ -34,21 +21,34 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return getattr(import_module(f"msctx.cli.{cmd_name}"), cmd_name) if cmd_name in COMMANDS else None
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for step, names in STEPS.items():
+            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            with formatter.section(step.capitalize()):
+                formatter.write_dl([(f"{each.name:{width}}", each.get_short_help_str(80)) for each in commands])
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except click.ClickException as error:
             vars(error).update(message=printable(error.message))
             raise
+        except UsageError as error:
+            name = str(ctx.invoked_subcommand)
+            usage = click.Context(self.get_command(ctx, name) or self, ctx, name)
+            raise click.UsageError(printable(str(error)), usage) from error
+        except KeyboardInterrupt as stop:
+            ctx.exit(128 + getattr(stop, "signal", 2))
         except MsctxError as error:
             diagnostics = error.diagnostics if isinstance(error, ConfigError) else ()
             if diagnostics:
                 echo_diagnostics(diagnostics, err=True)
             else:
-                click.echo(f"{click.style('error', fg='red', bold=True)}: {printable_lines(str(error))}", err=True)
+                click.echo(headed("error", str(error)), err=True)
             if ctx.meta.get("format") == "json":
                 found = [each.to_json() for each in diagnostics]
-                echo_json({"error": str(error), "diagnostics": found, **ctx.meta.get("json", {})})
+                echo_json(as_json({"error": str(error), "diagnostics": found, **ctx.meta.get("json", {})}))
             ctx.exit(1)
 
 

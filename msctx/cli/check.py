@@ -1,17 +1,18 @@
-import os
+import difflib
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
 
-from msctx import rules
+from msctx import api, rules
+from msctx.api._check import Checked, FixedFile
 from msctx.cli import common
 from msctx.cli.progress import working
-from msctx.diagnostics import ConfigError, Diagnostic, Severity, printable
+from msctx.diagnostics import Diagnostic, printable, printable_lines
 from msctx.schema.options import RELEASES
 from msctx.schema.releases import MINDFORMERS_RELEASES
+from msctx.system.decoding import decode
 
 _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
@@ -32,68 +33,49 @@ _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 @common.register_option
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option("--fix", is_flag=True, help="Apply the safe fixes to the files.")
-@click.option("--unsafe-fixes", is_flag=True, help="Like --fix, but also apply the fixes that may change the training.")
+@click.option("--unsafe-fixes", is_flag=True, help="Like --fix, but also apply the fixes that may change the job.")
 @click.option("--diff", is_flag=True, help="Show what --fix would change, and change nothing.")
-def check(
-    files: tuple[str, ...],
-    script: tuple[str, ...],
-    format: str,
-    ignore: tuple[str, ...],
-    strict: bool,
-    fix: bool,
-    unsafe_fixes: bool,
-    diff: bool,
-    **facts: Any,
-) -> None:
+def check(format: str, strict: bool, **options: Any) -> None:
     """Find the mistakes in configs, without MindSpore.
 
     FILES are YAML or JSON files, or folders to search for YAML files.
     """
-    if len(files) > 1 if script else not files:
-        raise click.UsageError("name FILES, or write `-- run_mindformer.py --config FILE ...`")
-    if script and (fix or diff or unsafe_fixes):
-        raise click.UsageError("--fix and --diff edit files as they are: name the FILE instead of the script")
-    paths = [path for name in files for path in _expand(name)]
-    facts["ignore"] = common.rule_names(ignore)
-    if fix or diff or unsafe_fixes:
-        from msctx.cli.fix import fix_files
-
-        would_change = fix_files(paths, write=not diff, unsafe=unsafe_fixes, **facts)
-        if diff:
-            raise SystemExit(1 if would_change else 0)
-    with working(f"checking {common.plural(len(paths), 'file')}"):
-        reports = [_check_script(files, script, facts)] if script else [rules.check(path, **facts) for path in paths]
-    counts = Counter(diagnostic.severity for report in reports for diagnostic in report.diagnostics)
-    _echo_reports(reports, format, counts)
-    raise SystemExit(1 if counts["error"] or (strict and counts["warning"]) else 0)
+    with working() as terminal:
+        result = api.check(progress=terminal, **options)
+    for reason in result.unfixable:
+        click.echo(printable_lines(reason), err=True)
+    for file in result.fixed:
+        if options["diff"]:
+            _echo_diff(file)
+        else:
+            click.echo(printable(f"{file.path}: fixed {common.plural(file.mistakes, 'mistake')}"), err=True)
+    if options["diff"]:
+        raise SystemExit(1 if result.fixed or result.unfixable else 0)
+    _echo_reports(result, format)
+    raise SystemExit(1 if not result.ok or (strict and result.counts["warning"]) else 0)
 
 
-def _echo_reports(reports: list[rules.Report], format: str, counts: Counter[Severity]) -> None:
+def _echo_diff(file: FixedFile) -> None:
+    before, after = (text.text.splitlines() for text in map(decode, (file.before, file.after)) if text)
+    for line in difflib.unified_diff(before, after, file.path, file.path, lineterm=""):
+        click.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[:1]))
+
+
+def _echo_reports(result: Checked, format: str) -> None:
     if format == "json":
-        common.echo_json({"files": [_as_json(report) for report in reports]})
+        common.echo_json(result.to_dict())
     elif format == "github":
-        for report in reports:
+        for report in result.reports:
             for diagnostic in report.diagnostics:
                 click.echo(_annotation(diagnostic, str(report.path)))
     else:
-        for report in reports:
-            _echo_report(report, named=len(reports) > 1)
-        for line in (*_remarks(reports), _summary(reports, counts)):
+        for report in result.reports:
+            _echo_report(report, named=len(result.reports) > 1)
+        for line in (*_remarks(result.reports), _summary(result)):
             click.echo(line)
 
 
-def _check_script(files: tuple[str, ...], script: tuple[str, ...], facts: dict[str, Any]) -> rules.Report:
-    from msctx.cli.target import read_target
-
-    try:
-        target = read_target(next(iter(files), None), script, {})
-    except ConfigError as error:
-        return rules.Report(error.diagnostics[0].origin.path or script[0], error.diagnostics)
-    facts["register_paths"] += target.facts["sources"]
-    return rules.check(target.config, **facts)
-
-
-def _remarks(reports: list[rules.Report]) -> Iterator[str]:
+def _remarks(reports: Sequence[rules.Report]) -> Iterator[str]:
     guesses = Counter(report.suited for report in reports if report.suited)
     for suited, count in guesses.items():
         files = "this file suits" if len(reports) == 1 else f"{common.plural(count, 'file')} checked for"
@@ -106,36 +88,15 @@ def _remarks(reports: list[rules.Report]) -> Iterator[str]:
         yield f"can be fixed: {', '.join(offers)}"
 
 
-def _summary(reports: list[rules.Report], counts: Counter[Severity]) -> str:
+def _summary(result: Checked) -> str:
     """It says "no mistakes found" only where every rule has run."""
-    parts = [common.plural(count, severity) for severity, count in counts.items()]
+    reports = result.reports
+    parts = [common.plural(count, severity) for severity, count in result.counts.items()]
     if skipped := sum(len(report.not_checked) for report in reports):
         parts.append(f"{common.plural(skipped, 'rule')} not checked")
     if unread := sum(any(each.code == "no-known-key" for each in report.diagnostics) for report in reports):
         parts.append(f"no known key in {common.plural(unread, 'file')}")
     return f"{common.plural(len(reports), 'file')} checked: {', '.join(parts) or 'no mistakes found'}"
-
-
-def _expand(name: str) -> list[str]:
-    """A folder that cannot be listed stays in the result, so that it is reported as unreadable."""
-    if not os.path.isdir(name):
-        return [name]
-    found: list[str] = []
-    for folder, _, files in os.walk(name, onerror=lambda error: found.append(error.filename)):
-        found.extend(str(Path(folder, file)) for file in files if file.lower().endswith((".yaml", ".yml")))
-    if not found:
-        raise click.UsageError(f"{name} holds no YAML file")
-    return sorted(found)
-
-
-def _as_json(report: rules.Report) -> dict[str, Any]:
-    return {
-        "path": report.path,
-        "mindformers": report.mindformers,
-        "suited": report.suited,
-        "diagnostics": [diagnostic.to_json() for diagnostic in report.diagnostics],
-        "not_checked": [vars(skipped) for skipped in report.not_checked],
-    }
 
 
 def _echo_report(report: rules.Report, *, named: bool) -> None:

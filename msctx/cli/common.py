@@ -2,29 +2,23 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from shutil import get_terminal_size
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from msctx.config import Config, UnknownValue
+from msctx.cli.progress import styled
 from msctx.config.document import parse_value
-from msctx.config.loading import with_own_settings
-from msctx.diagnostics import ConfigError, Diagnostic, MsctxError, raise_errors
+from msctx.diagnostics import ConfigError, Diagnostic
 from msctx.schema.kinds import MAX_RANKS
 from msctx.schema.options import DEVICE_NAMES
-from msctx.tables import format_table
+from msctx.system.tables import format_table
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-    from msctx.layout.job import Job
-
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-_COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 
 
 class _Unlisted(click.ParamType):  # type: ignore[type-arg]
@@ -131,45 +125,13 @@ register_option = click.option(
 )
 
 
-def rule_names(ignore: Iterable[str]) -> list[str]:
-    return [name.strip() for names in ignore for name in names.split(",")]
-
-
-def checked_job(config: Config, world_size: int | None, ignore: Iterable[str] = (), **facts: Any) -> "Job":
-    """The job, once it has passed the rules. Warnings go to standard error."""
-    from msctx.layout.job import Job
-    from msctx.layout.registry import installed_release, own_sources
-    from msctx.rules import check_job
-
-    facts = {"mindformers": installed_release(), "sources": own_sources(), **facts}
-    job = Job(with_own_settings(config, ignore=rule_names(ignore)), world_size, **facts)
-    diagnostics = check_job(job).diagnostics
-    raise_errors(diagnostics)
-    echo_diagnostics((each for each in diagnostics if each.severity == "warning"), err=True)
-    return job
-
-
-@contextmanager
-def naming_missing_values() -> Iterator[None]:
-    try:
-        yield
-    except UnknownValue as missing:
-        raise MsctxError(
-            f"no estimate: `{missing}` has no usable value; set it, or `pretrained_model_dir`"
-        ) from missing
-
-
 def echo_json(value: object) -> None:
-    def plain(item: object) -> object:
-        return dict(item) if isinstance(item, Mapping) else str(item)
-
-    click.echo(json.dumps(value, indent=2, default=plain))
+    click.echo(json.dumps(value, indent=2))
 
 
 def echo_diagnostics(diagnostics: Iterable[Diagnostic], *, err: bool = False) -> None:
     for diagnostic in diagnostics:
-        heading, _, rest = str(diagnostic).partition(": ")
-        click.echo(f"{click.style(heading, fg=_COLOURS[diagnostic.severity], bold=True)}: {rest}\n", err=err)
+        click.echo(styled(diagnostic), err=err)
 
 
 def print_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

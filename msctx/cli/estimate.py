@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
+from msctx import api
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
-from msctx.config import Config, read_config
-from msctx.diagnostics import MsctxError, printable
-from msctx.layout.job import Job
+from msctx.cli.progress import working
+from msctx.diagnostics import printable
+from msctx.job import Job
 from msctx.sizing import estimate as sizing
-from msctx.sizing.memory import MIB, Memory
 
 _OF_TRAINING = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A"}
 _OF_PREDICTION = {"weights": "W", "cache": "C", "activations": "A"}
@@ -22,58 +22,18 @@ _OF_PREDICTION = {"weights": "W", "cache": "C", "activations": "A"}
 @common.ignore_option
 @cluster_options
 @click.option("--global-batch", type=common.whole(1, 2**24), metavar="B", help="For a model folder: samples in a step.")
-def estimate(
-    file: Config,
-    overrides: dict[str, Any],
-    world_size: int | None,
-    format: str,
-    ignore: tuple[str, ...],
-    global_batch: int | None,
-) -> None:
+def estimate(format: str, **options: Any) -> None:
     """Estimate each stage's memory, and the time of a step.
 
     FILE is a config, or the folder of a Hugging Face model. The exit status is 1 if the job is too large.
     """
-    # A limit above the card's is reported by `check`; here the smaller of the two is the cap.
-    ignore += ("will-not-fit", "memory-limit", "missing-file", "missing-path")
-    job = common.checked_job(read_config(file, overrides), world_size, ignore)
-    if global_batch not in (None, job.global_batch):
-        advice = "`msctx search --global-batch` finds a layout for another"
-        raise MsctxError(f"this job has a global batch of {job.global_batch}, not {global_batch}; {advice}")
-    result = sizing.estimate(job)
-    fits = result.verdict != "too large"
-    stages = [
-        {"stage": stage.index, "layers": stage.layers, "recomputed": stage.recomputed, **_figures(memory)}
-        for stage, memory in zip(result.stages, result.memories, strict=True)
-    ]
+    with working() as terminal:
+        result = api.estimate(progress=terminal, **options)
     if format == "json":
-        time = {"step_seconds": result.time.total, **{f"{k}_seconds": v for k, v in asdict(result.time).items()}}
-        facts: dict[str, Any] = {
-            "device": result.cluster.device,
-            "cap_mib": result.cap_mib,
-            "parameters": result.shape.parameters,
-        }
-        facts |= {"least_mib": round(result.least_mib), "most_mib": round(result.most_mib)}
-        facts |= {"compared_with_dry_run": result.is_compared, "assumptions": result.assumptions}
-        facts["serving"] = result.serving and asdict(result.serving)
-        common.echo_json({"fits": fits, "verdict": result.verdict, **time, **facts, "stages": stages})
+        common.echo_json(result.to_dict())
     else:
-        _echo(job, result, stages)
-    raise SystemExit(0 if fits else 1)
-
-
-def _figures(memory: Memory) -> dict[str, int]:
-    sizes = {
-        "static": memory.static,
-        "peak": memory.peak,
-        "needed": memory.needed,
-        "weights": memory.weights,
-        "gradients": memory.accumulator,
-        "optimizer": memory.moments,
-        "cache": memory.cache,
-        "activations": memory.passes,
-    }
-    return {f"{name}_mib": round(size / MIB) for name, size in sizes.items()}
+        _echo(result.job, result.estimate, result.stages)
+    raise SystemExit(0 if result.fits else 1)
 
 
 def _gib(mib: float) -> str:
@@ -120,7 +80,7 @@ def _echo_bars(result: sizing.Estimate, stages: list[dict[str, int]], parts: dic
             bar = bar.ljust(round(min(filled, stage["needed_mib"]) * scale), mark)
         bar = bar.ljust(round(stage["needed_mib"] * scale), "+").ljust(cap)
         click.echo(f"{stage['stage']:5}  {bar[:cap]}|{click.style(bar[cap:], fg='red')}")
-    legend = ["sizes are in GiB; | is the cap; + is fragments, or the optimizer's buffers"]
+    legend = ["sizes are in GiB; | is the cap; + is fragmentation, or the optimizer's buffers"]
     if not result.serving:
         legend.append("peak is what MindSpore's dry run would report, which leaves out the optimizer")
     click.secho("".join(f"{'':7}{line}\n" for line in legend), dim=True)

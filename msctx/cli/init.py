@@ -1,24 +1,15 @@
-import os
-import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
-from msctx import rules
+from msctx import api
+from msctx.api._cluster import STARTER_RELEASES
 from msctx.cli import common
-from msctx.cli.cluster import starter_of, task_options
+from msctx.cli.cluster import task_options
 from msctx.cli.progress import working
-from msctx.cli.search import failure_text
-from msctx.config.commented import commented_text
-from msctx.config.loading import cluster_values
-from msctx.config.text import load
-from msctx.diagnostics import MsctxError, printable, raise_errors
-from msctx.files import write_text
-from msctx.layout.mesh import divisors
+from msctx.diagnostics import printable
 from msctx.schema.kinds import MAX_RANKS
-from msctx.schema.releases import MINDFORMERS_RELEASES
-from msctx.search.start import best_layouts, fewest_devices, start
-from msctx.sizing.cluster import DEFAULT_DEVICE
 
 
 @click.command()
@@ -39,58 +30,32 @@ from msctx.sizing.cluster import DEFAULT_DEVICE
     metavar="B",
     help="Samples in a step.  [default: 32, or 256 in pre-training]",
 )
-@click.option("--data", metavar="PATH", help="A JSON file in Alpaca's format, or a corpus in Megatron's.")
+@click.option("--data", metavar="PATH", help="A JSON file of requests and answers, or a corpus in Megatron's format.")
 @click.option(
     "--mindformers",
-    type=click.Choice(MINDFORMERS_RELEASES[MINDFORMERS_RELEASES.index("1.6") :]),
+    type=click.Choice(STARTER_RELEASES),
     help="The release that will run the job.  [default: the installed one, else 1.9]",
 )
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
 @common.format_option()
-def init(
-    model_dir: Path,
-    task: str,
-    seq_length: int | None,
-    world_size: int,
-    output: Path,
-    device: str | None,
-    global_batch: int | None,
-    data: str | None,
-    mindformers: str | None,
-    force: bool,
-    format: str,
-) -> None:
+def init(format: str, **options: Any) -> None:
     """Write a config for a Hugging Face model folder.
 
     It gets the fastest parallel layout that fits the devices.
     """
-    if task == "predict" and (data or global_batch):
-        raise click.UsageError("--data and --global-batch are for training; a prediction takes neither")
-    if os.path.lexists(output) and not force:
-        raise MsctxError(f"{output} exists; name another file, or replace it with --force")
-    starter, device = starter_of(model_dir, task, seq_length, data, mindformers), device or DEFAULT_DEVICE
-    with common.naming_missing_values(), working("searching for a layout"):
-        begun = start(starter, world_size, global_batch, cluster_values({"device": device}))
-    if task == "predict" and not begun.ranking.candidates and not begun.ranking.nearest_miss:
-        sizes = [size for size in divisors(begun.space.shape.heads) if best_layouts(begun.space, size, 1).candidates]
-        advice = f"; use a --world-size of {' or '.join(map(str, sizes))}" if sizes else ""
-        raise MsctxError(f"this model cannot be split over {world_size} devices for a prediction{advice}")
-    if not begun.ranking.candidates:
-        smallest = fewest_devices(begun.space, world_size) if begun.ranking.nearest_miss else None
-        raise MsctxError(failure_text(begun.ranking, smallest, world_size, begun.space.global_batch))
-    text = commented_text(begun.tree, f"For MindFormers {starter.release.name}: {task} on {world_size} x {device}.")
-    report = rules.check(load(text), world_size=world_size, mindformers=starter.release.name)
-    raise_errors(report.diagnostics)
-    write_text(output, text)
-
-    best, name = begun.ranking.candidates[0], shlex.quote(str(output))
-    script = f"run_mindformer.py --config {name}" + " --predict_data Hello" * (task == "predict")
-    commands = [f"msctx check {name}", f"msctx rehearse {name} --quick", f"msctx launch -- {script}"]
+    with working() as terminal:
+        result = api.init(progress=terminal, **options)
     if format == "json":
-        found = [each.to_json() for each in report.diagnostics]
-        common.echo_json({"output": str(output), "set": best.settings, "diagnostics": found, "next": commands})
+        common.echo_json(result.to_dict())
         return
-    click.echo(printable(f"wrote {output}: {best.layout.mesh}"))
-    click.echo(f"a rank needs about {best.estimate.needed_mib / 1024:.1f} of {best.estimate.cap_mib / 1024:.1f} GiB\n")
-    common.echo_diagnostics(rules.check(output, world_size=world_size, mindformers=starter.release.name).diagnostics)
-    click.echo("\n  ".join(map(printable, ["next:", *commands])))
+    estimate = result.best.estimate
+    click.echo(printable(f"wrote {result.output}: {result.best.layout.mesh}"))
+    if result.left_out:
+        click.echo(
+            printable(
+                f"left out, since MindFormers has no use for these keys of config.json: {', '.join(result.left_out)}"
+            )
+        )
+    click.echo(f"a rank needs about {estimate.needed_mib / 1024:.1f} of {estimate.cap_mib / 1024:.1f} GiB\n")
+    common.echo_diagnostics(result.diagnostics)
+    click.echo("\n  ".join(map(printable, ["next:", *result.next])))

@@ -1,10 +1,10 @@
 import click
 
+from msctx import api
 from msctx.cli import common
-from msctx.config.json_schema import json_schema
 
 
 @click.command()
 def schema() -> None:
     """Print a JSON Schema, for completion in editors."""
-    common.echo_json(json_schema())
+    common.echo_json(api.schema().to_dict())

@@ -1,17 +1,16 @@
-import os
 from collections.abc import Iterator
-from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from string import ascii_lowercase, ascii_uppercase, digits
+from typing import Any
 
 import click
 
+from msctx import api
 from msctx.cli import common
-from msctx.files import write_json
 from msctx.host.cpulist import format_list
-from msctx.host.placement import Placement, place
-from msctx.host.topology import Host, Sysroot, discover, visible_devices
+from msctx.host.placement import Placement
+from msctx.host.topology import Host
 
 _MARKS = digits + ascii_lowercase + ascii_uppercase
 _CORES_A_LINE = 40
@@ -29,20 +28,13 @@ _CORES_A_LINE = 40
 @click.option("--save", type=click.Path(path_type=Path), metavar="DIR", help="Save the host as a snapshot.")
 @click.option("--bind-file", metavar="FILE", help="Write the file that `msrun --bind_numa` reads.")
 @common.format_option()
-def topo(ranks: int | None, sysroot: Path | None, save: Path | None, bind_file: str | None, format: str) -> None:
+def topo(format: str, **options: Any) -> None:
     """Draw a host, and the cores that each rank gets."""
-    files = Sysroot(sysroot)
-    host = discover(files)
-    visible = visible_devices(host.devices, os.environ)
-    placement = place(host, ranks or len(visible) or 1, visible)
-    if save:
-        files.save(save)
-    if bind_file:
-        write_json(bind_file, placement.bind_file())
+    result = api.topo(**options)
     if format == "json":
-        seats = [asdict(seat) for seat in placement.seats]
-        common.echo_json({"ranks": seats, "notes": placement.notes, "warnings": placement.warnings})
+        common.echo_json(result.to_dict())
         return
+    host, placement = result.host, result.placement
     click.echo("\n".join(_picture(host, placement)) + "\n")
     rows = (
         (

@@ -9,7 +9,7 @@ import yaml
 from msctx.config.tree import Tree, freeze, leaves, lookup, nested, thaw
 from msctx.diagnostics import DEFAULT, Diagnostic, Origin, spell
 from msctx.schema.kinds import Mode, ParallelMode
-from msctx.schema.options import OPTIONS
+from msctx.schema.options import OPTIONS, TOP_LEVEL_KEYS
 
 OVERRIDE = Origin("override")
 WRITTEN_BACK = ("local_rank", "device_num")
@@ -22,6 +22,7 @@ _PYNATIVE_DEFAULTS = {
 }
 _PYNATIVE_SIGNS = ("parallelism", "training", "lr_scheduler", "model.model_type", "train_dataset.dataloader")
 _GRAPH_SIGNS = ("parallel_config", "runner_config", "lr_schedule", "model.model_config", "trainer", "runner_wrapper")
+_JOB_SIGNS = ("run_mode", "use_parallel", "use_legacy", "trainer.type", "model.model_config", "msctx")
 
 
 class UnknownValue(LookupError):
@@ -38,6 +39,7 @@ class Config:
     problems: tuple[Diagnostic, ...] = field(default=(), repr=False)
     refused: frozenset[str] = field(default=frozenset(), repr=False)
     written: Mapping[Any, Any] = field(default_factory=dict, repr=False)  # the tree before it was normalised
+    files: tuple[str, ...] = field(default=(), repr=False)  # its own, and its bases
 
     def __getitem__(self, key: str) -> Any:
         if self.refused and any(f"{key}.".startswith(f"{bad}.") for bad in self.refused):
@@ -65,6 +67,12 @@ class Config:
         # A stray section of the other kind is outvoted.
         pynative, graph = (sum(key in self for key in signs) for signs in (_PYNATIVE_SIGNS, _GRAPH_SIGNS))
         return pynative > graph
+
+    @property
+    def describes_a_job(self) -> bool:
+        """Other YAML files have keys such as `model` and `seed` too, but none that only a job has."""
+        is_known = TOP_LEVEL_KEYS.issuperset(self.tree)
+        return is_known or any(key in self for key in (*_JOB_SIGNS, *(key for key in OPTIONS if "." in key)))
 
     @property
     def ignored(self) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """One YAML or JSON text, read within limits, with the place of every value."""
 
-import codecs
 import json
 import re
 from dataclasses import dataclass, field
@@ -9,8 +8,9 @@ from typing import Any
 
 import yaml
 
-from msctx.config.tree import Tree, join
+from msctx.config.tree import Tree, entries, join
 from msctx.diagnostics import ConfigError, Diagnostic, Origin, Severity, spell
+from msctx.system.decoding import Decoded, decode
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
@@ -18,12 +18,6 @@ MAX_VALUES = 50_000  # counted after aliases are expanded; the largest real conf
 
 Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _TYPING_SLIPS = {
     r"(```)": ("this is a Markdown fence, pasted with the config", "delete it"),
     r" *(\t)\s*[^\s#]": ("a tab indents this line", "indent with spaces"),
@@ -41,8 +35,7 @@ class Document:
     inherited: Tree = field(default_factory=dict)  # what those files set
 
 
-def read_text(path: Path, limit: int = MAX_BYTES) -> str:
-    """A file's text, in whichever encoding an editor left it."""
+def read_file(path: Path, limit: int = MAX_BYTES) -> Decoded:
     origin = Origin("file", str(path))
     try:
         with path.open("rb") as file:
@@ -52,21 +45,27 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
         raise refusal("unreadable-file", message, "name a YAML or JSON file", origin) from error
     if len(data) > limit:
         raise refusal("too-large", f"the file is over {limit:,} bytes", "is this a config?", origin)
-    encodings = [name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ("utf-8", "gb18030", "cp1252"):
-        try:
-            return data.decode(encoding).lstrip("\ufeff")
-        except UnicodeDecodeError:
-            continue
-    raise refusal("unreadable-file", "the file is not text", "save it as UTF-8", origin)
+    if (decoded := decode(data)) is None:
+        raise refusal("unreadable-file", "the file is not text", "save it as UTF-8", origin)
+    return decoded
 
 
 def read_document(path: Path, *, strict_json: bool = False) -> Document:
     """`strict_json` is for a file that others read with JSON's parser, which takes no comma at an end."""
-    text = read_text(path)
-    reader = _Reader(text, str(path))
+    file = read_file(path)
+    document = parse_document(file.text, str(path), strict_json=strict_json)
+    guessed = [key for key, value in entries(document.tree) if not f"{key}{value}".isascii()]
+    if guessed and not file.encoding.startswith("utf"):
+        message = f"the file is not UTF-8, so `{guessed[0]}` was read as {file.encoding}, which is a guess"
+        origin = document.origins.get(guessed[0], Origin("file", str(path)))
+        document.problems.append(
+            Diagnostic("guessed-encoding", "warning", guessed[0], message, "save it as UTF-8", origin)
+        )
+    return document
+
+
+def parse_document(text: str, path: str, *, strict_json: bool = False) -> Document:
+    reader = _Reader(text, path)
     tree = _read_json(text, reader, strict_json) if reader.is_json else reader.read()
     if tree is None:
         raise reader.refusal("empty-file", "the file is empty", "add a `context:` section", 0, 0)
@@ -93,7 +92,7 @@ def _read_json(text: str, reader: "_Reader", strict: bool) -> Any:
     return tree
 
 
-def _as_yaml(json_text: str) -> str:
+def as_yaml(json_text: str) -> str:
     """Stand-ins of the same length for what JSON may hold and YAML may not: tabs, some controls, escaped emoji."""
     text = re.sub(r"(?<!\\)\\(?=u[dD][89a-fA-F])", "/", json_text.replace("\t", " "))
     return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: chr(0xF0000 + ord(match[0])), text)
@@ -113,7 +112,7 @@ def refusal(code: str, message: str, help: str, origin: Origin, key: str = "") -
 class _Reader:
     def __init__(self, text: str, path: str) -> None:
         self.is_json = path.lower().endswith(".json")
-        self.text = _as_yaml(text) if self.is_json else text
+        self.text = as_yaml(text) if self.is_json else text
         self.lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", self.text)
         self.path = path
         self.origins: dict[str, Origin] = {}

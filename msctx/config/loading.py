@@ -11,7 +11,7 @@ from msctx.config.config import OVERRIDE, Config
 from msctx.config.document import Document
 from msctx.config.sources import FROM_DICT, from_file, from_object, plain_copy
 from msctx.config.tree import Tree, freeze, join, nested, thaw
-from msctx.diagnostics import Diagnostic, Fix, Origin, Severity, nearest, raise_errors, spell
+from msctx.diagnostics import Diagnostic, Fix, Origin, Severity, nearest, only_slip_of, raise_errors, spell
 from msctx.schema.kinds import FLAG, Kind
 from msctx.schema.options import MINDFORMERS_CONTEXT_KEYS, OPTIONS, OWN_SECTIONS, SECTIONS, TOP_LEVEL_KEYS, Option
 
@@ -36,8 +36,9 @@ def read_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
     if isinstance(source, Config):
         if not overrides:
             return source
-        duplicates = [problem for problem in source.problems if problem.code == "duplicate-key"]
+        duplicates = [problem for problem in source.problems if problem.code in ("duplicate-key", "guessed-encoding")]
         document, path = Document(thaw(source.written or source.tree), dict(source.origins), duplicates), source.path
+        document.bases = [Path(name) for name in source.files[1:]]
     elif isinstance(source, str | os.PathLike):
         document, path = from_file(Path(source)), os.fspath(source)
     else:
@@ -51,7 +52,8 @@ def read_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
     if tree and path and TOP_LEVEL_KEYS.isdisjoint(tree):
         message, help = "no key of this file is one that msctx knows", "is the job's config inside one of its sections?"
         document.problems.append(Diagnostic("no-known-key", "warning", "", message, help, Origin("file", path)))
-    config = Config(tree, path, document.origins, tuple(document.problems), written=freeze(document.tree))
+    files = (path, *map(str, document.bases)) if path else ()
+    config = Config(tree, path, document.origins, tuple(document.problems), written=freeze(document.tree), files=files)
     misspelt = () if "unknown-key" in config.ignored else normaliser.misspelt
     return replace(config, refused=frozenset({*normaliser.refused, *misspelt}))
 
@@ -68,11 +70,12 @@ def cluster_values(cluster: Mapping[str, Any]) -> dict[str, Any]:
     return {f"msctx.cluster.{name}": value for name, value in cluster.items() if value is not None}
 
 
-def bad_value(key: str, kind: Kind, value: object, origin: Origin) -> Diagnostic:
+def bad_value(key: str, kind: Kind[Any], value: object, origin: Origin) -> Diagnostic:
     text = spell(value)[:80]
-    near = nearest(text, map(str, kind.spellings))
+    near = nearest(text, map(str, kind.spellings), cutoff=0.7)
     help = f"expected {kind.expects}" + (f"; did you mean {near}?" if near else "")
-    fix = Fix({key: kind.parse(near) if kind is FLAG else near}, safe=True) if near else Fix()
+    is_slip = near and only_slip_of(text, map(str, kind.spellings)) == near
+    fix = Fix({key: kind.parse(near) if kind is FLAG else near}) if is_slip else Fix()
     return Diagnostic("bad-value", "error", key, f"`{key}` cannot be {text}", help, origin, fix=fix)
 
 
@@ -84,10 +87,6 @@ def is_ignored(problem: Diagnostic, ignored: tuple[str, ...]) -> bool:
 @cache
 def _names_in(section: str) -> tuple[str, ...]:
     return tuple(known.rpartition(".")[2] for known in _KNOWN_KEYS if known.rpartition(".")[0] == section)
-
-
-def _is_slip(name: str, near: str) -> bool:
-    return nearest(name, [near], cutoff=0.85) is not None
 
 
 class _Normaliser:
@@ -134,16 +133,17 @@ class _Normaliser:
         name = key.removeprefix(f"{section}.")
         ours = section.partition(".")[0] in OWN_SECTIONS
         near = nearest(name, _names_in(section), cutoff=0.7 if ours else 0.92)
-        elsewhere = [known for known in _KNOWN_KEYS if known.endswith(f".{name}")] if ours else []
+        elsewhere = [known for known in _KNOWN_KEYS if known.rpartition(".")[2] == name] if ours else []
         fix = Fix()
         if key in _KNOWN_KEYS:
             help = "nest it: dotted keys are for `--set` only"
         elif elsewhere:
-            help = f"move it: the option is `{elsewhere[0]}`"
+            help = f"move it: the option is `{elsewhere[0]}`" + ("" if "." in elsewhere[0] else ", at the top level")
         elif near and (ours or near not in siblings):
             help = f"did you mean `{near}`?"
             if near not in siblings:
-                fix = Fix.renaming(key, join(section, near), siblings.get(name), safe=_is_slip(name, near))
+                is_safe = self._cannot_run(section) and only_slip_of(name, _names_in(section)) == near
+                fix = Fix.renaming(key, join(section, near), siblings.get(name), safe=is_safe)
                 self.misspelt |= {join(section, near)} if ours else set()
         elif ours:
             help, fix = "remove it; `msctx schema` lists the options", Fix({key: None} if "." not in name else {})
@@ -155,6 +155,11 @@ class _Normaliser:
         self.document.problems.append(
             Diagnostic("unknown-key", severity, key, f"unknown key `{key}`", help, origin, fix=fix)
         )
+
+    def _cannot_run(self, section: str) -> bool:
+        """With an unknown key in this section. MindFormers' own builder passes those of `context` over."""
+        top = section.partition(".")[0]
+        return top in OWN_SECTIONS and (top != "context" or "trainer" not in self.document.tree)
 
     def _origin(self, key: str) -> Origin:
         origins = self.document.origins

@@ -65,8 +65,11 @@ def model_folder(config: Config) -> Path | None:
     """`pretrained_model_dir`: from the working folder, as MindFormers reads it; failing that, beside the config."""
     if not (name := lookup(config.tree, "pretrained_model_dir")):
         return None
-    beside = Path(config.path or ".").parent / name
-    return beside if not os.path.exists(name) and os.path.exists(beside) else Path(name)
+    return Path(located(name, config.path) or name)
+
+
+def located(name: str, config_path: str | None) -> str | None:
+    return next(filter(os.path.exists, (name, os.path.join(os.path.dirname(config_path or ""), name))), None)
 
 
 def moved_paths(config: Config) -> dict[str, str]:

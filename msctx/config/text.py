@@ -1,12 +1,14 @@
-"""Changes values in YAML text, and leaves every other character as it is. Lines end in a line feed."""
+"""Changes values in YAML or JSON text, and leaves every other character as it is. Lines end in a line feed."""
 
-from collections.abc import Iterator, Sequence
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
-from msctx.config.document import Loader
+from msctx.config.document import Loader, as_yaml
 
 Name = Any  # a mapping's key, or a list's index
 
@@ -16,6 +18,8 @@ class _Null:
 
 
 NULL = _Null()
+
+_BARE_EXPONENT = re.compile(r'"(?:[^"\\]|\\.)*"|(?<![\d.])(\d+)(?=e[-+]\d)')
 
 
 @dataclass
@@ -56,14 +60,15 @@ def load(text: str) -> Any:
     return yaml.load(text, Loader)
 
 
-def with_value(text: str, path: Sequence[Name], value: Any) -> str:
+def with_value(text: str, path: Sequence[Name], value: Any, *, is_json: bool = False) -> str:
     """An anchor stays on its value, so that its aliases follow. An alias is replaced; None deletes."""
-    node, existing = _parse(text), load(text)
+    readable, spelt = (as_yaml(text), as_json) if is_json else (text, flow)
+    node, existing = _parse(readable), load(readable)
     for depth, name in enumerate(path):
         rest = path[depth + 1 :]
         existing = _item(existing, name)  # with what `<<` merges in
         if name not in node.entries():
-            return _insert(text, node, name, _within(existing, rest, value))
+            return _insert(text, node, name, _within(existing, rest, value), spelt)
         key, old = node.entries()[name]
         if rest and isinstance(old.event, yaml.CollectionStartEvent):
             node = old
@@ -72,15 +77,22 @@ def with_value(text: str, path: Sequence[Name], value: Any) -> str:
         elif value is None and not rest:
             return _delete(text, node, key, old)
         else:
-            return _replace(text, key, old, flow(_within(existing, rest, value)))
+            return _replace(text, key, old, spelt(_within(existing, rest, value)))
     raise ValueError("the path is empty")
 
 
-def renamed(text: str, path: Sequence[Name], new_name: str) -> str | None:
+def renamed(text: str, path: Sequence[Name], new_name: str, *, is_json: bool = False) -> str | None:
     """None where the key is not written out at this path."""
-    parent = dict(_parse(text).walk()).get(tuple(path[:-1]))
+    readable, spelt = (as_yaml(text), as_json) if is_json else (text, flow)
+    parent = dict(_parse(readable).walk()).get(tuple(path[:-1]))
     key = parent.entries().get(path[-1], (None,))[0] if parent else None
-    return text[: key.start] + flow(new_name) + text[key.end :] if key else None
+    return text[: key.start] + spelt(new_name) + text[key.end :] if key else None
+
+
+def as_json(value: Any, indent: int | None = None) -> str:
+    """`1.0e-05` is a number to JSON and to YAML; `1e-05` only to JSON."""
+    text = json.dumps(value, indent=indent, ensure_ascii=False, default=lambda odd: None if odd is NULL else str(odd))
+    return _BARE_EXPONENT.sub(lambda match: f"{match[1]}.0" if match[1] else match[0], text)
 
 
 def flow(value: Any) -> str:
@@ -166,17 +178,21 @@ def _replace(text: str, key: _Node | None, old: _Node, new: str) -> str:
     if key is None:
         return text[: old.start] + new + text[old.end :]
     after_colon = text.index(":", key.end) + 1
-    if "\n" not in text[after_colon : old.start]:
+    if not old.is_block:
         gap = " " if old.start == after_colon else ""
         return text[: old.start] + gap + new + text[old.end :]
-    comment = text[after_colon : text.index("\n", after_colon)]  # a block below its key moves up beside it
-    return f"{text[:after_colon]} {new}{comment}{text[old.end :]}"
+    # A block moves up beside its key, and the comments before it stay below.
+    between = text[after_colon : old.children[0].start]
+    comments = re.findall(r"\n? *#.*", between)
+    return f"{text[:after_colon]} {new}{''.join(comments)}{text[old.end :]}"
 
 
 def _delete(text: str, parent: _Node, key: _Node | None, old: _Node) -> str:
     start = key.start if key else old.start
     if not parent.is_block:
-        return text[:start] + text[old.end :].lstrip().removeprefix(",").lstrip(" ")
+        comma = re.match(r"\s*,\s*", text[old.end :])
+        before = text[:start] if comma else re.sub(r",\s*$", "", text[:start])
+        return before + text[old.end + (comma.end() if comma else 0) :]
     if key is None:
         start = text.rindex("-", 0, start)
     line_start, line_end = text.rfind("\n", 0, start) + 1, text.index("\n", old.end) + 1
@@ -187,12 +203,14 @@ def _delete(text: str, parent: _Node, key: _Node | None, old: _Node) -> str:
     return text[:line_start] + text[line_end:]
 
 
-def _insert(text: str, parent: _Node, name: Name, value: Any) -> str:
+def _insert(text: str, parent: _Node, name: Name, value: Any, spelt: Callable[[Any], str]) -> str:
     if not parent.is_block:
-        entry = f"{flow(name)}: {flow(value)}" if parent.is_mapping else flow(value)
+        entry = f"{spelt(name)}: {spelt(value)}" if parent.is_mapping else spelt(value)
         if not parent.children:
             return text[: parent.end - 1] + entry + text[parent.end - 1 :]
-        return f"{text[: parent.children[-1].end]}, {entry}{text[parent.children[-1].end :]}"
+        own_line = re.search(r"\n[ \t]*\Z", text[: parent.children[0].start])
+        end = parent.children[-1].end
+        return f"{text[:end]},{own_line[0] if own_line else ' '}{entry}{text[end:]}"
     first = parent.children[0].start if parent.is_mapping else text.rindex("-", 0, parent.children[0].start)
     indent = first - text.rfind("\n", 0, first) - 1
     lines = _block(name, value, indent) if parent.is_mapping else f"{' ' * indent}- {flow(value)}\n"

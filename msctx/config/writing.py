@@ -1,10 +1,10 @@
 """Saving a config with some values changed, and nothing else."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import yaml
 
 from msctx.config import text as yaml_text
 from msctx.config.config import Config
-from msctx.config.document import read_document, read_text
+from msctx.config.document import parse_document, read_document, read_file
 from msctx.config.loading import read_config
 from msctx.config.paths import model_folder, moved_paths, read_paths
 from msctx.config.sources import from_file
@@ -23,7 +23,7 @@ from msctx.schema.options import OPTIONS
 
 KeyPath = tuple[Any, ...]
 
-_BARE_EXPONENT = re.compile(r'"(?:[^"\\]|\\.)*"|(?<![\d.])(\d+)(?=e[-+]\d)')
+_NO_RENAMES: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ def write_config(source: Path, target: Path, settings: Mapping[str, Any]) -> lis
     wanted = read_config(current, settings)
     values = {key: thaw(lookup(wanted.tree, key)) for key in settings if spell(wanted[key]) != spell(current[key])}
     try:
-        text = edited_text(source, values | _moved_bases(source, target), held=settings, as_json=_is_json(target))
+        data = _edited(source, values | _moved_bases(source, target), held=settings, as_json=_is_json(target))
         with replacing(target) as draft:
-            draft.write_bytes(text.encode())
+            draft.write_bytes(data)
             written = read_config(draft)
             _refuse_a_difference(wanted, written, values, settings)
     except (ConfigError, yaml.YAMLError) as error:
@@ -57,18 +57,19 @@ def write_config(source: Path, target: Path, settings: Mapping[str, Any]) -> lis
     return [Change(_dotted(path), old, new) for path, old, new in changed]
 
 
-def fixed_text(source: Path, fix: Fix) -> str:
-    """The file's text with a fix. It is read back, and refused unless it means what the fix says."""
+def fixed_bytes(source: Path, fix: Fix) -> bytes:
+    """The file with a fix. It is read back, and refused unless it means what the fix says."""
     try:
-        text = edited_text(source, fix, held=fix, as_json=_is_json(source), renames=fix.renames)
+        data = _edited(source, fix, held=fix, as_json=_is_json(source), renames=fix.renames)
         own = read_document(source).tree
         wanted = nested(_with_inherited_lists(fix, own, from_file(source).tree), onto=own)
-        for path, value, written in _differences(wanted, yaml_text.load(text), into_lists=True):
-            if not _follows(_dotted(path), fix, fix):
+        result = parse_document(data.decode(read_file(source).encoding).lstrip("\ufeff"), str(source)).tree
+        for path, value, written in _differences(wanted, result, into_lists=True):
+            if not _follows(_dotted(path), fix, fix, fix.renames):
                 raise SetupError(f"`{_dotted(path)}` would become {spell(written)}, not {spell(value)}")
     except (MsctxError, yaml.YAMLError) as error:
         raise SetupError(f"cannot make these changes in {source}; make them by hand: {error}") from error
-    return text
+    return data
 
 
 def snapshot(config: Config) -> str:
@@ -76,31 +77,54 @@ def snapshot(config: Config) -> str:
     return config.with_values(moved_paths(config)).to_yaml()
 
 
-def edited_text(
+def _edited(
     source: Path,
     values: Mapping[str, Any],
     *,
     held: Mapping[str, Any],
     as_json: bool,
-    renames: Mapping[str, str] | None = None,
-) -> str:
-    """The file's text with these values, where None deletes. The keys in `held` never follow an anchor."""
-    own, whole = read_document(source).tree, from_file(source).tree
-    values = _with_inherited_lists(values, own, whole)
-    if as_json or _is_json(source):
-        tree = nested(values, onto=own)
-        return _json_text(tree) if as_json else yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
-    text = read_text(source)
-    ending = next((ending for ending in ("\r\n", "\r") if ending in text), "\n")
-    text = re.sub("\r\n?", "\n", text).removesuffix("\n") + "\n"
-    for old, new in (renames or {}).items():
-        text = yaml_text.renamed(text, path_of(yaml_text.load(text), old), new.rpartition(".")[2]) or text
+    renames: Mapping[str, str] = _NO_RENAMES,
+) -> bytes:
+    """The file with these values, where None deletes. The keys in `held` never follow an anchor."""
+    file, own, is_json = read_file(source), read_document(source).tree, _is_json(source)
+    values = _with_inherited_lists(values, own, from_file(source).tree)
+    wanted = nested(values, onto=own)
+    if as_json != is_json:
+        converted = yaml.safe_dump(wanted, sort_keys=False, allow_unicode=True)
+        return (yaml_text.as_json(wanted, indent=2) + "\n" if as_json else converted).encode()
+    text = re.sub("\r\n?", "\n", file.text).removesuffix("\n") + "\n"
+    for old, new in renames.items():
+        text = yaml_text.renamed(text, path_of(own, old), new.rpartition(".")[2], is_json=is_json) or text
     for key, value in values.items():
-        tree = yaml_text.load(text)
-        if spell(lookup(tree, key)) != spell(value):
-            text = yaml_text.with_value(text, path_of(tree, key), value)
-    text = _untied(text, nested(values, onto=own), values, held)
-    return _hiding_bases(text, source, values).replace("\n", ending)
+        tree = parse_document(text, str(source)).tree
+        for path, _, new_value in _smallest_edits(lookup(tree, key), value, path_of(tree, key)):
+            text = yaml_text.with_value(text, path, new_value, is_json=is_json)
+    text = text if is_json else _untied(text, wanted, values, held, renames)
+    try:
+        return file.encode(_with_line_endings_of(file.text, _hiding_bases(text, source, values)))
+    except ValueError as error:
+        raise SetupError(f"{source} cannot hold the new values in its encoding; save it as UTF-8 first") from error
+
+
+def _smallest_edits(old: Any, new: Any, path: KeyPath) -> list[tuple[KeyPath, Any, Any]]:
+    """A list that keeps its length is edited item by item, which keeps the comments inside it."""
+    if _are_alike_lists(old, new):
+        items = enumerate(zip(old, new, strict=True))
+        return [edit for index, pair in items for edit in _smallest_edits(*pair, (*path, index))]
+    return [] if spell(old) == spell(new) else [(path, old, new)]
+
+
+def _with_line_endings_of(original: str, edited: str) -> str:
+    """Each line keeps its own ending, and a new line gets that of the line in whose place it stands."""
+    old = re.findall(r"([^\r\n]*)(\r\n|\r|\n|\Z)", original)[:-1]
+    lines = edited.removesuffix("\n").split("\n")
+    usual = old[0][1] or "\n"
+    endings: list[str] = []
+    for _, start, end, new_start, new_end in SequenceMatcher(None, [line for line, _ in old], lines).get_opcodes():
+        known = [ending or usual for _, ending in old[start:end]][: new_end - new_start]
+        endings += known + [(known or endings or [usual])[-1]] * (new_end - new_start - len(known))
+    endings[-1] = endings[-1] if old[-1][1] else ""
+    return "".join(line + ending for line, ending in zip(lines, endings, strict=True))
 
 
 def path_of(tree: Any, key: str) -> KeyPath:
@@ -123,25 +147,30 @@ def _with_inherited_lists(values: Mapping[str, Any], own: Tree, whole: Tree) -> 
     return result
 
 
-def _untied(text: str, wanted: Tree, values: Mapping[str, Any], held: Mapping[str, Any]) -> str:
+def _untied(
+    text: str, wanted: Tree, values: Mapping[str, Any], held: Mapping[str, Any], renames: Mapping[str, str]
+) -> str:
     """A changed anchor carries its aliases along. Those that stand for another setting get their old value back."""
     for _ in range(text.count("*")):
         differences = _differences(wanted, yaml_text.load(text), into_lists=True)
-        stray = next((each for each in differences if not _follows(_dotted(each[0]), values, held)), None)
+        stray = next((each for each in differences if not _follows(_dotted(each[0]), values, held, renames)), None)
         if stray is None:
             break
         text = yaml_text.with_value(text, stray[0], stray[1])
     return text
 
 
-def _follows(key: str, values: Mapping[str, Any], held: Mapping[str, Any]) -> bool:
+def _follows(
+    key: str, values: Mapping[str, Any], held: Mapping[str, Any], renames: Mapping[str, str] = _NO_RENAMES
+) -> bool:
     """An alias under the name of a changed key, such as a dataset's `seq_length`, is a copy of that setting."""
 
     def name(key: str) -> str:
         return key.rstrip(".0123456789").rpartition(".")[2]
 
     is_held = key in OPTIONS or any(f"{key}.".startswith(f"{other}.") for other in held)
-    return not is_held and name(key) in map(name, values)
+    is_renamed = any(name(each) in key.split(".") for pair in renames.items() for each in pair)
+    return not is_held and (is_renamed or name(key) in map(name, values))
 
 
 def _hiding_bases(text: str, source: Path, values: Mapping[str, Any]) -> str:
@@ -152,7 +181,7 @@ def _hiding_bases(text: str, source: Path, values: Mapping[str, Any]) -> str:
             raise SetupError(f"`{key}` must go, but a base of {source} sets it; remove it there")
         path = path_of(bases, key)
         if value is None and lookup(bases, key) is not None and all(isinstance(name, str) for name in path):
-            text = yaml_text.with_value(text, path, yaml_text.NULL)
+            text = yaml_text.with_value(text, path, yaml_text.NULL, is_json=_is_json(source))
     return text
 
 
@@ -214,9 +243,3 @@ def _real_folders(target: Path) -> set[str]:
 
 def _is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
-
-
-def _json_text(tree: Tree) -> str:
-    """`1.0e-05` is a number to JSON and to YAML; `1e-05` only to JSON."""
-    text = json.dumps(tree, indent=2, default=str, ensure_ascii=False)
-    return _BARE_EXPONENT.sub(lambda match: f"{match[1]}.0" if match[1] else match[0], text) + "\n"

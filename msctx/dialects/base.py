@@ -1,203 +1,203 @@
-"""What a dialect is, and the keys that dialects share: those of MindFormers' graph mode."""
+"""What a dialect is. It reads here only the keys that `build_context` takes from any config."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from msctx.config import Config
-from msctx.config.paths import MEGATRON_LOADER
-from msctx.config.tree import lookup
-from msctx.dialects.model import ModelReader
-from msctx.dialects.parts import parts_of
-from msctx.dialects.reader import Reader, default
-from msctx.schema.kinds import COUNT, NATURAL, whole
+from msctx.config.tree import thaw
+from msctx.diagnostics import MsctxError, spell
+from msctx.dialects.reader import Reader
+from msctx.dialects.registry import Registry, registry_for
+from msctx.layout.layout import Layout
+from msctx.schema import kinds
+from msctx.schema.kinds import ANYTHING, COUNT, FLAG, NATURAL, NUMBER, SECTION, SIZE_OR_ALL, TEXT
 from msctx.sections import (
     Batch,
+    Changes,
     Checkpoints,
+    Component,
     Data,
     Device,
     Hardware,
+    Model,
+    MsctxOptions,
     Optimizer,
-    Own,
     Parallelism,
     Pipeline,
     Recompute,
+    Schedule,
     Setting,
     StrategyFile,
     Task,
 )
-from msctx.sections.part import Part, Parts
+from msctx.sections.data import NamedPath
+
+if TYPE_CHECKING:
+    from msctx.job import Job
 
 _SHARDING = "parallel.parallel_optimizer_config"
-_MASK_COLUMNS = {"create_compressed_eod_mask": "actual_seq_len", "create_attention_mask": "attention_mask"}
 
 
-class Dialect(Reader):
+class Dialect(Reader, ABC):
     """One way to write a job. It is chosen once for a config, and is the only code that knows its keys."""
 
     name: ClassVar[str]
     has_trainer: ClassVar[bool] = False  # whether MindFormers' graph-mode trainer builds the model
-    derives_dp: ClassVar[bool] = False  # from the number of ranks
-    model_section: ClassVar[str] = "model.model_config"
-    loader_section: ClassVar[str] = "train_dataset.data_loader"
-    model_defaults: ClassVar[Mapping[str, Any]] = {}
-    stray_sections: ClassVar[tuple[str, ...]] = ()  # another dialect's, which nothing reads here
+    foreign_sections: ClassVar[tuple[str, ...]] = ()  # of another format, which nothing reads here
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, mindformers: str | None, sources: tuple[str, ...]) -> None:
         super().__init__(config)
-        self.hyperparameters = ModelReader(self, self.model_section, self.model_defaults)
+        self.mindformers, self.sources = mindformers, sources
 
     @classmethod
-    def describes(cls, config: Config) -> bool:
-        return True
+    @abstractmethod
+    def describes(cls, config: Config) -> bool: ...
 
-    def strays(self) -> list[Setting[Any]]:
-        return [self.other(name) for name in self.stray_sections if name in self.config]
+    @abstractmethod
+    def parallelism(self) -> Parallelism: ...
 
-    def parts(self) -> Parts:
-        model = Part("config", self.model_section, self.config, "type")
-        return parts_of(self.config, model, Part("models", "model.arch", self.config, "type"))
+    @abstractmethod
+    def model(self) -> Model: ...
+
+    @abstractmethod
+    def data(self) -> Data: ...
+
+    @abstractmethod
+    def layout(self, job: "Job") -> Layout: ...
+
+    @abstractmethod
+    def changes_for(self, job: "Job", layout: Layout) -> Changes:
+        """What turns the job into this layout, with the settings that depend on it."""
+
+    def write(self, changes: Mapping[Setting[Any], Any]) -> dict[str, Any]:
+        """The edits to the config: each dotted key with its new value, as YAML would hold it."""
+        for setting, value in changes.items():
+            if not setting.key and value != setting.if_known():
+                raise MsctxError(f"a {self.name} config has no key for a setting that must become {spell(value)}")
+        return {setting.key: thaw(value) for setting, value in changes.items() if setting.key}
+
+    @cached_property
+    def components(self) -> tuple[Component, ...]:
+        """The sections that this job's trainer reads."""
+        return ()
+
+    @cached_property
+    def registry(self) -> Registry:
+        return registry_for(self.components, self.mindformers, self.sources)
+
+    def foreign_settings(self) -> list[Setting[object]]:
+        return [self.read(name, ANYTHING) for name in self.foreign_sections if name in self.config]
+
+    def paths(self) -> Iterator[NamedPath]:
+        yield self.read("pretrained_model_dir", ANYTHING), "model"
+        yield self.read("checkpoint.load_path", ANYTHING), "weights"
 
     def task(self) -> Task:
-        def switch(name: str) -> Setting[Any]:
-            return self.other(self.first_given(f"context.{name}", name))
-
-        mode, output = self.option("run_mode"), self.option("output_dir")
-        return Task(mode, output, switch("train_precision_sync"), switch("infer_precision_sync"), switch("seed"))
-
-    def device(self) -> Device:
-        def option(name: str) -> Setting[Any]:
-            return self.option(f"context.{name}")
-
-        def jit(name: str) -> Setting[Any]:
-            nested = f"context.jit_config.{name}"
-            return self.option(self.first_given(nested, f"context.{name}", nested))
-
-        return Device(
-            target=option("device_target"),
-            id=option("device_id"),
-            mode=option("mode"),
-            max_memory=option("max_device_memory"),
-            jit_level=jit("jit_level"),
-            infer_boost=jit("infer_boost"),
-            speed_up_file=option("ascend_config.parallel_speed_up_json_path"),
-            precision_file=option("ascend_config.op_precision_mode"),
-            affinity=option("affinity_config"),
-            cpu_lists=option("affinity_cpu_list"),
-            save_graphs=option("save_graphs"),
-            graphs_path=option("save_graphs_path"),
-            dump=option("enable_dump"),
-            dump_path=option("save_dump_path"),
+        return Task(
+            run_mode=self.optional("run_mode", TEXT),
+            output_dir=self.read("output_dir", TEXT),
+            train_deterministic=self.optional(self._also_in_context("train_precision_sync"), FLAG),
+            infer_deterministic=self.optional(self._also_in_context("infer_precision_sync"), FLAG),
+            seed=self.optional(self._also_in_context("seed"), ANYTHING),
         )
 
-    def parallelism(self) -> Parallelism:
-        return Parallelism(
-            enabled=self.option("use_parallel"),
-            mode=self.option("parallel.parallel_mode"),
-            dp=self.option("parallel_config.data_parallel"),
-            mp=self.option("parallel_config.model_parallel"),
-            cp=self.option("parallel_config.context_parallel"),
-            pp=self.option("parallel_config.pipeline_stage"),
-            ep=self.option("parallel_config.expert_parallel"),
-            mindspore_stages=self.option("parallel.pipeline_stages"),
-            device_num=self.option("parallel.device_num"),
-            sequence_parallel=self.option("parallel_config.use_seq_parallel"),
-            whole_embedding=self.option("parallel_config.vocab_emb_dp"),
-            cp_algorithm=self.option("parallel_config.context_parallel_algo"),
-            ulysses_degree=self.option("parallel_config.ulysses_degree_in_cp"),
-            weight_shards=default("", -1),
+    def device(self) -> Device:
+        def jit(name: str) -> Setting[str | None]:
+            nested = f"context.jit_config.{name}"
+            return self.optional(self.first_given(nested, f"context.{name}", nested), TEXT)
+
+        return Device(
+            target=self.read("context.device_target", TEXT),
+            id=self.read("context.device_id", NATURAL),
+            mode=self.read("context.mode", kinds.MODE),
+            max_memory=self.read("context.max_device_memory", TEXT),
+            jit_level=jit("jit_level"),
+            infer_boost=jit("infer_boost"),
+            speed_up_file=self.optional("context.ascend_config.parallel_speed_up_json_path", TEXT),
+            precision_file=self.optional("context.ascend_config.op_precision_mode", TEXT),
+            affinity=self.optional("context.affinity_config", kinds.AFFINITY_CONFIG),
+            cpu_lists=self.optional("context.affinity_cpu_list", kinds.CPU_LISTS),
+            save_graphs=self.optional("context.save_graphs", kinds.GRAPH_DETAIL),
+            graphs_path=self.optional("context.save_graphs_path", TEXT),
+            dump=self.optional("context.enable_dump", FLAG),
+            dump_path=self.optional("context.save_dump_path", TEXT),
         )
 
     def pipeline(self) -> Pipeline:
         return Pipeline(
-            section=self.other("parallel.pipeline_config"),
-            interleaved=self.option("parallel.pipeline_config.pipeline_interleave"),
-            scheduler=self.option("parallel.pipeline_config.pipeline_scheduler"),
-            chunks=self.hyperparameters.setting("pp_interleave_num", whole(1, 64), 1),
-            offset=self.hyperparameters.setting("offset", fallback=0),
-            layer_ranges=default("", None),
-            model_stages=self.hyperparameters.setting("stage_num", NATURAL, 0),
-            sequence_splits=self.option("parallel_config.seq_split_num"),
-            automatic=self.option("parallel.auto_pipeline"),
+            section=self.optional("parallel.pipeline_config", SECTION),
+            interleaved=self.optional("parallel.pipeline_config.pipeline_interleave", FLAG),
+            scheduler=self.optional("parallel.pipeline_config.pipeline_scheduler", TEXT),
+            automatic=self.optional("parallel.auto_pipeline", FLAG),
         )
 
+    @abstractmethod
+    def micro_batch_size(self) -> Setting[int]: ...
+
     def batch(self) -> Batch:
-        size = self.option("runner_config.batch_size")
-        if size.given and size.value == -1:  # a script that scores or generates may never read it
-            trains = lookup(self.config.tree, "run_mode") in ("train", "finetune", None)
-            size = self.parsed(size.key, COUNT, size.value, size.origin) if trains else default(size.key, 1)
         return Batch(
-            size=size,
-            micro_batches=self.option("parallel_config.micro_batch_num"),
-            accumulation=self.option("runner_config.gradient_accumulation_steps"),
-            mindspore_accumulation=self.option("parallel.grad_accumulation_step"),
-            interleaved_copies=self.option("micro_batch_interleave_num"),
-            global_size=self.option("training.global_batch_size"),
-            full_batch=self.option("parallel.full_batch"),
-            strategy=self.option("parallel.dataset_strategy"),
-            sink_mode=self.option("runner_config.sink_mode"),
-            sink_size=self.option("runner_config.sink_size"),
-            broadcast_level=self.option("context.dataset_broadcast_opt_level"),
-            per_token_loss=self.other("calculate_per_token_loss"),
+            size=self.micro_batch_size(),
+            full_batch=self.optional("parallel.full_batch", FLAG),
+            strategy=self.optional("parallel.dataset_strategy", kinds.DATASET_STRATEGY),
+            mindspore_accumulation=self.optional("parallel.grad_accumulation_step", COUNT),
         )
 
     def recompute(self) -> Recompute:
-        return Recompute(
-            layers=self.option("recompute_config.recompute"),
-            select=self.option("recompute_config.select_recompute"),
-            communication=self.option("recompute_config.select_comm_recompute"),
-            slice_activation=self.option("recompute_config.recompute_slice_activation"),
-            regather_weights=self.other("recompute_config.parallel_optimizer_comm_recompute"),
-            swap=self.other("swap_config.swap"),
-        )
+        return Recompute()
 
     def optimizer(self) -> Optimizer:
-        shard_size = self.first_given(
-            "parallel.optimizer_weight_shard_size", f"{_SHARDING}.optimizer_weight_shard_size"
-        )
+        size = self.first_given("parallel.optimizer_weight_shard_size", f"{_SHARDING}.optimizer_weight_shard_size")
         return Optimizer(
-            name=self.other("optimizer.type"),
-            swap=self.other("optimizer.swap"),
-            sharded=self.option("parallel.enable_parallel_optimizer"),
-            level=self.option(f"{_SHARDING}.optimizer_level"),
-            shard_size=self.option(shard_size),
-            shard_threshold_kb=self.option(f"{_SHARDING}.parallel_optimizer_threshold"),
-            shard_accumulator=self.option(f"{_SHARDING}.gradient_accumulation_shard"),
+            name=self.read("optimizer.type", TEXT, "AdamW"),
+            swap=self.read("optimizer.swap", FLAG, False),
+            sharded=self.optional("parallel.enable_parallel_optimizer", FLAG),
+            level=self.optional(f"{_SHARDING}.optimizer_level", TEXT),
+            shard_size=self.optional(size, SIZE_OR_ALL),
+            shard_threshold_kb=self.optional(f"{_SHARDING}.parallel_optimizer_threshold", NATURAL),
+            shard_accumulator=self.optional(f"{_SHARDING}.gradient_accumulation_shard", FLAG),
         )
 
-    def data(self) -> Data:
-        loader = self.loader_section
-        sequence = self.first_given(f"{loader}.config.seq_length", f"{loader}.seq_length")
-        sections = (loader, f"{loader}.config")
-        masks = (column for flag, column in _MASK_COLUMNS.items() if any(self._is_on(each, flag) for each in sections))
-        return Data(
-            columns=self.other("train_dataset.input_columns"),
-            model_inputs=self.other("train_dataset.construct_args_key"),
-            dynamic_batch=self.other("train_dataset.dynamic_batch"),
-            sequence=self.other(sequence, COUNT) if sequence in self.config else default(sequence, None),
-            eod_pad_length=self.other(f"{loader}.config.eod_pad_length"),
-            is_megatron=self.config[f"{loader}.type"] == MEGATRON_LOADER,
-            mask_column=next(masks, None),
-        )
+    def schedule(self) -> Schedule:
+        return Schedule()
 
     def checkpoints(self) -> Checkpoints:
         def strategy(purpose: str) -> StrategyFile:
             nested, flat = f"parallel.strategy_ckpt_config.{purpose}_file", f"parallel.strategy_ckpt_{purpose}_file"
-            return StrategyFile(self.option(nested), self.option(flat))
+            return StrategyFile(self.optional(nested, TEXT), self.optional(flat, TEXT))
 
+        load, skips_optimizer = self.read("checkpoint.load_path", TEXT), self.read("checkpoint.no_load_optim", ANYTHING)
         return Checkpoints(
-            load=self.other("load_checkpoint"),
-            reshard=self.option("auto_trans_ckpt"),
-            source_strategy=self.other("src_strategy_path_or_dir"),
-            reshard_processes=self.option("transform_process_num"),
             saved_strategy=strategy("save"),
             loaded_strategy=strategy("load"),
+            lists_only_trainable=self.optional("parallel.strategy_ckpt_config.only_trainable_params", FLAG),
+            model_folder=self.read("pretrained_model_dir", TEXT),
+            load=load,
+            resume=skips_optimizer,
+            resumes=bool(load.if_known()) and skips_optimizer.if_known() is False,
+            fresh_start=True,
         )
 
     def hardware(self) -> Hardware:
-        return Hardware(**{name: self.option(f"msctx.cluster.{name}") for name in Hardware.__annotations__})
+        return Hardware(
+            device=self.optional("msctx.cluster.device", TEXT),
+            nodes=self.optional("msctx.cluster.nodes", COUNT),
+            devices_per_node=self.optional("msctx.cluster.devices_per_node", COUNT),
+            memory=self.optional("msctx.cluster.memory", TEXT),
+            tflops=self.optional("msctx.cluster.tflops", NUMBER),
+            node_bandwidth=self.optional("msctx.cluster.node_bandwidth", NUMBER),
+            network_bandwidth=self.optional("msctx.cluster.network_bandwidth", NUMBER),
+        )
 
-    def own(self) -> Own:
-        return Own(**{name: self.option(f"msctx.{name}") for name in Own.__annotations__})
+    def own(self) -> MsctxOptions:
+        return MsctxOptions(
+            ignore=self.read("msctx.ignore", kinds.NAMES),
+            bind_cpus=self.optional("msctx.bind_cpus", TEXT),
+            compare_ranks=self.read("msctx.compare_ranks", FLAG),
+            reduce_degrees=self.read("msctx.reduce_degrees", FLAG),
+            sharding=self.optional("msctx.sharding", SECTION),
+        )
 
-    def _is_on(self, section: str, flag: str) -> bool:
-        return bool(lookup(self.config.tree, f"{section}.{flag}"))
+    def _also_in_context(self, name: str) -> str:
+        return self.first_given(f"context.{name}", name)

@@ -1,14 +1,16 @@
-"""Turns keys of a config into Settings, and collects the values that cannot be used."""
+"""Turns keys of a config into typed Settings, and collects the values that cannot be used."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from msctx.config import Config, UnknownValue
 from msctx.config.loading import bad_value
 from msctx.config.tree import lookup
-from msctx.diagnostics import DEFAULT, Diagnostic, Origin
-from msctx.schema.kinds import ANYTHING, Kind
-from msctx.schema.options import OPTIONS
-from msctx.sections import Setting
+from msctx.diagnostics import Diagnostic, Origin
+from msctx.schema.kinds import Kind
+from msctx.sections.component import Component
+from msctx.sections.setting import Setting, absent, fixed
+
+T = TypeVar("T")
 
 
 class Reader:
@@ -16,37 +18,40 @@ class Reader:
         self.config = config
         self.problems: list[Diagnostic] = []
 
-    def option(self, key: str) -> Setting[Any]:
-        """A row of the option table, which the config has parsed already."""
-        if key not in OPTIONS:
-            raise KeyError(f"{key} is not in the option table")
-        return self.other(key)
+    def read(self, key: str, kind: Kind[T], default: T | None = None) -> Setting[T]:
+        """Without a value, or a default here or in the option table, it is absent.
 
-    def other(self, key: str, kind: Kind = ANYTHING) -> Setting[Any]:
-        """A key that only MindFormers reads. Without a value it is None."""
+        A value of another kind is unusable, and no problem of the reader's: the option table has refused it, or the
+        rules about MindFormers' values will.
+        """
         try:
             value = self.config[key]
         except UnknownValue:
             return Setting(key, "unusable", None, self.config.origin(key))
-        if key not in self.config:
-            return Setting(key, "default", value, DEFAULT)
-        return self.parsed(key, kind, value, self.config.origin(key))
+        if key in self.config:
+            return self.parsed(key, kind, value, self.config.origin(key), reports=False)
+        value = default if value is None else value
+        return absent(key) if value is None else fixed(value, key)
 
-    def written(self, setting: Setting[Any]) -> Any:
+    def optional(self, key: str, kind: Kind[T]) -> Setting[T | None]:
+        """Without a value it is None."""
+        setting = self.read(key, kind)
+        return fixed(None, key) if setting.state == "absent" else setting
+
+    def parsed(self, key: str, kind: Kind[T], value: object, origin: Origin, *, reports: bool = True) -> Setting[T]:
+        try:
+            return Setting(key, "given", kind.parse(value), origin)
+        except ValueError:
+            self.problems += [bad_value(key, kind, value, origin)] if reports else []
+            return Setting(key, "unusable", None, origin)
+
+    def component(self, role: str, key: str, class_key: str | None = None) -> Component:
+        return Component(role, key, self.config, class_key)
+
+    def written(self, key: str) -> Any:
         """The value before it was normalised."""
-        return lookup(self.config.written, setting.key)
+        return lookup(self.config.written, key)
 
     def first_given(self, *keys: str) -> str:
         """Of several spellings, the first that the config uses; failing that, the last."""
         return next((key for key in keys if key in self.config), keys[-1])
-
-    def parsed(self, key: str, kind: Kind, value: object, origin: Origin) -> Setting[Any]:
-        try:
-            return Setting(key, "given", kind.parse(value), origin)
-        except ValueError:
-            self.problems.append(bad_value(key, kind, value, origin))
-            return Setting(key, "unusable", None, origin)
-
-
-def default(key: str, value: Any) -> Setting[Any]:
-    return Setting(key, "absent" if value is None else "default", value)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from msctx.config.document import read_text
+from msctx.config.document import read_file
 from msctx.diagnostics import SetupError
 from msctx.host.cpulist import parse_list
 from msctx.host.topology import Host
@@ -35,7 +35,7 @@ def read_choice(choice: Any, host: Host, local_rank: int, device: int) -> CpuCho
 
 
 def _from_bind_file(path: str, host: Host, device: int) -> CpuChoice:
-    file = json.loads(read_text(Path(path)))
+    file = json.loads(read_file(Path(path)).text)
     modes, entry = file.get("bind_config"), _entry(file.get("bind_cpu", {}), device)
     if modes is None:
         raise ValueError("it has no `bind_config`")

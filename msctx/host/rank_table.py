@@ -10,7 +10,7 @@ from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
-from msctx.config.document import read_text
+from msctx.config.document import read_file
 from msctx.diagnostics import ConfigError, SetupError
 
 TABLE_VARIABLES = ("MINDSPORE_HCCL_CONFIG_PATH", "RANK_TABLE_FILE")  # MindSpore prefers the first
@@ -76,7 +76,7 @@ def read_rank_table(path: str | Path, variable: str | None = None) -> RankTable:
     if not os.path.exists(file):
         raise refusal("there is no such file", AbsentTable)
     try:
-        table = json.loads(read_text(file, _MAX_BYTES))
+        table = json.loads(read_file(file, _MAX_BYTES).text)
         if (status := table.get("status", "completed")) != "completed":
             raise refusal(f"its status is {status!r}; wait until it is 'completed'", IncompleteTable)
         if table.keys().isdisjoint(("server_list", "rank_list", "group_list")):

@@ -40,6 +40,11 @@ class Cluster:
     def local_workers(self) -> int:
         return self.workers // self.nodes
 
+    @property
+    def place(self) -> str:
+        master = f"{self.master_addr}:{self.master_port}"
+        return f"{self.scheduler or 'no scheduler'}: node {self.node_rank} of {self.nodes}, master {master}"
+
     def ranks_of(self, node: int) -> range:
         return range(node * self.local_workers, (node + 1) * self.local_workers)
 

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from msctx.diagnosis import stacks as stack_views
-from msctx.diagnosis.failure import failure_in
-from msctx.diagnosis.stacks import Stack
-from msctx.diagnosis.verdict import Cause, Witness, first_cause
 from msctx.host.cpulist import format_list
 from msctx.launch.events import Events, Rank
 from msctx.launch.msrun import Launch
-from msctx.logs import Log, last_words
-from msctx.processes import describe_status
+from msctx.logs import stacks as stack_views
+from msctx.logs.failure import failure_in
+from msctx.logs.reader import Log, last_words
+from msctx.logs.stacks import Stack
+from msctx.logs.verdict import Cause, Witness, first_cause
+from msctx.system.processes import describe_status
 
 _LAST_LINES = 400
 

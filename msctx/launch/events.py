@@ -11,7 +11,7 @@ from typing import Any
 
 from msctx.diagnostics import SetupError
 from msctx.launch.warden import SCRIPT_FINISHED, STARTED
-from msctx.processes import is_running
+from msctx.system.processes import is_running
 
 Rank = int | None
 

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable, Mapping
 
-from msctx.diagnosis.stacks import Stack
 from msctx.launch.events import Events
 from msctx.launch.msrun import Launch
 from msctx.launch.peers import Peers
-from msctx.logs import Log, without_noise
+from msctx.logs.reader import Log, without_noise
+from msctx.logs.stacks import Stack
 
 _LOOKS_A_TIME_OUT = 20
 

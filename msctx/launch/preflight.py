@@ -15,7 +15,7 @@ from msctx.host.process import LAUNCHER_VARIABLES, whole_variable
 from msctx.host.rank_table import RankTable
 from msctx.host.topology import VISIBLE_VARIABLE, Host, visible_devices
 from msctx.host.versions import installed_versions, version_problems
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.sizing.cluster import memory_limit_mib
 
 Environ = Mapping[str, str]
@@ -113,9 +113,8 @@ def _of_cluster(needs: Needs, environ: Environ) -> Iterator[str]:
 
 def _of_loaders(job: Job) -> Iterator[str]:
     cpus = os.cpu_count() or 1
-    for dataset in (part for part in job.parts.used if part.role == "dataset_config"):
-        workers = dataset["num_parallel_workers"]
-        if type(workers.otherwise(None)) is int and workers.value > cpus:
+    for workers in job.data.workers:
+        if workers.given and workers.value > cpus:
             yield f"`{workers.key}` is {workers.value} ({workers.origin}), but this host has {cpus} CPUs; lower it"
 
 
@@ -159,7 +158,7 @@ def _of_chip(job: Job, device: Device) -> Iterator[str]:
     flash = job.model.flash_attention
     if job.task.trains_explicitly and device.name.startswith("310"):
         yield f"a {device.name} is an inference card, and cannot train; use a 910"
-    if job.task.trains and device.is_first_generation and flash.state != "unusable" and flash.value:
+    if job.task.trains and device.is_first_generation and flash.if_known():
         yield f"a {device.name} cannot train with flash attention; set `{flash.key}` ({flash.origin}) to false"
 
 

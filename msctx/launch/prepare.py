@@ -13,13 +13,13 @@ from msctx.dialects.script import ScriptCommand
 from msctx.files import write_text
 from msctx.host.rank_table import TABLE_VARIABLES, AbsentTable, RankTable
 from msctx.host.topology import discover
+from msctx.job import Job
 from msctx.launch import preflight
 from msctx.launch.cluster import Cluster
 from msctx.launch.msrun import Launch, log_folder, msrun_program
 from msctx.launch.schedulers import Allocation
-from msctx.layout.job import Job
 from msctx.plan.values import output_folder
-from msctx.processes import user_command
+from msctx.system.processes import user_command
 
 T = TypeVar("T")
 

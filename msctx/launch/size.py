@@ -8,14 +8,14 @@ from msctx.config import Config
 from msctx.host.process import DEVICES_PER_HOST
 from msctx.host.rank_table import RankTable
 from msctx.host.topology import discover, visible_devices
+from msctx.job import Job, make_job
 from msctx.launch.schedulers import Allocation
-from msctx.layout.job import Job
 
 
 def unimplied_size(config: Config, table: RankTable | None, allocation: Allocation, nodes: int | None) -> int | None:
     """A parallel config whose degrees are all 1 takes the ranks that it is given."""
     with suppress(LookupError):
-        if (job := Job(config)).world_size > 1:
+        if (job := make_job(config)).world_size > 1:
             return None
         if table or not job.parallelism.enabled.value or not (nodes or allocation.nodes):
             return table.size if table else None

@@ -10,8 +10,6 @@ from dataclasses import replace
 
 import psutil
 
-from msctx.diagnosis.folders import record_cause
-from msctx.diagnosis.stacks import Stack, take_stacks
 from msctx.host.cpulist import format_list
 from msctx.launch.ending import Narrator, Outcome
 from msctx.launch.events import Events, Rank
@@ -19,8 +17,10 @@ from msctx.launch.hangs import HangWatch
 from msctx.launch.msrun import Launch
 from msctx.launch.peers import Peers
 from msctx.launch.warden import CHANNEL_VARIABLE
-from msctx.logs import Log, last_lines, last_words, without_noise
-from msctx.processes import Interrupted, describe_status, is_running, owning_descendants
+from msctx.logs.folders import record_cause
+from msctx.logs.reader import Log, last_lines, last_words, without_noise
+from msctx.logs.stacks import Stack, take_stacks
+from msctx.system.processes import Interrupted, describe_status, is_running, owning_descendants
 
 Echo = Callable[[str], None]
 

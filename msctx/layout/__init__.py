@@ -1,1 +1,1 @@
-"""The typed job, and its arithmetic: the mesh of ranks, layers per stage, batches."""
+"""How a job is spread over its ranks: the mesh, the layers of each stage, and the Layout that search varies."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+BIAS_CALLBACK = "TopkBiasBalanceCallback"  # moves the bias with which a router balances its experts
+
 # The linear layers of a decoder layer, by their role.
 MCORE_LAYERS = {"query key value": "linear_qkv", "output": "linear_proj", "up": "linear_fc1", "down": "linear_fc2"}
 MCORE_LAYERS |= {"latent": "linear_qkv", "latent query": "linear_qb", "latent key value": "linear_kvb"}
@@ -29,7 +31,7 @@ _GPT_LAYERS = {"query": "dense1", "key": "dense2", "value": "dense3", "output": 
 class Family:
     name: str  # `model_type`; or a legacy config's `type` in lower case, without "config"
     sized_in: tuple[str, ...] = ()  # the dialects in which `estimate` knows how it is built
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # by the first name of each hyperparameter
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # by field: what its code builds, where no table tells
     architecture: str = ""  # the class of its language model
     is_gated: bool = True  # False: a plain feed-forward layer, biases, layer norms and learned positions
     legacy_layers: Mapping[str, str] = field(default_factory=lambda: _LLAMA_LAYERS)  # by their role, for LoRA
@@ -38,7 +40,8 @@ class Family:
     has_experts: bool = False
     has_dense_layers: bool = True  # False: only where the config asks for some
     has_kv_heads: bool = True
-    refuses_unknown_keys: bool = False  # in training
+    has_qkv_bias: bool = False  # always, though neither its config.json nor mcore's class says so
+    has_only_qkv_bias: bool = False  # where its config.json says `attention_bias`
     # The rest is about legacy models, each of which has code of its own.
     is_tested: bool = False  # whether the rules were confirmed on it
     shares_layer_placement: bool = False
@@ -52,16 +55,15 @@ class Family:
 
 
 _MCORE, _LEGACY, _BOTH = ("mcore", "pynative"), ("legacy",), ("legacy", "mcore")
-_CACHE = {"block_size": 32, "num_blocks": 1024}
-_QWEN3 = {"qk_layernorm": True, **_CACHE}
-_DEEPSEEK = {"qk_layernorm": True, "first_k_dense_replace": 3}
+_QK_NORM = {"qk_layernorm": True}
 _ROPE = {"position_embedding_type": "rope", "use_contiguous_weight_layout_attention": False}
 _EXPERTS: dict[str, Any] = {"moe_grouped_gemm": True, "router_dense_type": "float32"}
 _QWEN3_MOE_TRAINING = {**_ROPE, **_EXPERTS, "routed_scaling_factor": 1.0, "moe_router_pre_softmax": True}
 _QWEN3_MOE_TRAINING |= {"moe_router_load_balancing_type": "gbs_aux_loss", "moe_aux_loss_coeff": 0.001}
 _LATENT_TRAINING = {**_EXPERTS, "qk_layernorm": True, "mla_qkv_concat": False, "mtp_loss_factor": 0.3}
 _LATENT_TRAINING |= {"moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": 0.0001}
-_GPT = {"tie_word_embeddings": True, "expand_ratio": 4, "params_dtype": "float32", "compute_dtype": "float16"}
+_QKV_BIAS = {"add_qkv_bias": True}
+_GPT = {"tie_word_embeddings": True}
 
 # fmt: off
 FAMILIES = {
@@ -69,27 +71,24 @@ FAMILIES = {
     for family in (
         Family("", is_tested=True, shares_layer_placement=True),
         Family("llama", _BOTH, {}, "LlamaForCausalLM", is_tested=True, shares_layer_placement=True, derives_ffn=True),
-        Family("chatglm2", _LEGACY, {"qkv_has_bias": True}, "ChatGLM2ForConditionalGeneration",
+        Family("chatglm2", _LEGACY, _QKV_BIAS, "ChatGLM2ForConditionalGeneration",
                legacy_layers=_GLM_LAYERS, shares_layer_placement=True, copies_kv_heads=True, shifts_labels=False),
         Family("telechat", _BOTH, {}, "TelechatForCausalLM", legacy_layers=_TELECHAT_LAYERS, derives_ffn=True),
-        Family("deepseekv3", _LEGACY, {"qk_layernorm": True}, "DeepseekV3ForCausalLM", has_experts=True),
+        Family("deepseekv3", _LEGACY, _QK_NORM, "DeepseekV3ForCausalLM", has_experts=True),
         Family("gpt2", _LEGACY, _GPT, "GPT2LMHeadModel", is_gated=False, legacy_layers=_GPT_LAYERS),
         Family("pangualpha", _LEGACY, _GPT, "PanguAlphaHeadModel", is_gated=False, legacy_layers=_GPT_LAYERS),
-        Family("qwen2", _MCORE, {"qkv_has_bias": True, **_CACHE}, "Qwen2ForCausalLM"),
-        Family("qwen3", _MCORE, {**_QWEN3, "head_dim": 128}, "Qwen3ForCausalLM",
-               training_keys=_ROPE, refuses_unknown_keys=True),
-        Family("qwen3_moe", _MCORE, _QWEN3, "Qwen3MoeForCausalLM", training_keys=_QWEN3_MOE_TRAINING,
-               has_experts=True, has_dense_layers=False, refuses_unknown_keys=True),
-        Family("deepseek_v3", _MCORE, {**_DEEPSEEK, "num_nextn_predict_layers": 1}, "DeepseekV3ForCausalLM",
-               training_keys=_LATENT_TRAINING, has_experts=True),
+        Family("qwen2", _MCORE, {}, "Qwen2ForCausalLM", has_qkv_bias=True),
+        Family("qwen3", _MCORE, _QK_NORM, "Qwen3ForCausalLM", training_keys=_ROPE),
+        Family("qwen3_moe", _MCORE, _QK_NORM, "Qwen3MoeForCausalLM", training_keys=_QWEN3_MOE_TRAINING,
+               has_experts=True, has_dense_layers=False),
+        Family("deepseek_v3", _MCORE, {}, "DeepseekV3ForCausalLM", training_keys=_LATENT_TRAINING, has_experts=True),
         Family("deepseek_v4", has_experts=True, has_kv_heads=False),
-        Family("telechat3", _MCORE, {"head_dim": 128, **_CACHE}, "TeleChat3ForCausalLM", training_keys=_ROPE),
-        Family("telechat3_moe", _MCORE, {**_DEEPSEEK, "num_nextn_predict_layers": 1}, "TeleChat3MoeForCausalLM",
-               training_keys=_LATENT_TRAINING | {"multi_latent_attention": True}, predicts=False,
+        Family("telechat3", _MCORE, {}, "TeleChat3ForCausalLM", training_keys=_ROPE),
+        Family("telechat3_moe", _MCORE, {}, "TeleChat3MoeForCausalLM", training_keys=_LATENT_TRAINING, predicts=False,
                has_experts=True, has_dense_layers=False),
-        Family("glm4", _MCORE, {"qkv_has_bias": True, "head_dim": 128, **_CACHE}, "Glm4ForCausalLM"),
-        Family("glm4_moe", _MCORE, {"first_k_dense_replace": 1, **_CACHE}, "Glm4MoeForCausalLM",
-               has_experts=True, has_dense_layers=False),
+        Family("glm4", _MCORE, {}, "Glm4ForCausalLM", has_only_qkv_bias=True),
+        Family("glm4_moe", _MCORE, {}, "Glm4MoeForCausalLM", has_experts=True, has_dense_layers=False,
+               has_only_qkv_bias=True),
     )
 }
 # fmt: on

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msctx.config.tree import thaw
 from msctx.host.process import Launcher, Process
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.plan.step import Step, step
 
 BIND = "msctx.runtime.affinity.bind_rank"
@@ -32,4 +32,4 @@ def _is_wanted(job: Job, own_choice: object, environ: Mapping[str, str]) -> bool
     if "CPU_AFFINITY" in environ:
         return environ["CPU_AFFINITY"].strip().lower() in ("1", "true")
     # MindFormers binds by default where it generates with a cache.
-    return job.task.infers and (job.is_mcore or job.model.kv_cache.value)
+    return job.task.infers and job.model.kv_cache.value

@@ -8,9 +8,8 @@ from typing import Any
 from msctx.config import ParallelMode
 from msctx.config.tree import freeze, nested
 from msctx.diagnostics import Diagnostic, SetupError
-from msctx.dialects import Custom
 from msctx.host.process import Launcher, Process
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.plan import values
 from msctx.plan.binding import binding_steps
 from msctx.plan.step import Step, step, steps_for
@@ -52,7 +51,7 @@ def make_plan(job: Job, process: Process, environ: Mapping[str, str]) -> Plan:
     device = [*_dump_steps(context, process, environ), *steps_for("context", context)]
     reads_bind_file = isinstance(job.device.affinity.value, str)  # MindSpore looks its device up in that file
     setup = [*(device + binding if reads_bind_file else binding + device), *_inference_steps(job, environ)]
-    if job.task.has_usable_seed and isinstance(job.dialect, Custom):  # MindFormers' trainers apply it themselves
+    if job.task.has_usable_seed and not job.task.trainer_seeds:
         setup.append(step(SET_SEED, job.task.seed.value))
     parallel: dict[str, Any] = {"parallel_mode": "stand_alone", "device_num": 1}
     joined: list[Step] = []

@@ -8,7 +8,7 @@ from typing import Any
 from msctx.config.tree import thaw
 from msctx.diagnostics import Diagnostic
 from msctx.host.process import Launcher, Process
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.schema.options import OPTIONS, needs_ascend
 
 Values = dict[str, Any]  # by MindSpore's name, with dots within a nested option

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from msctx.config.tree import leaves
-from msctx.dialects.model import ALIASES
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.schema.options import OPTIONS
+from msctx.sections import Setting
 
 _MOST_LINES = 6
 _LOGGED_ERROR = re.compile(r"\[ERROR\] (?:PARALLEL|PIPELINE|OPTIMIZER|DEVICE)\(.*?\] \w+\] (.*)")
@@ -51,7 +51,7 @@ def config_key(cause: str, job: Job) -> str | None:
 def _other_names(job: Job) -> dict[str, str]:
     """What the stack calls a setting where that is not the setting's name."""
     parallelism = job.parallelism
-    settings = {
+    settings: dict[str, Setting[object]] = {
         "tensor_parallel": parallelism.mp,
         "tensor_model_parallel_size": parallelism.mp,
         "expert_model_parallel_size": parallelism.ep,
@@ -60,6 +60,9 @@ def _other_names(job: Job) -> dict[str, str]:
         "Offset": job.pipeline.offset,
         "pipeline_scheduler": job.pipeline.section,
     }
-    for name, aliases in ALIASES.items():
-        settings |= dict.fromkeys((name, *aliases), job.dialect.hyperparameters.setting(name))
+    fields = job.registry.release.model_keys  # MindFormers' messages call a model's key by any of its names
+    for size in job.model.sizes:
+        field = fields.get(size.name)
+        settings |= {name: size for name, other in fields.items() if field and field == other}
+        settings |= {field: size} if field else {}
     return {name: setting.key for name, setting in settings.items()}

@@ -10,8 +10,8 @@ from typing import Any
 from msctx.config.paths import owned_paths, redirections
 from msctx.config.tree import lookup
 from msctx.host.process import GUARDED_VARIABLE, REHEARSAL_VARIABLE
-from msctx.imports import after_import, replace_everywhere
 from msctx.rehearsal.standin import cached_build, compile_library
+from msctx.system.imports import after_import, replace_everywhere
 
 _SOURCE = Path(__file__).with_name("guard.c")
 _OUTPUT_VARIABLE = "LOCAL_DEFAULT_PATH"  # where MindFormers keeps `output_dir`

@@ -1,14 +1,13 @@
 """Which parts of a job a rehearsal of MindFormers' trainer can take as they are, and why not the others."""
 
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from msctx.dialects import rehearsal as edits
-from msctx.layout.inputs import Input, has_tokenizer, inputs_of, weights_of
-from msctx.layout.job import Job
+from msctx.job import Job
+from msctx.job.inputs import Input, has_tokenizer
 
 _DATA = ("corpus", "mindrecord", "data", "tokenizer")
 
@@ -24,9 +23,9 @@ def parts_of(job: Job, rank: int, *, plans_memory: bool, is_cut: bool, has_promp
     reasons = {edits.DATASET: no_dataset}
     if job.task.trains and job.batch.sink_mode.value:
         reasons[edits.SINK_MODE] = "a dry run that plans memory has no device queue" if plans_memory else None
-    if job.task.trains and job.parts.top_level.get("callbacks"):
+    if job.task.trains and any(each.role == "callback" for each in job.components):
         reasons[edits.CALLBACKS] = "they would save weights that have no values" if plans_memory else None
-    if weights := weights_of(job):
+    if weights := job.weights:
         with_prompt = "a prediction loads it only with a real prompt" if no_dataset and job.task.predicts else None
         reasons[edits.CHECKPOINT] = _why_no_checkpoint(job, weights, rank, is_cut=is_cut) or with_prompt
     made_up = {part: reason for part, reason in reasons.items() if reason}
@@ -34,36 +33,29 @@ def parts_of(job: Job, rank: int, *, plans_memory: bool, is_cut: bool, has_promp
 
 
 def trainer_config(job: Job, parts: Parts, folder: Path) -> dict[str, Any]:
-    weights = weights_of(job)
+    weights = job.weights
     if weights and weights.path and weights.path.is_dir() and edits.CHECKPOINT in parts.real:
         job = job.with_values({weights.setting.key: _mirrored(weights.path, folder / "weights")})
-    return edits.with_stand_ins(job.config, job.model.stored, folder, parts.real)
+    return edits.with_stand_ins(
+        job.config, {name: each.value for name, each in job.model.stored.items()}, folder, parts.real
+    )
 
 
 def _why_no_dataset(job: Job) -> str | None:
-    files = [each for each in inputs_of(job) if each.content in _DATA and not each.setting.key.startswith("eval")]
+    files = [each for each in job.inputs if each.content in _DATA and not each.setting.key.startswith("eval")]
     if absent := next((each for each in files if each.path is None), None):
         return f"{absent.name} is not here"
-    if job.is_mcore and _names_tokenizer(job) and not has_tokenizer(job):
+    if job.data.loader.takes_models_tokenizer and not has_tokenizer(job.inputs):
         return "the tokenizer is not here"
-    if job.parts.loader.class_name and job.registry.own_signature(job.parts.loader):
+    if job.data.loader.is_own:
         return None
     return None if files else "the config names no data file"
-
-
-def _names_tokenizer(job: Job) -> bool:
-    """One that a handler takes from the model's folder."""
-    handlers = job.parts.loader.get("handler")
-    sections = (
-        [each.get("tokenizer") for each in handlers if isinstance(each, Mapping)] if isinstance(handlers, tuple) else []
-    )
-    return any(isinstance(each, Mapping) and "pretrained_model_dir" not in each for each in sections)
 
 
 def _why_no_prompt(job: Job, *, has_prompt: bool) -> str | None:
     if not has_prompt:
         return "only run_mindformer.py's `--predict_data` gives a prompt"
-    return None if has_tokenizer(job) else "the tokenizer is not here"
+    return None if has_tokenizer(job.inputs) else "the tokenizer is not here"
 
 
 def _why_no_checkpoint(job: Job, weights: Input, rank: int, *, is_cut: bool) -> str | None:
@@ -74,7 +66,7 @@ def _why_no_checkpoint(job: Job, weights: Input, rank: int, *, is_cut: bool) -> 
         return f"{weights.name} holds no weights"
     if is_cut:
         return "--quick removed layers"
-    if absent := next((each for each in inputs_of(job) if each.content == "strategy" and not each.path), None):
+    if absent := next((each for each in job.inputs if each.content == "strategy" and not each.path), None):
         return f"{absent.name} is not here"
     if job.checkpoints.reshard.value and job.world_size > 1 and (rank or job.mesh.pp > 1):
         return "resharding waits for files from other ranks, which do not run"

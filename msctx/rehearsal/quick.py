@@ -7,8 +7,7 @@ from typing import Any
 
 from msctx.config import UnknownValue
 from msctx.config.tree import thaw
-from msctx.dialects.model import ALIASES
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.layout.stages import offset_for
 from msctx.rules import check_job
 
@@ -34,7 +33,6 @@ def cut(job: Job) -> tuple[dict[str, Any], str]:
 
 
 def _fewer_layers(job: Job) -> dict[str, Any]:
-    job = _with_class_defaults(job)
     model, layers = job.model, count()
     kept, counts = [], []
     for chunk, row in enumerate(job.chunks()):
@@ -55,15 +53,6 @@ def _fewer_layers(job: Job) -> dict[str, Any]:
     for setting in (job.recompute.layers, job.recompute.select, job.recompute.communication):
         values |= {setting.key: _at_most_one(thaw(setting.value))} if setting.given else {}
     return values
-
-
-def _with_class_defaults(job: Job) -> Job:
-    """DeepSeek's class has experts and dense layers, though its config may name neither."""
-    part = job.parts.model
-    defaults = job.registry.release.signature(part.role, part.class_name or job.model.family.name).defaults
-    unset = (each for each in (job.model.experts.count, job.model.experts.dense_layers) if not each.given)
-    names = (name for each in unset for name in (each.name, *ALIASES.get(each.name, ())) if defaults.get(name))
-    return job.with_values({part[name].key: defaults[name] for name in names})
 
 
 def _kind(job: Job, layer: int) -> str:

@@ -17,21 +17,21 @@ import psutil
 
 from msctx.config import read_config
 from msctx.config.paths import moved_paths, owned_paths
-from msctx.diagnosis.failure import failure_in
 from msctx.diagnostics import SetupError
 from msctx.dialects.rehearsal import DATASET
 from msctx.dialects.script import ScriptCommand
 from msctx.files import write_text
 from msctx.host.process import CONFIG_VARIABLE, LAUNCHER_VARIABLES, REHEARSAL_VARIABLE
+from msctx.job import Job
 from msctx.launch.warden import KEEP_BUILDER_VARIABLE
-from msctx.layout.job import Job
-from msctx.logs import last_lines, last_words
-from msctx.processes import describe_status, owning_descendants, user_command
+from msctx.logs.failure import failure_in
+from msctx.logs.reader import last_lines, last_words
 from msctx.rehearsal import cause
 from msctx.rehearsal.guard import guard_variables, refused_paths
 from msctx.rehearsal.parts import Parts, parts_of, trainer_config
 from msctx.rehearsal.standin import cann_variables
 from msctx.sizing.cluster import cluster_of, memory_cap_mib
+from msctx.system.processes import describe_status, owning_descendants, user_command
 
 TRAINER_CONFIG = "trainer.yaml"
 _QUANTISER = "mindspore_gs"
@@ -88,11 +88,11 @@ def rehearse(rehearsal: Rehearsal, ranks: Sequence[int], progress: Callable[[str
         progress("preparing")
         environ = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
         environ |= cann_variables(environ)
-        config = rehearsal.job.config.with_values(moved_paths(rehearsal.job.config))
-        rehearsal = replace(rehearsal, job=replace(rehearsal.job, config=config))
+        rehearsal = replace(rehearsal, job=rehearsal.job.with_values(moved_paths(rehearsal.job.config)))
+        config = rehearsal.job.config
         environ |= guard_variables(owned_paths(config.tree), environ)
         environ |= {KEEP_BUILDER_VARIABLE: "1"} if rehearsal.keep_builder else {}
-        folders = [os.path.abspath(source) for source in rehearsal.job.sources if os.path.isdir(source)]
+        folders = [os.path.abspath(source) for source in rehearsal.job.registry.sources if os.path.isdir(source)]
         environ |= {"REGISTER_PATH": folders[0]} if folders else {}
         # Megatron's loader builds its helper with whichever `python3` is on the PATH.
         environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
@@ -192,7 +192,7 @@ class _Child:
         """A registered model imports from beside the script. MindFormers wants all that its files name installed."""
         if command := self.rehearsal.command:
             yield os.path.dirname(os.path.abspath(command.words[-1]))
-        sources = (file for folder in self.rehearsal.job.sources for file in Path(folder).glob("*.py"))
+        sources = (file for folder in self.rehearsal.job.registry.sources for file in Path(folder).glob("*.py"))
         if not find_spec(_QUANTISER) and any(_QUANTISER.encode() in file.read_bytes() for file in sources):
             write_text(self.folder / f"python/{_QUANTISER}.py", "")
             self.parts.made_up[_QUANTISER] = "it is not installed here; the real job needs it"

@@ -7,9 +7,9 @@ from typing import Any
 
 from msctx.config import Config, Source, read_config
 from msctx.config.loading import with_own_settings
-from msctx.diagnostics import ConfigError
-from msctx.layout.job import Job
-from msctx.layout.registry import installed_release, own_sources
+from msctx.diagnostics import ConfigError, UsageError
+from msctx.dialects.registry import installed_release, own_sources
+from msctx.job import Job, make_job
 from msctx.rules.engine import READING_CODES as READING_CODES
 from msctx.rules.engine import NotChecked as NotChecked
 from msctx.rules.engine import Report as Report
@@ -20,11 +20,24 @@ from msctx.schema.releases import MINDFORMERS_RELEASES
 
 # The order is the order of causes: a wrong world size can explain a wrong batch, but not the reverse.
 FAMILIES = (
-    *("options", "classes", "values", "model", "world", "tensor", "pipeline", "experts", "batch", "optimizer", "mixes"),
+    *(
+        "options",
+        "classes",
+        "values",
+        "model",
+        "folder",
+        "world",
+        "tensor",
+        "pipeline",
+        "experts",
+        "batch",
+        "optimizer",
+        "mixes",
+    ),
     *("inference", "data", "files", "weights", "checkpoints", "pynative", "sharding", "memory", "overrides"),
 )
 # No layout mends or breaks what these find.
-BESIDE_THE_LAYOUT = ("classes", "values", "model", "data", "files", "weights")
+BESIDE_THE_LAYOUT = ("classes", "values", "model", "folder", "data", "files", "weights")
 for _family in FAMILIES:
     import_module(f"{__name__}.{_family}")
 
@@ -65,13 +78,13 @@ def whole_job(
         ("mindformers", mindformers, MINDFORMERS_RELEASES),
     ):
         if release is not None and release not in known:
-            raise ValueError(f"{name} is {release!r}; expected one of {', '.join(known)}")
-    if world_size is not None and world_size < 1:
-        raise ValueError(f"world_size is {world_size}; expected 1 or more")
-    return Job(
+            raise UsageError(f"{name} is {release!r}; expected one of {', '.join(known)}")
+    if world_size is not None and (type(world_size) is not int or world_size < 1):
+        raise UsageError(f"world_size is {world_size}; expected 1 or more")
+    return make_job(
         config,
         world_size,
-        RELEASES.get(mindspore or ""),
+        mindspore=RELEASES.get(mindspore or ""),
         uses_every_section=True,
         mindformers=mindformers or installed_release(),
         sources=own_sources(register_paths),

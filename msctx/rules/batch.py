@@ -1,7 +1,7 @@
 """Batches, and how the dataset is split."""
 
 from msctx.dialects import GRAPH_TRAINER, Mcore
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.layout.mesh import resplit
 from msctx.rules.examples import CORPUS, DATASET_STRATEGY, DP, FULL_BATCH, MODEL, SINK_MODE
 from msctx.rules.rule import Finding, Findings, rule
@@ -23,10 +23,9 @@ def dataset_strategy(job: Job) -> Findings:
     if not job.task.trains or not job.compiler_shards:
         return
     setting, dp = job.batch.strategy, job.degrees.dp
-    strategy, columns = setting.value, job.data.columns.value
-    count = len(columns) if isinstance(columns, tuple) else 0
+    strategy, count = setting.value, len(job.data.columns.if_known() or ())
     if not isinstance(strategy, tuple):
-        unsplit = job.batch.full_batch.value is False and not job.data.loader_splits_batch
+        unsplit = job.batch.full_batch.value is False and not job.data.loader.splits_batch
         if unsplit or strategy == "data_parallel":
             message = "to split the batch, MindFormers needs `dataset_strategy` as a list"
             fix = [[dp, 1] for _ in range(count or _USUAL_COLUMNS)]
@@ -35,10 +34,10 @@ def dataset_strategy(job: Job) -> Findings:
     fix = resplit((strategy + ((dp, 1),) * count)[: count or None], dp)
     if strategy[0][0] != dp:
         message = f"the batch is split {strategy[0][0]} ways, but data_parallel is {dp}"
-        yield Finding(setting, message, {setting: fix}, safe=True)
+        yield Finding(setting, message, {setting: fix}, safe=job.ranks == job.degrees.size)  # else dp may be the slip
     elif len(strategy) != len(fix):
         message = f"`dataset_strategy` has {len(strategy)} entries for {count} `input_columns`"
-        yield Finding(setting, message, {setting: fix}, safe=True)
+        yield Finding(setting, message, {setting: fix})
 
 
 @rule("error", bad={"micro_batch_interleave_num": 2}, good={"micro_batch_interleave_num": 1}, dialects=(Mcore,))
@@ -54,7 +53,7 @@ def sink_size(job: Job) -> Findings:
     """In sink mode, `sink_size` must be at least 1, or -1 for a whole epoch."""
     size = job.batch.sink_size
     if job.task.trains and job.batch.sink_mode.value and size.value <= 0 and size.value != -1:
-        yield Finding(size, f"`sink_size` must be at least 1, or -1, not {size.value}", {size: 1}, safe=True)
+        yield Finding(size, f"`sink_size` must be at least 1, or -1, not {size.value}", {size: 1})
 
 
 @rule(
@@ -68,7 +67,7 @@ def fault_tolerance(job: Job) -> Findings:
     """With MindSpore's fault tolerance on, in MS_ENABLE_TFT, MindFormers needs `sink_size: 1`."""
     flags, size = job.environ.get("MS_ENABLE_TFT", ""), job.batch.sink_size
     if any(f"{name}:1" in flags for name in ("TTP", "UCE", "ARF", "HCCE")) and size.given and size.value != 1:
-        yield Finding(size, f"under MS_ENABLE_TFT, `sink_size` must be 1, not {size.value}", {size: 1}, safe=True)
+        yield Finding(size, f"under MS_ENABLE_TFT, `sink_size` must be 1, not {size.value}", {size: 1})
 
 
 @rule(
@@ -81,7 +80,9 @@ def broadcast_needs_sink(job: Job) -> Findings:
     """`dataset_broadcast_opt_level: 3` needs sink mode, since the data is broadcast through the device's queue."""
     sink_mode = job.batch.sink_mode
     if job.task.trains and job.batch.broadcast_level.value and not sink_mode.value:
-        yield Finding(sink_mode, "`dataset_broadcast_opt_level` needs sink mode", {sink_mode: True}, safe=True)
+        yield Finding(
+            sink_mode, "`dataset_broadcast_opt_level` needs sink mode", {sink_mode: True}, safe=not sink_mode.given
+        )
 
 
 @rule(
@@ -93,16 +94,11 @@ def broadcast_needs_sink(job: Job) -> Findings:
     dialects=GRAPH_TRAINER,
 )
 def sliced_inputs(job: Job) -> Findings:
-    """The Megatron loader shifts the labels itself, and a legacy model must be told so.
+    """The Megatron loader and packing shift the labels themselves, and a legacy model must be told so.
 
     mcore never shifts them, so there `input_sliced_sig: false` is a warning.
     """
-    sliced = job.model.sliced_inputs
-    if job.data.is_megatron and job.task.trains and not sliced.value and (sliced.given or not job.is_mcore):
-        yield Finding(
-            sliced,
-            "the Megatron loader needs `input_sliced_sig`",
-            {sliced: True},
-            confirmed=not job.is_mcore and job.registry.release.is_tested,
-            safe=True,
-        )
+    sliced, is_legacy = job.model.sliced_inputs, job.model.code.conversion is None
+    if job.data.loader.needs_sliced_inputs and not sliced.value and (sliced.given or is_legacy):
+        confirmed = is_legacy and job.registry.release.is_tested
+        yield Finding(sliced, "this loader needs `input_sliced_sig`", {sliced: True}, confirmed=confirmed, safe=True)

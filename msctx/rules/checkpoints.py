@@ -1,17 +1,17 @@
-"""Loading and resharding checkpoints. These need real weights to fail, so all are warnings."""
+"""Loading and resharding checkpoints."""
 
 import os
 from glob import escape, glob
-from typing import Any
 
 from msctx.dialects import GRAPH_TRAINER
-from msctx.layout.job import Job
+from msctx.job import Job
+from msctx.rules.examples import FROZEN, LORA, MODEL, RESHARDS
 from msctx.rules.rule import Finding, Findings, nearest_divisors, rule
 from msctx.sections import Setting
 
 
-def _path(setting: Setting[Any]) -> str:
-    return setting.value if isinstance(setting.value, str) and setting.value.isprintable() else ""
+def _path(setting: Setting[str]) -> str:
+    return setting.if_known() or ""
 
 
 @rule(
@@ -41,23 +41,77 @@ def checkpoint_layout(job: Job) -> Findings:
 
 
 @rule(
-    "warning",
-    bad={"auto_trans_ckpt": True, "src_strategy_path_or_dir": "./output/strategy"},
-    good={"src_strategy_path_or_dir": "./kept"},
+    "error",
+    bad={**RESHARDS, "resume_training": True, "load_checkpoint": "./output/checkpoint"},
+    good={"auto_trans_ckpt": False},
     dialects=GRAPH_TRAINER,
+    after_setup=True,
 )
 def checkpoint_wiped(job: Job) -> Findings:
-    """Resharding empties three folders of `output_dir` first, so its inputs must lie elsewhere."""
-    if not job.checkpoints.reshard.value:
+    """`auto_trans_ckpt` empties `strategy` and its own folder in `output_dir` first, so its inputs must lie elsewhere.
+
+    Unless `src_strategy_path_or_dir` names another, the strategy of a checkpoint is the one beside its folder. So a job
+    that resumes from its own output deletes the strategy that it needs.
+    """
+    checkpoints, output = job.checkpoints, job.task.output_dir.value
+    if not checkpoints.reshard.value:
         return
-    output = job.task.output_dir.value
-    names = ("strategy", "transformed_checkpoint", "unified_checkpoint")
-    wiped = tuple(os.path.realpath(f"{output}/{name}") + "/" for name in names)
-    for setting in (job.checkpoints.load, job.checkpoints.source_strategy):
-        path = _path(setting)
-        if path and f"{os.path.realpath(path)}/".startswith(wiped):
+    for setting in (checkpoints.load, checkpoints.source_strategy):
+        if _path(setting) and is_wiped(job, _path(setting)):
             advice = f"copy it out of {output}, and name the copy"
-            yield Finding(setting, f"`auto_trans_ckpt` would delete {path} before reading it", advice=advice)
+            yield Finding(setting, f"`auto_trans_ckpt` would delete {_path(setting)} before reading it", advice=advice)
+            return
+    looks_beside = checkpoints.format.if_known() == "safetensors" and not _path(checkpoints.source_strategy)
+    if looks_beside and (strategy := strategy_beside(job)) and is_wiped(job, strategy):
+        advice = (
+            "to keep the layout, set `auto_trans_ckpt: false`; to change it, copy that folder out of "
+            f"{output}, and name the copy in `{checkpoints.source_strategy.key}`"
+        )
+        message = f"`auto_trans_ckpt` would delete {strategy}, which describes this checkpoint, before reading it"
+        yield Finding(checkpoints.reshard, message, {checkpoints.reshard: False}, advice)
+
+
+def is_wiped(job: Job, path: str) -> bool:
+    own = "unified_checkpoint" if job.checkpoints.format.if_known() == "safetensors" else "transformed_checkpoint"
+    wiped = tuple(os.path.realpath(f"{job.task.output_dir.value}/{name}") + "/" for name in ("strategy", own))
+    return f"{os.path.realpath(path)}/".startswith(wiped)
+
+
+def strategy_beside(job: Job) -> str | None:
+    """Where MindFormers looks for the strategy of a checkpoint in `rank_*` folders. None for any other checkpoint."""
+    load = os.path.normpath(_path(job.checkpoints.load))
+    if not _path(job.checkpoints.load) or not job.checkpoints.in_rank_folders:
+        return None
+    if os.path.basename(os.path.dirname(load)).startswith("rank_"):
+        load = os.path.dirname(os.path.dirname(load))
+    elif not glob(f"{escape(load)}/rank_*") and (glob(f"{escape(load)}/*") or not job.checkpoints.resumes):
+        return None
+    return os.path.join(os.path.dirname(load), "strategy")
+
+
+@rule(
+    "error",
+    bad={**RESHARDS, "load_checkpoint": "weights", f"{MODEL}.pet_config": LORA | FROZEN},
+    good={"parallel.strategy_ckpt_config.only_trainable_params": False},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def frozen_weights_not_loaded(job: Job) -> Findings:
+    """Resharding loads only the weights that the job's strategy file lists, and by default that has no frozen ones.
+
+    So a LoRA job runs, and trains its adapters on a base that has stayed random.
+    """
+    checkpoints, tuning = job.checkpoints, job.model.tuning
+    reshards = checkpoints.reshard.value and checkpoints.in_rank_folders and job.weights and job.compiler_shards
+    if (
+        reshards
+        and tuning.section.if_known()
+        and job.task.trains
+        and checkpoints.lists_only_trainable.value is not False
+    ):
+        message = "the frozen weights will not be loaded, since the strategy file lists only trainable ones"
+        is_seen = checkpoints.format.if_known() == "safetensors"
+        yield Finding(tuning.section, message, {checkpoints.lists_only_trainable: False}, confirmed=is_seen)
 
 
 @rule(
@@ -74,4 +128,4 @@ def transform_processes(job: Job) -> Findings:
     processes = min(setting.value, world)
     if processes < 1 or world % processes:
         message = f"{world} ranks do not divide among {processes} processes"
-        yield Finding(setting, message, {setting: nearest_divisors(world, processes)[0]}, safe=True)
+        yield Finding(setting, message, {setting: nearest_divisors(world, processes)[0]})

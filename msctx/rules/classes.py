@@ -2,19 +2,22 @@
 
 import re
 from dataclasses import replace
-from difflib import SequenceMatcher
 from itertools import chain
+from typing import Any
 
+from msctx.config.tree import thaw
 from msctx.diagnostics import Fix, nearest, spell
 from msctx.dialects import GRAPH_TRAINER
-from msctx.layout.job import Job
+from msctx.dialects.registry import could_read
+from msctx.job import Job
 from msctx.models import family_called
 from msctx.rules.rule import Finding, Findings, renaming, rule
 from msctx.schema.releases import NO_LONGER_NEEDED, SUCCESSORS, releases_with, span
 from msctx.schema.source import Signature
 from msctx.schema.values import ONLY_MORE, SUPPLIED
-from msctx.sections.part import Part
+from msctx.sections import Component, Setting
 
+_BETAS = ("beta1", "beta2")
 _OTHER_DIALECT = {"config": "mcore_config", "mcore_config": "config"}
 
 
@@ -27,32 +30,34 @@ _OTHER_DIALECT = {"config": "mcore_config", "mcore_config": "config"}
 )
 def section_form(job: Job) -> Findings:
     """A section holds keys and values, and one that builds an object names its class under `type`."""
-    for part in job.parts.used:
+    for part in job.components:
         if not part.is_section:
             if part.class_key != "architectures":
                 message = f"`{part.key}` is {spell(part.whole.value)[:60]}, not a section"
                 yield Finding(part.whole, message, advice="write `key: value` lines under it, with no dash before them")
+        elif part.key == "callbacks":
+            fix = Fix({part.key: [thaw(part.whole.value)]}, safe=True) if part.class_name else Fix()
+            yield Finding(part.whole, "`callbacks` must be a list", fix, "write a dash before the `type` of each")
         elif part.class_key and not part.class_name and (part.settings or part.role == "callback"):
             yield from _without_class(job, part)
 
 
-def _without_class(job: Job, part: Part) -> Findings:
+def _without_class(job: Job, part: Component) -> Findings:
     is_model = part.role in _OTHER_DIALECT or part.class_key == "architectures"
-    if is_model and job.parts.top_level.get("pretrained_model_dir") and job.is_mcore:
+    if is_model and job.checkpoints.model_folder.if_known() and job.model.code.conversion:
         return  # its config.json names the class
     if part.role in _OTHER_DIALECT and part["model_type" if part.role == "config" else "type"].given:
-        use_legacy = job.parts.top_level["use_legacy"]
-        message = (
-            f"this is {'a legacy' if job.is_mcore else 'an mcore'} model, so `use_legacy` must be {spell(job.is_mcore)}"
-        )
-        yield Finding(use_legacy if use_legacy.given else part.whole, message, {use_legacy: job.is_mcore}, safe=True)
+        use_legacy, is_legacy = job.task.use_legacy, part.role == "mcore_config"
+        message = f"this is {'a legacy' if is_legacy else 'an mcore'} model, so `use_legacy` must be {spell(is_legacy)}"
+        yield Finding(use_legacy if use_legacy.given else part.whole, message, {use_legacy: is_legacy}, safe=True)
     elif near := nearest(str(part.class_key), part.settings, cutoff=0.7):
-        yield renaming(part[near], str(part.class_key), f"`{part.key}` has no `{part.class_key}`", safe=True)
+        name = str(part.class_key)
+        yield renaming(part[near], name, f"`{part.key}` has no `{name}`", among=[name])
     else:
         names = ", ".join(job.registry.names(part.role)[:4])
         advice = f"add `{part.class_key}`" + (f", such as one of {names}" if names else "")
         # A script that builds the model itself needs no class for it.
-        confirmed = not is_model or (job.parts.dataset.whole.given and job.model.layers.given)
+        confirmed = not is_model or (job.data.section.given and job.model.layers.given)
         yield Finding(part.whole, f"`{part.key}` names no class", advice=advice, confirmed=confirmed)
 
 
@@ -65,25 +70,26 @@ def unknown_class(job: Job) -> Findings:
     A misspelt name, or a class that this release removed, is an error. Any other name is a warning,
     since your own code may register it: `--register-path` lets msctx read that code.
     """
-    for part in job.parts.used:
+    for part in job.components:
         if part.class_name and job.registry.signature(part) is None:
             yield _unknown(job, part)
 
 
-def _unknown(job: Job, part: Part) -> Finding:
+def _unknown(job: Job, part: Component) -> Finding:
     release, setting, name = job.registry.release, part.class_setting, part.class_name
     message = f"MindFormers {release.name} has no {part.role.removeprefix('mcore_')} class called {spell(name)}"
-    if reference := part.get("auto_register"):
+    if reference := part.own_source.if_known():
         advice = "name the folder that holds it, with `--register-path`"
         return Finding(setting, f"the source of {spell(reference)} was not found", advice=advice, confirmed=False)
-    if others := releases_with(part.role, name):
+    others = releases_with(part.role, name)
+    if others and (any(could_read(each, job.components) for each in others) or not _respellings(job, part)):
         return _of_other_releases(job, part, f"{message}; it is in {span(others)}")
     if near := _near_miss(name, job.registry.names(part.role)):
-        is_same = near.lower() == name.lower()
+        is_same = [near] == _respellings(job, part)  # a name that differs by more may be the user's own class
         advice = f"did you mean {near}?"
         return Finding(setting, message, {setting: near}, advice, confirmed=release.is_strict, safe=is_same)
-    if part.role == "mcore_config" and job.registry.is_built_in(job.parts.architecture):
-        return Finding(setting, message, advice=f"write the `model_type` of {job.parts.architecture.class_name}")
+    if part.role == "mcore_config" and job.registry.is_built_in(job.model.code.architecture):
+        return Finding(setting, message, advice=f"write the `model_type` of {job.model.code.architecture.class_name}")
     if part.role == "mcore_config" and family_called(name).is_known:
         return Finding(setting, message, advice="this family has no mcore model; use its legacy config")
     if part.class_key == "architectures" and release.has(
@@ -94,16 +100,21 @@ def _unknown(job: Job, part: Part) -> Finding:
     return Finding(setting, message, advice=advice, confirmed=False)
 
 
-def _of_other_releases(job: Job, part: Part, message: str) -> Finding:
+def _respellings(job: Job, part: Component) -> list[str]:
+    return [name for name in job.registry.names(part.role) if name.lower() == part.class_name.lower()]
+
+
+def _of_other_releases(job: Job, part: Component, message: str) -> Finding:
     setting, name, release = part.class_setting, part.class_name, job.registry.release
     # Where the release is only a guess, the user's own copy of a dropped class is as likely.
-    confirmed = job.registry.suited is None
+    confirmed = job.registry.suited is None or not any(
+        could_read(each, job.components) for each in releases_with(part.role, name)
+    )
     successor = SUCCESSORS.get(name)
     if successor and release.has(part.role, successor):
-        is_respelling = SequenceMatcher(None, name, successor).ratio() > 0.9
-        return Finding(setting, message, {setting: successor}, confirmed=confirmed, safe=is_respelling)
+        return Finding(setting, message, {setting: successor}, confirmed=confirmed)
     if name in NO_LONGER_NEEDED:
-        return Finding(setting, message, Fix({part.key: None}, safe=True), "remove it", confirmed=confirmed)
+        return Finding(setting, message, Fix({part.key: None}), "remove it", confirmed=confirmed)
     advice = (
         "use that release and say so with `--mindformers`, or register the class yourself and give `--register-path`"
     )
@@ -132,7 +143,7 @@ def _leaves_words_out(name: str, known: str) -> bool:
 @rule("error", bad={"optimizer.beta1": 0.9}, good={"optimizer.beta1": None}, dialects=GRAPH_TRAINER, after_setup=True)
 def unknown_argument(job: Job) -> Findings:
     """The class takes no such argument. If it ignores unknown arguments, a misspelt one is a warning."""
-    for part in job.parts.used:
+    for part in job.components:
         signature = job.registry.signature(part)
         if signature is None or part.role in ("dataset_loader", "mcore_config", "config"):
             continue
@@ -145,9 +156,9 @@ def unknown_argument(job: Job) -> Findings:
                 continue
             message = f"{part.class_name} takes no `{name}`"
             if near := nearest(name, _of_its_form(setting.value, unused, signature), cutoff=0.8):
-                yield renaming(
-                    setting, near, message, confirmed=not signature.takes_more, safe=not signature.takes_more
-                )
+                yield renaming(setting, near, message, among=unused, confirmed=not signature.takes_more)
+            elif name in _BETAS and "betas" in unused:
+                yield _as_betas(part, setting, message, signature, confirmed=_is_certain(job, part))
             elif not signature.takes_more:
                 advice = f"remove it; the others are {', '.join(unused)}"
                 confirmed = _is_certain(job, part)
@@ -163,7 +174,7 @@ def unknown_argument(job: Job) -> Findings:
 )
 def missing_argument(job: Job) -> Findings:
     """The class needs an argument that neither the config nor the trainer gives it."""
-    for part in job.parts.used:
+    for part in job.components:
         signature = job.registry.signature(part)
         missing = [name for name in (signature.required if signature else ()) if name not in part.settings]
         for name in (name for name in missing if name not in _supplied(part)):
@@ -173,15 +184,26 @@ def missing_argument(job: Job) -> Findings:
             near = nearest(name, strangers, cutoff=0.7) or (initials if initials in strangers else None)
             message = f"{part.class_name} needs `{name}`"
             yield (
-                renaming(part[near], name, message, safe=True)
+                renaming(part[near], name, message, among=signature.defaults)
                 if near
                 else Finding(part.whole, message, advice="add it")
             )
 
 
-def _is_certain(job: Job, part: Part) -> bool:
+def _as_betas(
+    part: Component, setting: Setting[Any], message: str, signature: Signature, *, confirmed: bool
+) -> Finding:
+    defaults = signature.defaults["betas"] or (0.9, 0.999)
+    betas = [part[name].otherwise(default) for name, default in zip(_BETAS, defaults, strict=True)]
+    fix = {part[name]: None for name in _BETAS if part[name].given} | {part["betas"]: betas}
+    return Finding(setting, message, fix, f"write `betas: {spell(betas)}` instead", confirmed=confirmed)
+
+
+def _is_certain(job: Job, part: Component) -> bool:
     """A legacy config whose release is a guess may be for 1.5, whose arguments are not known."""
-    return job.is_mcore or job.registry.suited is None or job.registry.own_signature(part) is not None
+    return (
+        bool(job.model.code.conversion) or job.registry.suited is None or job.registry.own_signature(part) is not None
+    )
 
 
 def _of_its_form(value: object, names: list[str], signature: Signature) -> list[str]:
@@ -189,5 +211,5 @@ def _of_its_form(value: object, names: list[str], signature: Signature) -> list[
     return [name for name in names if isinstance(value, tuple) or not isinstance(signature.defaults[name], list)]
 
 
-def _supplied(part: Part) -> tuple[str, ...]:
+def _supplied(part: Component) -> tuple[str, ...]:
     return SUPPLIED.get(part.role, ()) + SUPPLIED.get(f"{part.role} {part.class_name}", ())

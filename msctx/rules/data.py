@@ -1,30 +1,11 @@
-"""The dataset's sections, and where they must agree with the model and the batch."""
+"""What the loader yields, and where that must agree with the model and the batch."""
 
-from typing import Any
-
-from msctx.config.paths import MEGATRON_LOADER
 from msctx.diagnostics import nearest
 from msctx.dialects import GRAPH_TRAINER
-from msctx.layout.job import Job
-from msctx.rules.examples import CORPUS, LOADER, MODEL
+from msctx.job import Job
+from msctx.rules.examples import ALPACA, CORPUS, HANDLERS, LOADER, MODEL, PACKING
 from msctx.rules.rule import Finding, Findings, renaming, rule
-from msctx.sections import Setting
-from msctx.sections.part import Part
-
-Groups = list[tuple[str, ...]]
-
-_MEGATRON_COLUMNS = ("input_ids", "labels", "loss_mask", "position_ids")
-# For each loader, groups of keys. It needs one of each group.
-_LOADER_NEEDS: dict[str, Groups] = {
-    MEGATRON_LOADER: [("datasets_type",), ("sizes",), ("config",)],
-    "MindDataset": [("dataset_dir", "dataset_files")],
-    "HFDataLoader": [("path", "dataset_path")],
-}
-_MEGATRON_NEEDS: Groups = [("seq_length",), ("split",), ("data_path",)]
-
-
-def _reads_corpus(job: Job) -> bool:
-    return job.parts.megatron in job.parts.used and job.registry.is_built_in(job.parts.loader)
+from msctx.sections import Changes
 
 
 @rule(
@@ -36,52 +17,33 @@ def _reads_corpus(job: Job) -> bool:
 )
 def dataset_incomplete(job: Job) -> Findings:
     """A loader lacks a key that it needs, or `do_eval` has no dataset to evaluate on."""
-    parts = job.parts
-    if parts.loader in parts.used and job.registry.is_built_in(parts.loader):
-        yield from _lacking(parts.loader, _LOADER_NEEDS.get(parts.loader.class_name, []))
-    if _reads_corpus(job):
-        yield from _lacking(parts.megatron, _MEGATRON_NEEDS)
-    if parts.dataset in parts.used and parts.dataset_task in parts.used:
-        yield from _lacking(parts.dataset, [("data_loader",)])
-    if _reads_corpus(job) and _batches_by_its_keys(job):
-        yield from _lacking(parts.dataset, [("drop_remainder",)])
-    if parts.dataset in parts.used and job.task.trains_explicitly and parts.top_level["trainer"].given:
+    for section, names in job.data.loader.needs:
+        if section.is_section and not any(name in section.whole.value for name in names):
+            message = f"`{section.key}` needs {' or '.join(f'`{name}`' for name in names)}"
+            if near := nearest(names[0], section.settings, cutoff=0.8):
+                yield renaming(section[near], names[0], message, among=names)
+            else:
+                yield Finding(section.whole, message, advice="add it")
+    if job.data.loader.is_megatron and job.task.trains_explicitly and job.task.trainer.given:
         yield from _lacking_sections(job)
-    evaluates = parts.top_level["do_eval"]
-    if job.task.trains and evaluates.otherwise(None) is True and not parts.evaluation.whole.given:
-        yield Finding(evaluates, "`do_eval` needs an `eval_dataset`", {evaluates: False})
+    if job.task.trains and job.task.evaluates.if_known() and not job.data.evaluation.given:
+        yield Finding(job.task.evaluates, "`do_eval` needs an `eval_dataset`", {job.task.evaluates: False})
 
 
-def _batches_by_its_keys(job: Job) -> bool:
-    """In 1.9 this task passes `drop_remainder` on without a default. Its own copy of the dataset may hold it."""
-    task = job.parts.dataset_task
-    is_causal = task.class_name == "CausalLanguageModelDataset" and job.registry.release.name == "1.9"
-    return is_causal and not task.section("dataset_config")["drop_remainder"].given
+def _cuts_labels(job: Job) -> bool:
+    """Whether the model takes one token more, and makes its labels from the sample."""
+    return job.model.code.shifts_labels and not job.model.sliced_inputs.value
 
 
 def _lacking_sections(job: Job) -> Findings:
-    parts, is_tested = job.parts, job.registry.release.is_tested
-    if not parts.dataset_task.whole.given and parts.loader.class_name == MEGATRON_LOADER:
-        fix = {parts.dataset_task["type"]: "CausalLanguageModelDataset"}
-        yield Finding(parts.dataset.whole, "`train_dataset` needs a `train_dataset_task`", fix, confirmed=is_tested)
-    absent = [part for part in (parts.model, parts.architecture) if not part.whole.given]
-    if absent and not parts.top_level.get("pretrained_model_dir") and parts.loader.class_name == MEGATRON_LOADER:
+    data, code, is_tested = job.data, job.model.code, job.registry.release.is_tested
+    if not any(each.role == "dataset" for each in job.components):
+        fix = {data.task_class: "CausalLanguageModelDataset"}
+        yield Finding(data.section, "`train_dataset` needs a `train_dataset_task`", fix, confirmed=is_tested)
+    absent = [each for each in (code.config, code.architecture) if not each.whole.given]
+    if absent and not job.checkpoints.model_folder.if_known():
         advice = "add it, or set `pretrained_model_dir`"
-        yield Finding(
-            parts.top_level["trainer"], f"the config has no `{absent[0].key}`", advice=advice, confirmed=is_tested
-        )
-
-
-def _lacking(part: Part, groups: Groups) -> Findings:
-    for names in groups:
-        if part.is_section and not any(name in part.whole.value for name in names):
-            message = f"`{part.key}` needs {' or '.join(f'`{name}`' for name in names)}"
-            near = nearest(names[0], part.settings, cutoff=0.8)
-            yield (
-                renaming(part[near], names[0], message, safe=True)
-                if near
-                else Finding(part.whole, message, advice="add it")
-            )
+        yield Finding(job.task.trainer, f"the config has no `{absent[0].key}`", advice=advice, confirmed=is_tested)
 
 
 @rule(
@@ -92,21 +54,47 @@ def _lacking(part: Part, groups: Groups) -> Findings:
     after_setup=True,
 )
 def sequence_lengths(job: Job) -> Findings:
-    """The Megatron loader cuts samples to its own `seq_length`, which must be the model's.
+    """The loader, or its last handler, makes samples of its own `seq_length`, which must be the model's.
 
-    A sequence longer than `max_position_embeddings` is a warning.
+    An mcore model that states none takes 4096. A sequence longer than `max_position_embeddings` is a warning.
     """
-    part, sequence = job.parts.model, job.model.sequence
-    loaders, positions = job.parts.megatron["seq_length"], part["max_position_embeddings"]
-    are_fixed = _reads_corpus(job) and part["seq_length"].given and loaders.given and not part.get("is_dynamic")
-    if are_fixed and job.data.sequence.value != sequence.value:
-        message = f"the loader gives {loaders.value} tokens, but the model takes {sequence.value}"
-        yield Finding(loaders, message, {loaders: sequence.value}, confirmed=job.is_tested)
-    is_extended = part.get("position_embedding_type", "rope") != "rope" or part.get("rope_scaling")
-    has_limit = job.is_mcore and job.task.trains and type(positions.otherwise(None)) is int and not is_extended
-    if has_limit and 0 < positions.value < sequence.value:
-        message = f"a sequence of {sequence.value} is longer than the model's {positions.value} positions"
+    model, loader, positions = job.model, job.data.loader, job.model.rope.positions
+    if loader.length.given and not model.dynamic_shapes.if_known() and not job.data.dynamic_batch.if_known():
+        cuts_labels = _cuts_labels(job) and not loader.needs_sliced_inputs
+        given, taken = loader.length.value + loader.extra_tokens, model.sequence.value + cuts_labels
+        if given != taken:
+            message = f"the loader gives {given} tokens, but the model takes {taken}"
+            is_meant = not model.sequence.given and given % (job.mesh.mp * job.mesh.cp) == 0
+            fix = {model.sequence: given} if is_meant else {loader.length: taken - loader.extra_tokens}
+            yield Finding(loader.length, message, fix, confirmed=model.code.is_tested)
+    is_extended = model.rope.kind.if_known() != "rope" or model.rope.scaling.if_known()
+    has_limit = model.code.conversion and job.task.trains and positions.given and not is_extended
+    if has_limit and positions.value < model.sequence.value:
+        message = f"a sequence of {model.sequence.value} is longer than the model's {positions.value} positions"
         yield Finding(positions, message, advice="shorten `seq_length`, or extend the positions", confirmed=False)
+
+
+@rule(
+    "warning",
+    bad={f"{LOADER}.type": "HFDataLoader", f"{LOADER}.path": "json", HANDLERS: [ALPACA | {"padding": False}, PACKING]},
+    good={HANDLERS: [ALPACA]},
+    dialects=GRAPH_TRAINER,
+)
+def labels_shifted_twice(job: Job) -> Findings:
+    """Each label must be the token that follows its input. This job shifts them twice: it runs, but learns wrongly.
+
+    Since MindFormers 1.7 the Alpaca handler shifts the labels. So does packing with `pack_strategy: pack`, and a legacy
+    model without `input_sliced_sig`.
+    """
+    loader, model = job.data.loader, job.model
+    cause = "so the model learns to predict the token after the next"
+    if len(loader.label_shifts) > 1:
+        advice = "remove this handler, and give the one before it `padding: true` and the columns input_ids and labels"
+        yield Finding(loader.label_shifts[1], f"packing shifts the labels a second time, {cause}", advice=advice)
+    elif loader.label_shifts and not loader.needs_sliced_inputs and _cuts_labels(job):
+        fix: Changes = {model.sliced_inputs: True}
+        fix |= {loader.length: model.sequence.value - 1} if loader.length.given else {}
+        yield Finding(loader.label_shifts[0], f"this handler and the model both shift the labels, {cause}", fix)
 
 
 @rule(
@@ -117,42 +105,39 @@ def sequence_lengths(job: Job) -> Findings:
     after_setup=True,
 )
 def data_columns(job: Job) -> Findings:
-    """The Megatron loader gives four columns, and a fifth for a mask, which it makes unless told not to.
+    """`input_columns` names the loader's columns, and `construct_args_key` the model's input that each goes to.
 
-    `input_columns` names each, and `construct_args_key` names the model's input that each goes to.
+    The Megatron loader gives four, and a fifth for a mask, which it makes unless told not to. From the other loaders
+    a job may take fewer than they give.
     """
-    if job.parts.dataset in job.parts.used:
-        miscounted = list(_miscounted(job)) if _reads_corpus(job) else []
-        yield from miscounted or _unknown_inputs(job)
+    if job.task.trains:
+        yield from list(_other_columns(job)) or _unknown_inputs(job)
 
 
-def _miscounted(job: Job) -> Findings:
-    config, given = job.parts.megatron, list(_MEGATRON_COLUMNS)
-    if config.get("create_compressed_eod_mask"):
-        given.append("actual_seq_len")
-    elif config.get("create_attention_mask", True):
-        given.append("attention_mask")
-    columns, inputs = job.parts.dataset["input_columns"], job.parts.dataset["construct_args_key"]
-    if _items(columns) and len(columns.value) != len(given):
-        message = f"the loader gives {len(given)} columns, but `input_columns` names {len(columns.value)}"
-        fix = {each: given for each in (columns, inputs) if each.given}
-        yield Finding(columns, message, fix, confirmed=job.registry.release.is_tested)
+def _other_columns(job: Job) -> Findings:
+    loader, columns, is_tested = job.data.loader, job.data.columns, job.registry.release.is_tested
+    named = columns.if_known() or ()
+    fix = {each: loader.columns for each in (columns, job.data.model_inputs) if each.given}
+    if loader.is_megatron:  # which names its columns as it is told
+        if named and len(named) != len(loader.columns):
+            message = f"the loader gives {len(loader.columns)} columns, but `input_columns` names {len(named)}"
+            yield Finding(columns, message, fix, confirmed=is_tested)
+    elif loader.columns and (lacking := [name for name in named if name not in loader.columns]):
+        message = f"the loader gives no `{lacking[0]}`, only {', '.join(loader.columns)}"
+        yield Finding(columns, message, fix, confirmed=is_tested)
 
 
 def _unknown_inputs(job: Job) -> Findings:
-    model, inputs = job.parts.architecture, job.parts.dataset["construct_args_key"]
-    accepted = job.registry.release.model_inputs(job.dialect.name, model.class_name)
-    if accepted and job.registry.is_built_in(model) and (strangers := [n for n in _items(inputs) if n not in accepted]):
-        fix = [nearest(str(name), accepted, cutoff=0.4) for name in inputs.value]
-        message = f"{model.class_name} has no input called {strangers[0]}"
+    code, inputs = job.model.code, job.data.model_inputs
+    if not code.inputs or not job.registry.is_built_in(code.architecture):
+        return
+    if unknown := [name for name in inputs.if_known() or () if name not in code.inputs]:
+        fix = [nearest(name, code.inputs, cutoff=0.4) for name in inputs.value]
+        message = f"{code.name} has no input called {unknown[0]}"
         if all(fix):
             yield Finding(inputs, message, {inputs: fix})
         else:
-            yield Finding(inputs, message, advice=f"choose from {', '.join(accepted)}")
-
-
-def _items(setting: Setting[Any]) -> tuple[Any, ...]:
-    return setting.value if isinstance(setting.otherwise(None), tuple) else ()
+            yield Finding(inputs, message, advice=f"choose from {', '.join(code.inputs)}")
 
 
 @rule(
@@ -167,15 +152,16 @@ def too_few_samples(job: Job) -> Findings:
 
     In sink mode they must last for `sink_size` steps.
     """
-    sizes = job.parts.loader["sizes"]
-    samples, *others = _items(sizes) or [None]
-    if _reads_corpus(job) and type(samples) is int and samples < job.global_batch:
+    sizes, sink_size = job.data.loader.sizes, job.batch.sink_size
+    if not sizes.given:
+        return
+    samples, *others = sizes.value
+    steps = (job.task.epochs.if_known() or 0) * (samples // job.global_batch)
+    if samples < job.global_batch:
         message = f"{samples} samples do not fill one global batch of {job.global_batch}"
         yield Finding(sizes, message, {sizes: [job.global_batch, *others]})
-    elif _reads_corpus(job) and type(samples) is int and job.batch.sink_mode.value:
-        epochs, sink_size = job.parts.top_level.section("runner_config").get("epochs", 1), job.batch.sink_size
-        if type(epochs) is int and 0 < (steps := epochs * (samples // job.global_batch)) < sink_size.value:
-            yield Finding(sink_size, f"the job has only {steps} steps, fewer than `sink_size`", {sink_size: 1})
+    elif job.batch.sink_mode.value and 0 < steps < sink_size.value:
+        yield Finding(sink_size, f"the job has only {steps} steps, fewer than `sink_size`", {sink_size: 1})
 
 
 @rule(
@@ -188,9 +174,7 @@ def too_few_samples(job: Job) -> Findings:
 def compressed_mask(job: Job) -> Findings:
     """A compressed attention mask is 2048 x 2048, so the sequence must be at least as long."""
     _, *masks = job.model.compressed_masks
-    masks.append(job.parts.megatron["create_compressed_eod_mask"])
-    for mask in masks if job.is_tested and job.task.trains else ():
-        if mask.otherwise(None) is True and job.model.sequence.value < 2048:
-            yield Finding(
-                mask, f"`{mask.name}` needs a sequence of 2048 or more, not {job.model.sequence.value}", {mask: False}
-            )
+    for mask in (*masks, job.data.loader.compressed_mask) if job.model.code.is_tested and job.task.trains else ():
+        if mask.if_known() and job.model.sequence.value < 2048:
+            message = f"`{mask.name}` needs a sequence of 2048 or more, not {job.model.sequence.value}"
+            yield Finding(mask, message, {mask: False})

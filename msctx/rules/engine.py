@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from msctx.config import UnknownValue
 from msctx.config.loading import is_ignored
 from msctx.diagnostics import ConfigError, Diagnostic, Fix, Severity, nearest, raise_errors
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.rules.rule import RULES, Finding, Rule, key_of
 from msctx.sections import Setting
 
 # What is reported while a config is read or a rank is planned, by no rule's function.
 READING_CODES: dict[str, tuple[Severity, str]] = {
     "unreadable-file": ("error", "The file, a `base_config` file or the model's config.json cannot be read as text."),
+    "guessed-encoding": ("warning", "The file is not Unicode, and a value has characters that depend on its encoding."),
     "empty-file": ("error", "The file holds no settings."),
     "syntax": ("error", "The file is not YAML or JSON. Tabs, full-width colons and non-breaking spaces are named."),
     "too-large": ("error", "The config is past a limit on size, nesting, alias expansion or `base_config` files."),
@@ -99,7 +100,7 @@ def raise_reading_errors(job: Job) -> None:
 
 
 def _reading_problems(job: Job, ignored: tuple[str, ...]) -> list[Diagnostic]:
-    return [problem for problem in (*job.config.problems, *job.dialect.problems) if not is_ignored(problem, ignored)]
+    return [problem for problem in job.problems if not is_ignored(problem, ignored)]
 
 
 def _run_rules(job: Job, ignored: tuple[str, ...]) -> tuple[list[Diagnostic], list[NotChecked]]:
@@ -120,7 +121,9 @@ def _run_rules(job: Job, ignored: tuple[str, ...]) -> tuple[list[Diagnostic], li
 def _diagnostic(code: str, rule: Rule, finding: Finding, job: Job) -> Diagnostic:
     is_certain = finding.confirmed and (job.uses_every_section or not rule.after_setup)
     severity = rule.severity if is_certain else "warning"
-    key, fix = key_of(finding.key), finding.edits()
+    key, fix = key_of(finding.key), finding.edits(job)
+    if severity != "error":  # the file runs as it is, and may be meant so
+        fix = Fix(fix, renames=fix.renames)
     origin = finding.key.origin if isinstance(finding.key, Setting) else job.config.origin(key)
     help = finding.advice or fix.describe(key)
     if _reshapes(fix, job) and job.is_pretrained:
@@ -130,7 +133,7 @@ def _diagnostic(code: str, rule: Rule, finding: Finding, job: Job) -> Diagnostic
 
 def _reshapes(fix: Fix, job: Job) -> bool:
     """Another spelling of the same size is no new shape."""
-    sizes = (each for each in job.model.sizes if each.key in fix and each.key not in fix.renames.values())
+    sizes = (each for each in job.model.sizes if fix.get(each.key) is not None and each.key not in fix.renames.values())
     return any(each.state != "unusable" and each.otherwise(None) != fix[each.key] for each in sizes)
 
 

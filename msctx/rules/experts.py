@@ -4,7 +4,8 @@ from math import gcd
 
 from msctx.config import ParallelMode
 from msctx.dialects import GRAPH_TRAINER, Mcore, PyNative
-from msctx.layout.job import Job
+from msctx.job import Job
+from msctx.models import BIAS_CALLBACK
 from msctx.rules.examples import DP, EP, LAYERS, MODEL, MP, SEQUENCE_PARALLEL, SHARD_OPTIMIZER
 from msctx.rules.rule import Finding, Findings, nearest_divisors, rule
 
@@ -19,7 +20,10 @@ def experts_need_sequence_parallel(job: Job) -> Findings:
     splits_tensors = job.compiler_shards and not job.task.infers and job.mesh.mp > 1
     if splits_tensors and not setting.value and job.model.expert_count:
         yield Finding(
-            setting, "a MoE model with tensor parallelism needs sequence parallelism", {setting: True}, safe=True
+            setting,
+            "a MoE model with tensor parallelism needs sequence parallelism",
+            {setting: True},
+            safe=not setting.given,
         )
 
 
@@ -38,14 +42,14 @@ def expert_degree(job: Job) -> Findings:
     """
     mesh, setting = job.mesh, job.parallelism.ep
     ranks, description = mesh.dp * mesh.mp, f"dp {mesh.dp} x mp {mesh.mp}"
-    if job.dialect.derives_dp:
+    if job.parallelism.dp_is == "derived":
         ranks = ranks * mesh.cp // job.weight_copies
         description = f"the {ranks} ranks that share a copy"
     if ranks % mesh.ep:
         fix = {setting: nearest_divisors(gcd(ranks, job.model.experts.count.otherwise(0)), mesh.ep)[0]}
         confirmed = job.is_mcore or job.parallel_mode is ParallelMode.STAND_ALONE
         message = f"expert_parallel {mesh.ep} does not divide {description}"
-        yield Finding(setting, message, fix, confirmed=confirmed, safe=True)
+        yield Finding(setting, message, fix, confirmed=confirmed)
 
 
 @rule("error", bad={EP: 8, f"{MODEL}.num_experts": 4}, good={EP: 4}, example="moe", dialects=GRAPH_TRAINER)
@@ -56,11 +60,11 @@ def experts_per_rank(job: Job) -> Findings:
         return
     experts = job.model.expert_count
     if not experts and job.is_mcore:
-        yield Finding(setting, f"expert_parallel is {ep}, but the model has no experts", {setting: 1}, safe=True)
+        yield Finding(setting, f"expert_parallel is {ep}, but the model has no experts", {setting: 1})
     elif experts % ep:
         fix = {setting: nearest_divisors(gcd(experts, job.mesh.dp * job.mesh.mp), ep)[0]}
         message = f"{experts} experts do not split over {ep} ranks"
-        yield Finding(setting, message, fix, confirmed=job.is_mcore, safe=True)
+        yield Finding(setting, message, fix, confirmed=job.is_mcore)
 
 
 @rule(
@@ -73,12 +77,12 @@ def experts_per_rank(job: Job) -> Findings:
 def expert_dispatcher(job: Job) -> Findings:
     """`alltoall_deredundency` sends tokens host by host, so the expert degree must cover a host."""
     dispatcher = job.model.experts.dispatcher
-    if dispatcher.otherwise(None) != "alltoall_deredundency":
+    if dispatcher.if_known() != "alltoall_deredundency":
         return
     per_host = job.model.experts.devices_per_host.value
     if job.mesh.ep < per_host:
         message = f"this dispatcher needs expert_parallel of {per_host} or more, not {job.mesh.ep}"
-        yield Finding(dispatcher, message, {dispatcher: "alltoall"}, safe=True)
+        yield Finding(dispatcher, message, {dispatcher: "alltoall"})
 
 
 @rule(
@@ -96,7 +100,8 @@ def router_groups(job: Job) -> Findings:
     groups, count, per_token = experts.groups.value, job.model.expert_count, experts.per_token.value
     if not groups or count % groups:
         message = f"{count} experts do not form {groups} equal groups"
-        yield Finding(experts.groups, message, {experts.groups: max(nearest_divisors(count, groups))})
+        place = experts.groups if experts.groups.given else experts.count
+        yield Finding(place, message, {experts.groups: max(nearest_divisors(count, groups))})
     elif chosen > groups or per_token % chosen:
         message = f"a token cannot take {per_token} experts evenly from {chosen} of {groups} groups"
         yield Finding(
@@ -121,7 +126,7 @@ def expert_layers(job: Job) -> Findings:
     if dense.value > 0 and dense.value > (layers := model.layers.value):
         message = f"the model has {layers} layers, fewer than {dense.value} dense ones"
         yield Finding(dense, message, {dense: layers - 1})
-    if isinstance(pattern.value, list) and len(pattern.value) != (layers := model.layers.value):
+    if isinstance(pattern.value, tuple) and len(pattern.value) != (layers := model.layers.value):
         message = f"`moe_layer_freq` lists {len(pattern.value)} layers, but the model has {layers}"
         yield Finding(pattern, message, {pattern: [*pattern.value, *[1] * layers][:layers]})
 
@@ -135,8 +140,30 @@ def expert_layers(job: Job) -> Findings:
 )
 def expert_balancing(job: Job) -> Findings:
     """Expert relocation and `print_expert_load` work only with AdamW and without optimizer sharding."""
-    is_plain_adamw = not job.optimizer.sharded.value and job.optimizer.name.value in ("AdamW", None)
+    is_plain_adamw = not job.optimizer.sharded.value and job.optimizer.name.value == "AdamW"
     for setting in job.model.experts.load_balancing:
         if not is_plain_adamw and not job.task.infers and setting.value:
             message = f"`{setting.name}` needs AdamW without optimizer sharding"
-            yield Finding(setting, message, {setting: False}, safe=True)
+            yield Finding(setting, message, {setting: False})
+
+
+@rule(
+    "warning",
+    bad={"callbacks": [{"type": "MFLossMonitor"}]},
+    good={"callbacks": [{"type": "MFLossMonitor"}, {"type": BIAS_CALLBACK}]},
+    example="latent",
+    dialects=(Mcore,),
+)
+def expert_bias_never_moves(job: Job) -> Findings:
+    """DeepSeek's router balances its experts with a bias that no gradient reaches. Only a callback moves it."""
+    callbacks = [each for each in job.components if each.role == "callback"]
+    has_bias = job.task.trainer.given and job.model.experts.has_bias.if_known() and job.model.expert_count
+    if has_bias and callbacks and all(each.class_name != BIAS_CALLBACK for each in callbacks):
+        if job.model.tuning.section.given:  # it then stays as it was, with the rest of the router
+            return
+        advice = f"add `- type: {BIAS_CALLBACK}` to `callbacks`, before the one that saves"
+        yield Finding(
+            callbacks[0].class_setting,
+            "no callback moves the experts' bias, so nothing balances their load",
+            advice=advice,
+        )

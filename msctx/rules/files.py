@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from msctx import headers
 from msctx.config.paths import is_placeholder
 from msctx.dialects import GRAPH_TRAINER
-from msctx.layout.inputs import Input, has_tokenizer, inputs_of
-from msctx.layout.job import Job
+from msctx.job import Job
+from msctx.job.inputs import Input, has_tokenizer
 from msctx.rules.rule import Finding, Findings, rule
+from msctx.system import headers
 
 _MOST_FILES = 2000
 
@@ -19,22 +19,29 @@ def missing_path(job: Job) -> Findings:
     """A checkpoint, strategy, model folder, dataset or tokenizer that the trainer will read is not there.
 
     Paths are relative to the job's working folder. It is an error in `doctor`, `launch` and `build_context`.
-    `check` only warns, since it may run on another machine. Remote paths and names on a model hub are not missing.
+    `check` only warns, since it may run on another machine. Remote paths are not missing. MindFormers takes
+    no name on a model hub for `pretrained_model_dir`.
     """
-    will_read = job.parts.top_level["trainer"].given or job.dialect.derives_dp
-    will_read = will_read and not job.environ.get("MS_SIMULATION_LEVEL")  # a dry run often goes without its files
-    for each in inputs_of(job):
-        if each.path is None and not each.may_be_elsewhere and (job.on_its_host or not is_placeholder(each.name)):
+    will_read = job.task.is_whole and not job.environ.get("MS_SIMULATION_LEVEL")  # a dry run often lacks its files
+    for each in job.inputs:
+        if each.path is None and not each.is_remote and (job.on_its_host or not is_placeholder(each.name)):
             what = f"{each.name}.idx with {each.name}.bin" if each.content == "corpus" else each.name
             advice = "correct the path" + (", without its ending" if each.content == "corpus" else "")
             advice += "" if job.on_its_host else "; if it exists only on the cluster, `msctx doctor` checks it there"
-            yield Finding(each.setting, f"there is no {what}", advice=advice, confirmed=job.on_its_host and will_read)
+            is_optional = each.content == "model" and not _needs_folder(job)
+            confirmed = job.on_its_host and will_read and not is_optional
+            yield Finding(each.setting, f"there is no {what}", advice=advice, confirmed=confirmed)
+
+
+def _needs_folder(job: Job) -> bool:
+    """A legacy model only takes its weights from there, if it has any."""
+    return job.model.code.conversion is not None or not job.task.trains
 
 
 @rule("note", bad={"load_checkpoint": "<your weights>"}, good={"load_checkpoint": None})
 def path_to_fill_in(job: Job) -> Findings:
     """`msctx init` writes `<...>` for a path that it was not given. `launch` refuses the job until it is filled in."""
-    for each in inputs_of(job):
+    for each in job.inputs:
         if each.path is None and is_placeholder(each.name) and not job.on_its_host:
             yield Finding(each.setting, "this path is still to be filled in", advice=f"write {each.name[1:-1]}")
 
@@ -48,7 +55,7 @@ def path_to_fill_in(job: Job) -> Findings:
 )
 def data_format(job: Job) -> Findings:
     """A dataset or a tokenizer is not in the format that its loader reads, or is truncated."""
-    for each in inputs_of(job):
+    for each in job.inputs:
         try:
             for path, read in islice(_files(each), _MOST_FILES):
                 name = path
@@ -59,13 +66,13 @@ def data_format(job: Job) -> Findings:
             )
 
 
-def _files(given: Input) -> Iterator[tuple[Path, Callable[[Path], None]]]:
+def _files(given: Input) -> Iterator[tuple[Path, Callable[[Path], object]]]:
     if given.path is None:
         return
     if given.content == "corpus":
         yield given.path, headers.megatron_corpus
     elif given.content == "mindrecord":
-        records = sorted(given.path.rglob("*.mindrecord")) if given.path.is_dir() else [given.path]
+        records = headers.mindrecord_files(given.path)
         yield from ((path, headers.mindrecord) for path in records or [given.path / "*.mindrecord"])
     elif given.content in ("data", "tokenizer") and given.path.suffix in (".json", ".jsonl"):
         yield given.path, headers.json_data
@@ -74,11 +81,11 @@ def _files(given: Input) -> Iterator[tuple[Path, Callable[[Path], None]]]:
 @rule("error", bad={"pretrained_model_dir": "empty_folder"}, good={"pretrained_model_dir": None}, after_setup=True)
 def model_folder(job: Job) -> Findings:
     """`pretrained_model_dir` is a Hugging Face folder. It needs config.json, and for prediction a tokenizer."""
-    for each in inputs_of(job):
-        if each.content != "model" or each.path is None:
+    for each in job.inputs:
+        if each.content != "model" or each.path is None or not _needs_folder(job):
             continue
         if not (each.path / "config.json").exists():
             yield Finding(each.setting, f"{each.name} holds no config.json", advice="name the folder that holds it")
-        elif job.task.predicts and not job.parts.top_level["processor"].given and not has_tokenizer(job):
+        elif job.task.predicts and not job.data.processor.given and not has_tokenizer(job.inputs):
             advice = "copy the model's tokenizer files into it"
             yield Finding(each.setting, f"{each.name} holds no tokenizer", advice=advice, confirmed=False)

@@ -1,14 +1,16 @@
 """Applies the fixes that the rules offer to a config's text."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 
-from msctx.config.writing import fixed_text
-from msctx.diagnostics import ConfigError, Diagnostic, Fix
-from msctx.layout.job import Job
+from msctx.config import read_config
+from msctx.config.writing import fixed_bytes
+from msctx.diagnostics import ConfigError, Diagnostic, Fix, SetupError
+from msctx.job import Job
 from msctx.rules.engine import Report, check_job
 
 _MOST_FIXES = 500
@@ -19,17 +21,39 @@ _UNCOVERING = ("bad-value", "wrong-value", "unknown-class", "section-form")
 class Mended:
     job: Job
     fixed: tuple[Diagnostic, ...]
-    text: str  # of the job's own file; its bases are never edited
+    data: bytes | None  # of the job's own file, where anything was fixed; its bases are never edited
+    refusals: tuple[str, ...] = ()  # of fixes that cannot be written into this file
 
 
-def mend(job: Job, *, unsafe: bool = False) -> Mended | None:
-    """Fix in rounds, since each fix changes what is found next. None where there is nothing to fix."""
+def mend(job: Job, *, unsafe: bool = False) -> Mended:
+    """Fix in rounds, since each fix changes what is found next."""
     fixed: list[Diagnostic] = []
-    report = check_job(job)
-    while len(fixed) < _MOST_FIXES and (step := next(_improvements(job, report, unsafe), None)):
-        diagnostics, job, report = step
-        fixed += diagnostics
-    return Mended(job, tuple(fixed), fixed_text(Path(str(job.config.path)), _together(fixed))) if fixed else None
+    refusals: dict[str, None] = {}
+    path, data, report = Path(str(job.config.path)), None, check_job(job)
+    while len(fixed) < _MOST_FIXES and job.config.describes_a_job:
+        for diagnostics, after, found in _improvements(job, report, unsafe):
+            try:
+                data = fixed_bytes(path, _together(fixed + diagnostics))
+            except SetupError as error:
+                refusals |= {str(error): None} if len(diagnostics) == 1 else {}
+                continue
+            fixed, job, report = fixed + diagnostics, after, found
+            break
+        else:
+            break
+    return Mended(job, tuple(fixed), data, tuple(refusals))
+
+
+def bases_among(paths: list[str]) -> dict[str, str]:
+    """Of these files, those that another of them, or a config in one of their folders, is built on; with that one."""
+    folders = {os.path.dirname(path) or os.curdir for path in paths}
+    others = {*paths, *(str(file) for folder in folders for file in Path(folder).glob("*.y*ml"))}
+    users: dict[str, str] = {}
+    for other in sorted(others):
+        with suppress(ConfigError, OSError):
+            if os.path.isfile(other):
+                users |= dict.fromkeys(map(os.path.realpath, read_config(other).files[1:]), other)
+    return {path: users[os.path.realpath(path)] for path in paths if os.path.realpath(path) in users}
 
 
 def _improvements(job: Job, report: Report, unsafe: bool) -> Iterator[tuple[list[Diagnostic], Job, Report]]:

@@ -1,7 +1,7 @@
 """Prediction and evaluation through MindFormers."""
 
 from msctx.dialects import GRAPH_TRAINER
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.rules.examples import DP, FLASH, MODEL, MP, PP
 from msctx.rules.rule import Finding, Findings, round_up, rule
 
@@ -18,7 +18,7 @@ def flash_without_cache(job: Job) -> Findings:
     cache = job.model.kv_cache
     if job.task.predicts and cache.given and not cache.value and job.model.flash_attention.value:
         advice = "use_past: true; or, if no Trainer builds the model, add this rule to `msctx.ignore`"
-        yield Finding(cache, "flash attention in prediction needs `use_past`", {cache: True}, advice, safe=True)
+        yield Finding(cache, "flash attention in prediction needs `use_past`", {cache: True}, advice)
 
 
 @rule("error", bad={"run_mode": "eval", DP: 4, PP: 2}, good={DP: 8, PP: 1}, example="legacy", dialects=GRAPH_TRAINER)
@@ -46,7 +46,9 @@ def predict_with_train_model(job: Job) -> Findings:
         fix = {dp: 1, mp: job.degrees.mp * job.degrees.dp}
         yield Finding(dp, "predict_with_train_model needs `data_parallel: 1`", fix)
     if not job.full_batch:
-        yield Finding(full_batch, "predict_with_train_model needs the full batch", {full_batch: True}, safe=True)
+        yield Finding(
+            full_batch, "predict_with_train_model needs the full batch", {full_batch: True}, safe=not full_batch.given
+        )
 
 
 @rule(

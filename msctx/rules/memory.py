@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from msctx.host.hccl import buffer_mib
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.rules.examples import MAX_MEMORY
 from msctx.rules.rule import Finding, Findings, rule
 from msctx.sizing.cluster import cluster_of, communication_groups, memory_limit_mib, names_a_device
@@ -24,7 +24,7 @@ def memory_limit(job: Job) -> Findings:
     if limit > cluster.usable_mib:
         message = f"a {cluster.device} of {cluster.memory_mib / 1024:g} GiB cannot give {setting.value}"
         fix = {setting: f"{cluster.usable_mib // 1024:.0f}GB"} if cluster.usable_mib >= 1024 else {}
-        yield Finding(setting, message, fix, "" if fix else "lower it", confirmed=limit > cluster.free_mib, safe=True)
+        yield Finding(setting, message, fix, "" if fix else "lower it", confirmed=limit > cluster.free_mib)
 
 
 @rule(

@@ -1,7 +1,7 @@
 """Features that work alone, but that MindSpore cannot compile together. The differential benchmark found these."""
 
 from msctx.dialects import GRAPH_TRAINER, Mcore
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.rules.examples import (
     ACCUMULATION,
     CORPUS,
@@ -20,7 +20,7 @@ from msctx.rules.rule import Finding, Findings, rule
 
 
 def _compiles(job: Job) -> bool:
-    return job.task.trains and job.compiler_shards and job.is_tested
+    return job.task.trains and job.compiler_shards and job.model.code.is_tested
 
 
 def _sharding_level(job: Job) -> str | None:
@@ -48,7 +48,7 @@ def sharded_weights_in_pipeline(job: Job) -> Findings:
     """
     if _compiles(job) and job.mesh.pp > 1 and _sharding_level(job) == "level3" and job.batch.sink_mode.value:
         message = "level3 does not compile with a pipeline in sink mode"
-        was_seen = job.data.is_megatron and (job.optimizer.shard_threshold_kb.value or 0) <= 1024
+        was_seen = job.data.loader.is_megatron and (job.optimizer.shard_threshold_kb.value or 0) <= 1024
         yield Finding(
             job.optimizer.level,
             message,
@@ -70,7 +70,7 @@ def tied_embeddings_in_pipeline(job: Job) -> Findings:
     """
     if not _compiles(job) or job.mesh.pp == 1 or not job.model.tied_embeddings.value:
         return
-    if not job.is_mcore and job.mesh.dp > 1:
+    if not job.model.code.conversion and job.mesh.dp > 1:
         message, advice = "legacy Llama cannot tie embeddings across stages", "use one pipeline stage"
         yield Finding(job.parallelism.pp, message, advice=advice, confirmed=_is_confirmed(job))
     elif (level := _sharding_level(job)) in ("level2", "level3"):
@@ -87,7 +87,7 @@ def tied_embeddings_in_pipeline(job: Job) -> Findings:
 def per_token_loss(job: Job) -> Findings:
     """mcore's `calculate_per_token_loss` does not compile where a step has several micro batches."""
     setting = job.batch.per_token_loss
-    if _compiles(job) and setting.value is True and job.micro_batches > 1:
+    if _compiles(job) and setting.if_known() and job.micro_batches > 1:
         message = f"`{setting.name}` does not compile with {job.micro_batches} micro batches"
         yield Finding(setting, message, {setting: False}, confirmed=_is_confirmed(job))
 
@@ -110,4 +110,4 @@ def ulysses_batch(job: Job) -> Findings:
     batch, parts = job.mesh.dp * job.batch.size.value, job.mesh.mp * degree
     if degree > 1 and batch % parts:
         message = f"a batch of {batch} over all data-parallel ranks does not divide by mp x Ulysses degree, {parts}"
-        yield Finding(setting, message, {setting: 1}, safe=True)
+        yield Finding(setting, message, {setting: 1})

@@ -3,7 +3,7 @@
 from math import gcd
 
 from msctx.dialects import Mcore
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.rules.examples import DP, SHARD_OPTIMIZER, SHARD_SIZE
 from msctx.rules.rule import Finding, Findings, nearest_divisors, rule
 
@@ -26,12 +26,10 @@ def shard_size(job: Job) -> Findings:
     holders = job.mesh.dp * job.mesh.cp
     fix = {setting: nearest_divisors(gcd(holders, job.world_size), size)[0]}  # the degrees may not fit the world
     if size > job.world_size:
-        yield Finding(
-            setting, f"a weight cannot be sharded over {size} ranks in a job of {job.world_size}", fix, safe=True
-        )
+        yield Finding(setting, f"a weight cannot be sharded over {size} ranks in a job of {job.world_size}", fix)
     elif holders % size:
         message = f"{size} does not divide the {holders} ranks that hold each slice of a weight"
-        yield Finding(setting, message, fix, confirmed=False, safe=True)
+        yield Finding(setting, message, fix, confirmed=False)
 
 
 @rule(
@@ -51,4 +49,4 @@ def muon_sharding(job: Job) -> Findings:
     holders = max(mesh.dp * mesh.mp // mesh.ep, 1)
     if not 1 <= size <= mesh.dp or experts_here % min(size, holders):
         message = f"Muon cannot use a shard size of {size} here"
-        yield Finding(setting, message, {setting: gcd(mesh.dp, experts_here)}, safe=True)
+        yield Finding(setting, message, {setting: gcd(mesh.dp, experts_here)})

@@ -4,7 +4,9 @@ import os
 import re
 from typing import Any
 
-from msctx.layout.job import Job
+from msctx.config.loadable import obstacles
+from msctx.dialects import GRAPH_TRAINER, PyNative
+from msctx.job import Job
 from msctx.rules.examples import INTERLEAVE, SCHEDULER, SHARD_ACCUMULATOR, SHARD_LEVEL, SPEED_UP_FILE
 from msctx.rules.rule import Finding, Findings, rule
 from msctx.schema.options import OPTIONS, needs_ascend, release_name
@@ -77,13 +79,13 @@ def pipeline_config(job: Job) -> Findings:
     if (interleaved.value is None and scheduler.value is None) or not job.parallelism.enabled.value:
         return
     if scheduler.value is None:
-        yield Finding(section, "`pipeline_config` names no scheduler", {scheduler: "1f1b"}, safe=True)
+        yield Finding(section, "`pipeline_config` names no scheduler", {scheduler: "1f1b"})
     elif interleaved.value is None:
         message = "`pipeline_config` lacks `pipeline_interleave`"
-        yield Finding(section, message, {interleaved: scheduler.value != "1f1b"}, safe=True)
+        yield Finding(section, message, {interleaved: scheduler.value != "1f1b"}, safe=scheduler.value != "1f1b")
     elif scheduler.value != "1f1b" and not interleaved.value:
         message = f"the {scheduler.value} scheduler needs `pipeline_interleave`"
-        yield Finding(interleaved, message, {interleaved: True}, safe=True)
+        yield Finding(interleaved, message, {interleaved: True})
 
 
 @rule("error", bad={SHARD_LEVEL: "level3", SHARD_ACCUMULATOR: True}, good={SHARD_ACCUMULATOR: None})
@@ -92,7 +94,7 @@ def optimizer_level(job: Job) -> Findings:
     level, flag = job.optimizer.level.value, job.optimizer.shard_accumulator
     if job.parallelism.enabled.value and level not in (None, "level2") and flag.given:
         message = f"MindSpore refuses `gradient_accumulation_shard` beside {level}"
-        yield Finding(flag, message, {flag: None}, "remove it", safe=True)
+        yield Finding(flag, message, {flag: None}, "remove it")
 
 
 @rule("error", bad={"parallel.auto_pipeline": True}, good={"parallel.auto_pipeline": False})
@@ -116,10 +118,10 @@ def jit_level(job: Job) -> Findings:
     setting = job.device.jit_level
     level, boost = job.jit_value(setting), job.jit_value(job.device.infer_boost)
     if level == "O1" and job.task.infers and job.is_mindformers:
-        yield Finding(setting, "MindFormers refuses jit_level O1 in inference", {setting: "O0"}, safe=True)
+        yield Finding(setting, "MindFormers refuses jit_level O1 in inference", {setting: "O0"})
     elif boost == "on" and level not in (None, "O0"):
         message = f"`infer_boost` is on, which needs jit_level O0, not {level}"
-        yield Finding(setting, message, {setting: "O0"}, safe=True)
+        yield Finding(setting, message, {setting: "O0"})
 
 
 @rule(
@@ -137,7 +139,7 @@ def strategy_spellings(job: Job) -> Findings:
 @rule("warning", bad={"parallel_config.model_parallel": 2}, good={"parallel_config": None}, example="pynative")
 def stray_section(job: Job) -> Findings:
     """MindFormers' graph mode and its PyNative mode have different sections, and neither reads the other's."""
-    for section in job.dialect.strays():
+    for section in job.dialect.foreign_settings():
         message = f"`{section.key}` is not read in a {job.dialect.name} config"
         yield Finding(section, message, {section: None}, "move its settings to this file's own sections, and remove it")
 
@@ -150,3 +152,20 @@ def no_effect(job: Job) -> Findings:
         reason = f"the device is a {target}" if needs_ascend(option) and target != "Ascend" else ""
         if reason := option.inert or reason:
             yield Finding(setting, f"`{setting.key}` has no effect: {reason}", {setting: None}, "remove it")
+
+
+@rule(
+    "error",
+    bad={"model.a.b.c.d.e.f.g.h.i.j": 1},
+    good={"model.a": None},
+    dialects=(*GRAPH_TRAINER, PyNative),
+    after_setup=True,
+)
+def mindformers_cannot_read(job: Job) -> Findings:
+    """msctx can read this file, but MindFormers cannot.
+
+    It takes only UTF-8, no tab outside quotes and comments, and mappings at most 10 deep. Its JSON takes no BOM.
+    """
+    limits_depth = job.registry.release.since("1.6") and job.is_mindformers
+    for origin, cause, advice in obstacles(job.dialect.config, limits_depth=limits_depth):
+        yield Finding(Setting("", "given", None, origin), f"MindFormers cannot load this file: {cause}", advice=advice)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from msctx.dialects import GRAPH_TRAINER, Custom
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.rules.examples import DATASET_STRATEGY, DP, FULL_BATCH, MICRO_BATCHES, MP, PARALLEL_MODE
 from msctx.rules.rule import Finding, Findings, rule
 from msctx.sections import Setting
@@ -37,10 +37,14 @@ def degrees_ignored(job: Job) -> Findings:
 @rule("note", bad={MICRO_BATCHES: 4}, good={MICRO_BATCHES: 1})
 def value_overridden(job: Job) -> Findings:
     """Another setting overrides this one. The note gives the value that is used, and why."""
-    by_trainer = _trainers_overrides(job) if job.is_mindformers and job.task.trains else ()
+    by_trainer = _trainers_overrides(job) if _is_trained_by_mindformers(job) else ()
     for setting, value, reason in (*_setups_overrides(job), *by_trainer):
         if setting.given and setting.value != value:
             yield Finding(setting, f"`{setting.key}` becomes {str(value).lower()}: {reason}", {setting: value})
+
+
+def _is_trained_by_mindformers(job: Job) -> bool:
+    return job.task.trains and job.parallelism.dp_is == "fixed"
 
 
 def _setups_overrides(job: Job) -> Iterator[Override]:
@@ -63,7 +67,7 @@ def _trainers_overrides(job: Job) -> Iterator[Override]:
         yield job.batch.accumulation, 1, "a pipeline accumulates over `micro_batch_num`"
     elif not job.compiler_shards:
         yield job.batch.accumulation, 1, _NOT_COMPILED
-    if mesh.mp > 1 and (mesh.pp > 1 or job.is_mcore):
+    if mesh.mp > 1 and (mesh.pp > 1 or job.model.code.splits_vocabulary):
         yield job.parallelism.whole_embedding, False, "mcore and pipelines always split the embedding"
     if not job.pipeline.interleaved.value:
         yield job.pipeline.chunks, 1, "`pipeline_interleave` is off"
@@ -80,6 +84,6 @@ def strategy_beside_full_batch(job: Job) -> Findings:
     strategy, whole = job.batch.strategy, bool(job.full_batch)
     if job.compiler_shards and strategy.value and whole != (strategy.value == "full_batch"):
         message = f"`dataset_strategy` is left out, because `full_batch` is {str(whole).lower()}"
-        if whole and job.is_mindformers and job.task.trains:
+        if whole and _is_trained_by_mindformers(job):
             message = "`full_batch` becomes false when the trainer starts, because there is a `dataset_strategy`"
         yield Finding(strategy, message, {job.batch.full_batch: not whole})

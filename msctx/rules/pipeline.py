@@ -3,7 +3,7 @@
 from typing import Any
 
 from msctx.dialects import GRAPH_TRAINER, Mcore
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.layout.mesh import divisors
 from msctx.layout.stages import balanced_chunks, offset_for
 from msctx.rules.examples import (
@@ -30,6 +30,8 @@ def layers_per_stage(job: Job) -> Findings:
     and the last chunk may be empty. MindFormers adds up the offsets before it repeats a single number or
     row, so it accepts some that plan another number of layers.
     """
+    if job.mesh.pp == 1:
+        yield from _offsets_without_pipeline(job)
     if job.mesh.pp == 1 or job.pipeline.model_stages.value:
         return
     layers, stages, interleave, offset = job.layers, job.mesh.pp, job.interleave, job.pipeline.offset
@@ -49,7 +51,15 @@ def layers_per_stage(job: Job) -> Findings:
         message = f"{layers} layers do not fill {chunks} " + ("evenly" if is_even else "with these offsets")
         fix = {offset: offset_for(balanced_chunks(layers, stages, interleave))}
         place = offset if offset.given else job.parallelism.pp
-        yield Finding(place, message, fix, label=str(reason), confirmed=confirmed, safe=True)
+        yield Finding(place, message, fix, label=str(reason), confirmed=confirmed)
+
+
+def _offsets_without_pipeline(job: Job) -> Findings:
+    offset = job.pipeline.offset
+    if job.is_mcore and job.task.trains and job.registry.release.name == "1.7" and offset.value not in (0, (0,)):
+        yield Finding(
+            offset, "MindFormers 1.7 checks `offset` against the stages, also if there is only one", {offset: 0}
+        )
 
 
 def fewer_stages(job: Job) -> dict[Setting[Any], int]:
@@ -61,7 +71,7 @@ def fewer_stages(job: Job) -> dict[Setting[Any], int]:
         fix[parallelism.pp] = stages
         if parallelism.mindspore_stages.given:
             fix[parallelism.mindspore_stages] = stages
-        if not job.dialect.derives_dp:
+        if job.parallelism.dp_is != "derived":
             fix[parallelism.dp] = mesh.dp * mesh.pp // stages
     if stages * job.pipeline.chunks.value > job.layers:
         fix[job.pipeline.chunks] = job.layers // stages
@@ -73,7 +83,7 @@ def interleave_chunks(job: Job) -> Findings:
     """With `pipeline_interleave` (VPP), an mcore model needs `pp_interleave_num`, the chunks of layers in a stage."""
     interleaved, chunks = job.pipeline.interleaved, job.pipeline.chunks
     if job.task.trains and job.compiler_shards and interleaved.value and chunks.state == "default":
-        yield Finding(interleaved, "`pipeline_interleave` needs `pp_interleave_num`", {chunks: 1}, safe=True)
+        yield Finding(interleaved, "`pipeline_interleave` needs `pp_interleave_num`", {chunks: 1})
 
 
 @rule("warning", bad={DP: 2, PP: 4, MICRO_BATCHES: 2, LAYERS: 4}, good={MICRO_BATCHES: 4}, dialects=GRAPH_TRAINER)
@@ -100,17 +110,15 @@ def zero_bubble(job: Job) -> Findings:
         return
     stages, rows = job.mesh.pp, recompute.value
     if stages < 2:
-        yield Finding(scheduler, "zero_bubble_v needs a pipeline", {scheduler: "1f1b"}, safe=True)
+        yield Finding(scheduler, "zero_bubble_v needs a pipeline", {scheduler: "1f1b"})
         return
     if chunks.value != 2:
-        yield Finding(chunks, "zero_bubble_v needs `pp_interleave_num: 2`", {chunks: 2}, safe=True)
+        yield Finding(chunks, "zero_bubble_v needs `pp_interleave_num: 2`", {chunks: 2}, safe=not chunks.given)
     if job.micro_batches < 2 * stages:
         message = f"zero_bubble_v needs {2 * stages} micro batches for {stages} stages"
         yield Finding(job.batch.micro_batches, message, {job.batch.micro_batches: 2 * stages})
     if isinstance(rows, tuple) and not (len(rows) > 1 and isinstance(rows[0], tuple)):
-        yield Finding(
-            recompute, "zero_bubble_v needs a row of `recompute` for each chunk", {recompute: True}, safe=True
-        )
+        yield Finding(recompute, "zero_bubble_v needs a row of `recompute` for each chunk", {recompute: True})
 
 
 @rule(
@@ -125,17 +133,17 @@ def sequence_pipeline(job: Job) -> Findings:
     without_seqvpp: dict[Any, Any] = {scheduler: "seqpipe"} if scheduler.value == "seqvpp" else {}
     if splits.value == 1:
         if without_seqvpp:
-            yield Finding(scheduler, "seqvpp needs `seq_split_num` above 1", without_seqvpp, safe=True)
+            yield Finding(scheduler, "seqvpp needs `seq_split_num` above 1", without_seqvpp)
     elif job.mesh.pp > 1 and job.task.trains:
         obstacles = {
             "an mcore model": job.is_mcore,
             "recomputation": job.recompute.layers.value,
-            "`calculate_per_token_loss`": job.batch.per_token_loss.value,
-            "`dynamic_batch`": job.data.dynamic_batch.value,
+            "`calculate_per_token_loss`": job.batch.per_token_loss.if_known(),
+            "`dynamic_batch`": job.data.dynamic_batch.if_known(),
         }
         if obstacle := next((name for name, present in obstacles.items() if present), None):
             message = f"`seq_split_num` cannot be used with {obstacle}"
-            yield Finding(splits, message, {splits: 1, **without_seqvpp}, safe=True)
+            yield Finding(splits, message, {splits: 1, **without_seqvpp})
 
 
 @rule("error", bad={**TWO_STAGES, RECOMPUTE: [1, 0, 1]}, good={RECOMPUTE: [1, 0]}, dialects=GRAPH_TRAINER)
@@ -145,10 +153,10 @@ def recompute_list(job: Job) -> Findings:
     With `swap_config.swap` the entries are layer numbers instead, and the rule does not apply.
     """
     recompute, stages = job.recompute, job.mesh.pp
-    if not job.task.trains or recompute.swap.value:
+    if not job.task.trains or recompute.swap.if_known():
         return
     for setting in (recompute.layers, recompute.select, recompute.communication):
         counts = setting.value
         if isinstance(counts, tuple) and all(isinstance(count, int) for count in counts) and len(counts) > stages:
             message = f"`{setting.name}` lists {len(counts)} stages, but the job has {stages}"
-            yield Finding(setting, message, {setting: list(counts[:stages])}, safe=True)
+            yield Finding(setting, message, {setting: list(counts[:stages])})

@@ -3,7 +3,7 @@
 from itertools import accumulate, pairwise
 
 from msctx.dialects import PyNative
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.layout.stages import balanced_chunks
 from msctx.rules.pipeline import fewer_stages
 from msctx.rules.rule import Finding, Findings, nearest_divisors, round_up, rule
@@ -27,7 +27,7 @@ def pynative_world_size(job: Job) -> Findings:
         yield Finding(next(iter(fix)), message, fix)
     elif job.mesh.dp % job.weight_copies:
         message = f"{job.mesh.dp} data-parallel ranks do not form groups of {shards.value}"
-        yield Finding(shards, message, {shards: nearest_divisors(job.mesh.dp, shards.value)[0]}, safe=True)
+        yield Finding(shards, message, {shards: nearest_divisors(job.mesh.dp, shards.value)[0]})
 
 
 @rule(
@@ -42,7 +42,7 @@ def pynative_sequence_parallel(job: Job) -> Findings:
     """Tensor parallelism needs sequence parallelism."""
     setting = job.parallelism.sequence_parallel
     if job.degrees.mp > 1 and not setting.value:
-        yield Finding(setting, "tensor parallelism needs `sequence_parallel`", {setting: True}, safe=True)
+        yield Finding(setting, "tensor parallelism needs `sequence_parallel`", {setting: True}, safe=not setting.given)
 
 
 @rule(
@@ -87,4 +87,4 @@ def pynative_layers(job: Job) -> Findings:
         spans = [f"{start}-{end - 1}" for start, end in pairwise(accumulate(counts, initial=0))]
         fix = {ranges: [",".join(spans[stage::stages]) for stage in range(stages)]}
         message = f"{layers} layers do not divide among {stages} stages of {interleave} chunks"
-        yield Finding(ranges if ranges.value else job.parallelism.pp, message, fix, safe=True)
+        yield Finding(ranges if ranges.value else job.parallelism.pp, message, fix)

@@ -1,14 +1,14 @@
 """What a rule is made of."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from inspect import cleandoc
 from typing import Any
 
 from msctx.config.tree import thaw
-from msctx.diagnostics import Fix, Severity
+from msctx.diagnostics import Fix, Severity, only_slip_of
 from msctx.dialects import DIALECTS, Dialect
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.layout.mesh import divisors
 from msctx.sections import Setting
 
@@ -23,12 +23,14 @@ class Finding:
     advice: str = ""  # shown in place of the fix
     label: str = ""
     confirmed: bool = True  # False lowers an error to a warning: this case has not been seen to fail
-    safe: bool = False  # whether the fix changes neither the model nor the training
+    safe: bool = False  # whether the fix is the one possible reading of the file; it counts only for an error
 
-    def edits(self) -> Fix:
+    def edits(self, job: Job) -> Fix:
         if isinstance(self.fix, Fix):
             return self.fix
-        return Fix({key_of(place): value for place, value in self.fix.items()}, safe=self.safe)
+        settings = {place: value for place, value in self.fix.items() if isinstance(place, Setting)}
+        keys = {place: value for place, value in self.fix.items() if isinstance(place, str)}
+        return Fix(job.edits(settings) | keys, safe=self.safe)
 
 
 Findings = Iterator[Finding]
@@ -46,7 +48,7 @@ class Rule:
     bad: Mapping[str, Any]
     good: Mapping[str, Any]
     example: str
-    facts: Mapping[str, Any]  # arguments of Job that the example needs
+    facts: Mapping[str, Any]  # arguments of `make_job` that the example needs
     dialects: tuple[type[Dialect], ...]
     other_codes: Mapping[type[Dialect], str]  # under which some dialects report it
     after_setup: bool  # it fails only after `build_context`, in a step that the job's script may never take
@@ -99,7 +101,10 @@ def round_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
 
-def renaming(setting: Setting[Any], name: str, message: str, *, safe: bool, confirmed: bool = True) -> Finding:
-    """The key should be called `name`."""
+def renaming(
+    setting: Setting[Any], name: str, message: str, *, among: Iterable[str] = (), confirmed: bool = True
+) -> Finding:
+    """The key should be called `name`. That is safe if it is a slip for this one alone `among` the possible names."""
+    safe = only_slip_of(setting.name, among) == name
     fix = Fix.renaming(setting.key, setting.key.removesuffix(setting.name) + name, thaw(setting.value), safe=safe)
     return Finding(setting, message, fix, f"did you mean `{name}`?", confirmed=confirmed)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msctx.diagnostics import nearest, spell
 from msctx.dialects import Custom
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.rules.rule import Finding, Findings, rule
 from msctx.schema.sharding import (
     COMPUTE_DTYPES,

@@ -5,7 +5,7 @@ from math import gcd
 from typing import Any
 
 from msctx.dialects import GRAPH_TRAINER, Mcore, PyNative
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.rules.examples import CP, CP_ALGORITHM, DP, FLASH, HEADS, KV_HEADS, MODEL, MP, SEQUENCE_PARALLEL, ULYSSES
 from msctx.rules.rule import Finding, Findings, nearest_divisors, round_up, rule
 
@@ -24,15 +24,15 @@ def _is_mcore_inference(job: Job) -> bool:
 def _indivisible(job: Job, size: int, what: str) -> Finding:
     """Point at the tensor degree, and offer the nearest ones that suit the whole model."""
     model, mp, dp = job.model, job.parallelism.mp, job.parallelism.dp
-    sizes = (each.value for each in (model.heads, model.ffn, model.kv_heads) if each.state in ("given", "default"))
+    sizes = (each.value for each in (model.heads, model.ffn, model.kv_heads) if each.is_known)
     devices = job.mesh.dp * job.mesh.mp
     degrees = nearest_divisors(gcd(size, devices, *sizes), job.mesh.mp)
     message = f"{size} {what} do not split over {job.mesh.mp} tensor-parallel ranks"
-    if job.dialect.derives_dp:
-        return Finding(mp, message, {mp: min(degrees)}, confirmed=job.is_tested)
+    if job.parallelism.dp_is == "derived":
+        return Finding(mp, message, {mp: min(degrees)}, confirmed=job.model.code.is_tested)
     advice = ", or ".join(f"{mp.name}: {degree} with {dp.name}: {devices // degree}" for degree in degrees)
     fix: dict[Any, int] = {mp: degrees[0], dp: devices // degrees[0]}
-    return Finding(mp, message, fix, advice, confirmed=job.is_tested)
+    return Finding(mp, message, fix, advice, confirmed=job.model.code.is_tested)
 
 
 @rule(
@@ -73,7 +73,7 @@ def kv_heads_per_rank(job: Job) -> Findings:
 @rule("error", bad={f"{MODEL}.hidden_size": 520, HEADS: 16}, good={f"{MODEL}.hidden_size": 528}, dialects=GRAPH_TRAINER)
 def hidden_per_head(job: Job) -> Findings:
     """The hidden size must be a multiple of the heads, even where `head_dim` is given."""
-    if not job.is_tested or _is_mcore_inference(job):
+    if not job.model.code.is_tested or _is_mcore_inference(job):
         return
     hidden, heads = job.model.hidden, job.model.heads
     if hidden.value % heads.value and not job.model.latent.enabled.value:
@@ -114,7 +114,7 @@ def sequence_parallel_alone(job: Job) -> Findings:
     """Sequence parallelism splits over the tensor-parallel ranks, so mcore refuses it if `model_parallel` is 1."""
     setting = job.parallelism.sequence_parallel
     if job.degrees_apply and setting.value and job.mesh.mp == 1:
-        yield Finding(setting, "sequence parallelism needs `model_parallel` above 1", {setting: False}, safe=True)
+        yield Finding(setting, "sequence parallelism needs `model_parallel` above 1", {setting: False})
 
 
 @rule(
@@ -131,7 +131,9 @@ def sequence_per_rank(job: Job) -> Findings:
     parts = job.mesh.cp * (job.mesh.mp if job.parallelism.sequence_parallel.value else 1)
     if parts > 1 and sequence.value % parts:
         message = f"a sequence of {sequence.value} tokens does not split over {parts} ranks"
-        yield Finding(sequence, message, {sequence: round_up(sequence.value, parts)}, confirmed=job.is_tested)
+        yield Finding(
+            sequence, message, {sequence: round_up(sequence.value, parts)}, confirmed=job.model.code.is_tested
+        )
 
 
 @rule("error", bad={DP: 4, CP: 2, FLASH: False}, good={FLASH: True}, dialects=GRAPH_TRAINER)
@@ -141,9 +143,9 @@ def needs_flash_attention(job: Job) -> Findings:
     if flash.value:
         return
     if job.mesh.cp > 1:
-        yield Finding(flash, "context parallelism needs flash attention", {flash: True}, safe=True)
+        yield Finding(flash, "context parallelism needs flash attention", {flash: True}, safe=not flash.given)
     elif job.is_mcore and flash.given and (users := [each for each in job.model.compressed_masks if each.value]):
-        yield Finding(flash, f"`{users[0].name}` needs flash attention", {flash: True}, safe=True)
+        yield Finding(flash, f"`{users[0].name}` needs flash attention", {flash: True})
 
 
 @rule(
@@ -167,7 +169,7 @@ def ulysses_heads(job: Job) -> Findings:
     if heads % (mesh.mp * degree):
         message = f"{heads} heads do not split over mp {mesh.mp} x Ulysses degree {degree}"
         fix = {algorithm: _WITHOUT_ULYSSES[str(algorithm.value)]}
-        yield Finding(algorithm, message, fix, confirmed=job.is_tested, safe=True)
+        yield Finding(algorithm, message, fix, confirmed=job.model.code.is_tested)
 
 
 @rule(
@@ -183,17 +185,15 @@ def hybrid_context(job: Job) -> Findings:
     cp = job.mesh.cp
     if job.is_mcore and job.task.trains and cp > 1 and algorithm.value != "hybrid_cp" and degree.value > 1:
         message = f"mcore splits the heads by `ulysses_degree_in_cp` even under `{algorithm.value}`, which can fail"
-        yield Finding(degree, message, {degree: 1}, confirmed=False, safe=True)
+        yield Finding(degree, message, {degree: 1}, confirmed=False)
     if algorithm.value != "hybrid_cp" or cp == 1:
         return
     if cp % degree.value:
         message = f"a Ulysses degree of {degree.value} does not divide context_parallel {cp}"
-        yield Finding(degree, message, {degree: nearest_divisors(cp, degree.value)[0]}, safe=True)
+        yield Finding(degree, message, {degree: nearest_divisors(cp, degree.value)[0]})
     if job.is_mcore and job.registry.release.name != "2.1":
         message = "mcore takes `hybrid_cp` only from MindFormers 2.1 on"
-        yield Finding(
-            algorithm, message, {algorithm: "colossalai_cp"}, confirmed=job.registry.release.name == "1.9", safe=True
-        )
+        yield Finding(algorithm, message, {algorithm: "colossalai_cp"}, confirmed=job.registry.release.name == "1.9")
 
 
 @rule(
@@ -208,7 +208,7 @@ def fine_grain_interleave(job: Job) -> Findings:
     setting = job.model.fine_grain_interleave
     if setting.value > 1 and job.mesh.cp == 1 and not (job.degrees_apply and job.parallelism.sequence_parallel.value):
         message = "`fine_grain_interleave` needs sequence or context parallelism"
-        yield Finding(setting, message, {setting: 1}, confirmed=job.task.trains, safe=True)
+        yield Finding(setting, message, {setting: 1}, confirmed=job.task.trains)
 
 
 @rule(

@@ -8,7 +8,7 @@ from typing import Any
 from msctx.config.tree import thaw
 from msctx.diagnostics import nearest, spell
 from msctx.dialects import GRAPH_TRAINER
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.rules.examples import CORPUS, DP
 from msctx.rules.rule import Finding, Findings, renaming, rule
 from msctx.schema.kinds import BOOLEAN, FLAG, RECOMPUTE, Kind, either
@@ -16,8 +16,7 @@ from msctx.schema.options import OPTIONS, TOP_LEVEL_KEYS, Option
 from msctx.schema.releases import RELEASES
 from msctx.schema.source import Signature
 from msctx.schema.values import ANY_NUMBER, EXPECTED_VALUES, PYTHON_TYPES, REQUIRED_VALUES, SUPPLIED
-from msctx.sections import Setting
-from msctx.sections.part import Part
+from msctx.sections import Changes, Component, Setting
 
 # Without these the trainer fails. For any other it takes a default, which is worse, but runs.
 _INDISPENSABLE = (
@@ -45,38 +44,44 @@ def unknown_setting(job: Job) -> Findings:
     At the top level it ignores them, so there a misspelt key is a warning, unless the trainer needs that key.
     """
     release = job.registry.release
-    for part in job.parts.used:
+    for part in job.components:
         known = release.closed_sections.get(part.role)
         if known is None or part.role == "parallel_config":  # whose keys are checked as they are read
             continue
         for name in (name for name in part.settings if name not in known):
             yield _unknown_in_section(job, part, name, [other for other in known if other not in part.settings])
-    yield from _misspelt_sections(job.parts.top_level)
-    model = job.parts.top_level.section("model")
-    for part in (job.parts.model, job.parts.architecture):
-        name = part.key.rpartition(".")[2]
+    sections = {part.role: part for part in job.components}
+    yield from _misspelt_sections(sections["top_level"])
+    unread, code = job.model.experts.unread_section, job.model.code
+    if unread.given and code.is_built_in and job.model.family.has_experts:
+        advice = f"write its settings into `{code.config.key}`, under the names that {code.name} has for them"
+        yield Finding(unread, f"an mcore model does not read `{unread.key}`", advice=advice, confirmed=False)
+    for part in (job.model.code.config, job.model.code.architecture) if "model" in sections else ():
+        name, model = part.key.rpartition(".")[2], sections["model"]
         if not part.whole.given and (near := nearest(name, model.settings, cutoff=0.75)):
-            yield renaming(model[near], name, f"`model` has no `{name}`", safe=True)
+            yield renaming(model[near], name, f"`model` has no `{name}`", among=[name])
             return
 
 
-def _unknown_in_section(job: Job, part: Part, name: str, unused: list[str]) -> Finding:
+def _unknown_in_section(job: Job, part: Component, name: str, unused: list[str]) -> Finding:
     setting, message = part[name], f"MindFormers {job.registry.release.name} has no `{name}` in `{part.key}`"
     # The releases before 1.6 took any key there, and a guess at the release may be wrong.
-    confirmed = job.registry.suited is None or job.parts.dataset.whole.given
+    confirmed = job.registry.suited is None or job.data.section.given
     if near := nearest(name, unused, cutoff=0.75):
-        return renaming(setting, near, message, safe=True, confirmed=confirmed)
+        return renaming(setting, near, message, among=unused, confirmed=confirmed)
     return Finding(setting, message, {setting: None}, "remove it", confirmed=confirmed)
 
 
-def _misspelt_sections(top_level: Part) -> Findings:
+def _misspelt_sections(top_level: Component) -> Findings:
     known = TOP_LEVEL_KEYS.union(*(release.top_level_keys for release in RELEASES.values()))
     unused = sorted(known - set(top_level.settings))
     for name in (name for name in top_level.settings if name not in known):
-        if near := nearest(name, unused, cutoff=0.85 if len(name) > 6 else 0.75):
-            message = f"nothing reads `{name}`"
+        near = nearest(name, unused, cutoff=0.85 if len(name) > 6 else 0.75)
+        if isinstance(top_level[name].value, Mapping) and f"{name}_config" in unused:
+            near = f"{name}_config"
+        if near:
             yield renaming(
-                top_level[name], near, message, confirmed=near in _INDISPENSABLE, safe=near in _INDISPENSABLE
+                top_level[name], near, f"nothing reads `{name}`", among=unused, confirmed=near in _INDISPENSABLE
             )
 
 
@@ -86,7 +91,7 @@ def no_run_mode(job: Job) -> Findings:
 
     It is a warning, since the script's `--run_mode` may give it.
     """
-    trainer, run_mode = job.parts.top_level["trainer"], job.task.run_mode
+    trainer, run_mode = job.task.trainer, job.task.run_mode
     if trainer.given and run_mode.state == "default":
         yield Finding(trainer, "the config has a `trainer`, but no `run_mode`", {run_mode: "train"})
 
@@ -103,10 +108,11 @@ def wrong_value(job: Job) -> Findings:
 
     It is a warning where the trainer starts and goes wrong later, as with `'false'`, which it takes for true.
     """
-    for part in job.parts.used:
+    refused = {each.key for each in job.problems if each.severity == "error"}
+    for part in job.components:
         signature = job.registry.signature(part) or Signature()
         for name, setting in part.arguments.items():
-            if setting.key in OPTIONS or setting.key in job.unusable_keys or (setting.value == "" and not part.key):
+            if setting.key in OPTIONS or setting.key in refused or (setting.value == "" and not part.key):
                 continue
             broken = (
                 (kind, sure) for kind, sure in _demands(job, part, signature, name) if not _takes(kind, setting.value)
@@ -116,7 +122,7 @@ def wrong_value(job: Job) -> Findings:
                 break
 
 
-def _demands(job: Job, part: Part, signature: Signature, name: str) -> Iterator[tuple[Kind, bool]]:
+def _demands(job: Job, part: Component, signature: Signature, name: str) -> Iterator[tuple[Kind[Any], bool]]:
     """Each kind that the value must be of, and whether the trainer has been seen to fail otherwise."""
     is_own = bool(part.class_key) and not job.registry.is_built_in(part) and part.role != "mcore_config"
     scopes = () if is_own else (part.role, f"{part.role} {part.class_name}")
@@ -127,12 +133,14 @@ def _demands(job: Job, part: Part, signature: Signature, name: str) -> Iterator[
     yield from ((EXPECTED_VALUES[each][name], False) for each in scopes if name in EXPECTED_VALUES.get(each, ()))
     defaults = job.registry.release.top_level_keys if not part.key else signature.defaults
     default = job.registry.release.closed_sections.get(part.role, defaults).get(name)
-    if _spells_a_flag(part.get(name), default):
+    if _spells_a_flag(part[name].value, default):
         yield BOOLEAN, False
 
 
-def _of_signature(part: Part, signature: Signature, name: str, is_tested: bool) -> Iterator[tuple[Kind, bool]]:
-    value, enforced = part.get(name), signature.enforced.get(name, ())
+def _of_signature(
+    part: Component, signature: Signature, name: str, is_tested: bool
+) -> Iterator[tuple[Kind[Any], bool]]:
+    value, enforced = part[name].value, signature.enforced.get(name, ())
     if types := [PYTHON_TYPES[each] for each in enforced if each in PYTHON_TYPES]:
         if "dict" not in enforced and not isinstance(value, Mapping):
             yield either(*types), True
@@ -145,7 +153,7 @@ def _spells_a_flag(value: object, default: object) -> bool:
     return is_flag and isinstance(value, str) and nearest(value, ("true", "false"), cutoff=0.75) is not None
 
 
-def _takes(kind: Kind, value: object) -> bool:
+def _takes(kind: Kind[Any], value: object) -> bool:
     try:
         kind.convert(value)
     except ValueError:
@@ -153,19 +161,21 @@ def _takes(kind: Kind, value: object) -> bool:
     return True
 
 
-def _wrong(setting: Setting[Any], kind: Kind, confirmed: bool) -> Finding:
+def _wrong(setting: Setting[Any], kind: Kind[Any], confirmed: bool) -> Finding:
     value = setting.value
     message = f"`{setting.name}` cannot be {spell(thaw(value))[:60]}: expected {kind.expects}"
     label = _NEEDS_DECIMAL_POINT if re.fullmatch(r"[-+]?\d+[eE][-+]?\d+", str(value)) and isinstance(value, str) else ""
     for meaning in _meanings(value, kind):
         if _takes(kind, meaning):
-            return Finding(setting, message, {setting: thaw(meaning)}, label=label, confirmed=confirmed, safe=confirmed)
-    if isinstance(value, str) and (near := nearest(value, map(str, kind.spellings))):
-        return Finding(setting, message, {setting: near}, f"did you mean {near}?", confirmed=confirmed)
+            return Finding(setting, message, {setting: thaw(meaning)}, label=label, confirmed=confirmed, safe=True)
+    spellings = FLAG.spellings if _takes(kind, True) else kind.spellings
+    if isinstance(value, str) and (near := nearest(value, map(str, spellings))):
+        fix = {setting: FLAG.parse(near) if near in FLAG.spellings else near}
+        return Finding(setting, message, fix, f"did you mean {near}?", confirmed=confirmed)
     return Finding(setting, message, advice=f"write {kind.expects}", label=label, confirmed=confirmed)
 
 
-def _meanings(value: object, kind: Kind) -> Iterator[Any]:
+def _meanings(value: object, kind: Kind[Any]) -> Iterator[Any]:
     """Other ways to write the same value."""
     if isinstance(value, tuple):
         yield from (tuple(map(read, value)) for read in (_as_float, _as_whole))
@@ -173,8 +183,8 @@ def _meanings(value: object, kind: Kind) -> Iterator[Any]:
     if isinstance(value, str):
         plain = value.lower().rpartition(".")[2]  # as in torch.float32
         yield from (name for name in kind.spellings if name.lower() == plain)
-        if flag := nearest(value, ("true", "false"), cutoff=0.75):
-            yield FLAG.parse(flag)
+        if plain in ("true", "false"):
+            yield FLAG.parse(plain)
     yield from (_as_whole(value), _as_float(value), str(value) if type(value) is int else value)
 
 
@@ -196,7 +206,7 @@ def needs_msctx_builder(job: Job) -> Findings:
     `check` cannot know which of the two will start a whole MindFormers job, so there a refusal is an error.
     """
     for option, setting in job.given_options:
-        written, normal = job.dialect.written(setting), thaw(setting.value)
+        written, normal = job.written(setting), thaw(setting.value)
         if not setting.key.startswith("msctx") and _is_respelt(option, written, normal):
             message = f"only msctx reads {spell(written)[:60]} as {spell(normal)}"
             yield Finding(setting, message, {setting: normal}, safe=True, confirmed=_is_refused(job, option, written))
@@ -204,10 +214,10 @@ def needs_msctx_builder(job: Job) -> Findings:
 
 def _is_refused(job: Job, option: Option, written: Any) -> bool:
     """Whether the value reaches code that tests its type."""
-    if not job.parts.top_level["trainer"].given or not job.registry.release.is_tested or not job.task.trains:
+    if not job.task.trainer.given or not job.registry.release.is_tested or not job.task.trains:
         return False
     if type(written) is int:
-        return job.is_tested
+        return job.model.code.is_tested
     section = option.key.partition(".")[0]
     if section == "context":
         return bool(option.via) and not option.via.startswith("set_device")
@@ -235,21 +245,18 @@ def _is_respelt(option: Option, written: Any, normal: Any) -> bool:
 )
 def warmup(job: Job) -> Findings:
     """A schedule with a warm-up needs `warmup_steps` or `warmup_ratio`, and `warmup_epochs` needs the ratio too."""
-    schedule = job.parts.schedule
-    if schedule not in job.parts.used or not job.registry.is_built_in(schedule) or not job.registry.release.is_tested:
+    schedule = job.schedule
+    if not job.registry.release.is_tested:
         return
-    defaults = (job.registry.signature(schedule) or Signature()).defaults
-    steps, ratio = schedule["warmup_steps"], schedule["warmup_ratio"]
-    starts = ("decay_start_steps", "decay_start_ratio")
-    if all(name in defaults and defaults[name] is None and not schedule[name].given for name in starts):
-        yield Finding(schedule.whole, f"{schedule.class_name} needs `{starts[0]}` or `{starts[1]}`", advice="add one")
-    if schedule.get("warmup_epochs") and not ratio.otherwise(0):
-        yield Finding(
-            schedule["warmup_epochs"], "`warmup_epochs` needs a `warmup_ratio` above 0", advice="use `warmup_steps`"
-        )
-    elif "warmup_ratio" in defaults and defaults.get("warmup_steps") is None and not ratio.given:
+    steps, ratio, epochs = schedule.warmup_steps, schedule.warmup_ratio, schedule.warmup_epochs
+    if len(schedule.decay_starts) > 1 and not any(each.given for each in schedule.decay_starts):
+        names = " or ".join(f"`{each.name}`" for each in schedule.decay_starts)
+        yield Finding(schedule.section, f"{schedule.name} needs {names}", advice="add one")
+    if epochs.if_known() and not ratio.if_known():
+        yield Finding(epochs, "`warmup_epochs` needs a `warmup_ratio` above 0", advice="use `warmup_steps`")
+    elif schedule.needs_warmup and not ratio.given:
         if not steps.given:
-            yield Finding(schedule.whole, f"{schedule.class_name} needs `warmup_steps` or `warmup_ratio`", {steps: 0})
+            yield Finding(schedule.section, f"{schedule.name} needs `warmup_steps` or `warmup_ratio`", {steps: 0})
         elif isinstance(steps.value, int) and steps.value < 0:
             yield Finding(steps, "`warmup_steps` cannot be negative", {steps: 0})
 
@@ -263,11 +270,11 @@ def warmup(job: Job) -> Findings:
 )
 def fused_optimizer(job: Job) -> Findings:
     """Only the fused AdamW has `amsgrad` and `maximize`."""
-    optimizer = job.parts.optimizer
-    if optimizer in job.parts.used and optimizer.class_name == "AdamW" and not optimizer.get("use_fused"):
-        for name in (name for name in ("amsgrad", "maximize") if optimizer[name].given):
-            fix = {optimizer["use_fused"]: True} if optimizer.get(name) else {optimizer[name]: None}
-            yield Finding(optimizer[name], f"`{name}` needs `use_fused`", fix, confirmed=job.registry.release.is_tested)
+    optimizer = job.optimizer
+    if job.task.trains and optimizer.name.if_known() == "AdamW" and not optimizer.fused.if_known():
+        for option in (each for each in optimizer.fused_only if each.given):
+            fix: Changes = {optimizer.fused: True} if option.value else {option: None}
+            yield Finding(option, f"`{option.name}` needs `use_fused`", fix, confirmed=job.registry.release.is_tested)
 
 
 @rule(
@@ -282,10 +289,9 @@ def swap_entries(job: Job) -> Findings:
 
     A layer that the model lacks is a warning: nothing is swapped for it.
     """
-    swap = job.parts.swap
-    for name, needed in (("layer_swap", ()), ("op_swap", ("op_name",))):
-        setting, keys = swap[name], (*needed, "layers", "backward_prefetch")
-        if swap not in job.parts.used or not setting.given:
+    for setting, needed in ((job.recompute.swapped_layers, ()), (job.recompute.swapped_operators, ("op_name",))):
+        name, keys = setting.name, (*needed, "layers", "backward_prefetch")
+        if not job.task.trains or not setting.given:
             continue
         entries = setting.value if isinstance(setting.value, tuple) else (setting.value,)
         if not all(isinstance(entry, Mapping) and all(key in entry for key in keys) for entry in entries):

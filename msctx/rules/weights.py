@@ -1,22 +1,20 @@
 """The weights that a job loads, judged by their names and headers alone."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 
-from msctx import headers
 from msctx.config import UnknownValue
 from msctx.dialects import GRAPH_TRAINER, Mcore
-from msctx.layout.inputs import inputs_of, weights_of
-from msctx.layout.job import Job
-from msctx.rules.examples import MODEL
+from msctx.job import Job
+from msctx.rules.examples import MODEL, RESHARDS
 from msctx.rules.rule import Finding, Findings, rule
+from msctx.system import headers
 
 _FORMATS = ("ckpt", "safetensors")
-_SAFETENSORS = {"load_ckpt_format": "safetensors", "auto_trans_ckpt": True}
 _OPTIMIZER_STATE = re.compile(r"adam_[mv]|exp_avg|moment|muon_m|global_step|optimizer")
 _LAYER = re.compile(r"(?:model\.|decoder\.)+layers\.(\d+)\.")
 _EMBEDDING = re.compile(
@@ -35,7 +33,7 @@ _FLOATS = ("F16", "BF16", "F32")  # quantised weights may be packed into other s
 )
 def checkpoint_files(job: Job) -> Findings:
     """A checkpoint must hold whole files of the format in `load_ckpt_format`, and all that its index lists."""
-    weights, resume = weights_of(job), job.parts.top_level["resume_training"]
+    weights, resume = job.weights, job.checkpoints.resume
     if weights is None and job.task.trains and resume.given and isinstance(resume.value, str) and resume.value:
         yield Finding(
             resume,
@@ -45,8 +43,8 @@ def checkpoint_files(job: Job) -> Findings:
         )
     if weights is None or weights.path is None:
         return
-    setting = job.parts.top_level["load_ckpt_format"]
-    wanted, found = setting.otherwise("ckpt"), [each for each in _FORMATS if _files(weights.path, each)]
+    setting = job.checkpoints.format
+    wanted, found = setting.if_known(), [each for each in _FORMATS if headers.weight_files(weights.path, each)]
     if (
         weights.content == "weights"
         and wanted in _FORMATS
@@ -58,33 +56,38 @@ def checkpoint_files(job: Job) -> Findings:
             yield Finding(weights.setting, message, {setting: found[0]}, confirmed=setting.given, safe=True)
         else:  # a job that restarts by itself first runs with an empty folder
             advice = "name the folder that holds the weights, or the `rank_*` folders"
-            yield Finding(weights.setting, message, advice=advice, confirmed=not _resumes(job))
+            yield Finding(weights.setting, message, advice=advice, confirmed=not job.checkpoints.resumes)
     elif damage := _damage(weights.path):
         is_loaded = weights.content == "weights" or not job.task.trains or job.task.run_mode.value == "finetune"
         yield Finding(weights.setting, damage, advice="copy or download it again", confirmed=is_loaded)
 
 
 def _damage(path: Path) -> str | None:
-    for file in _whole_files(path):
+    for file in headers.whole_files(path):
         try:
-            _header(file)
+            headers.safetensors(file)
         except (ValueError, OSError) as error:
             return f"{file} {headers.reason(error)}"
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         listed = set(json.loads((path / "model.safetensors.index.json").read_bytes())["weight_map"].values())
         absent = sorted(name for name in listed if not (path / name).exists())
-        if absent and _whole_files(path):
+        if absent and headers.whole_files(path):
             return f"{path} lacks {len(absent)} of the {len(listed)} files in its index, such as {absent[0]}"
     return None
 
 
-@rule("error", bad={"load_checkpoint": "wider_model", **_SAFETENSORS}, good={"load_checkpoint": None}, after_setup=True)
+@rule(
+    "error",
+    bad={"load_checkpoint": "wider_model", **RESHARDS, f"{MODEL}.qkv_concat": True},
+    good={"load_checkpoint": None},
+    after_setup=True,
+)
 def weight_shapes(job: Job) -> Findings:
     """Whole safetensors weights must have the model's sizes. Layers that they lack are a warning."""
-    weights = weights_of(job)
+    weights = job.weights
     if weights is None or weights.path is None or not job.model.family.is_known:
         return
-    tensors = _tensors(_whole_files(weights.path))
+    tensors = headers.tensors_in(weights.path)
     for name, shape, expected in _expected_shapes(job, tensors):
         if shape != expected:
             message = f"{name} in {weights.name} is {list(shape)}, but the config describes {list(expected)}"
@@ -135,13 +138,11 @@ def checkpoint_ranks(job: Job) -> Findings:
     Another layout needs `auto_trans_ckpt`, and the strategy files of the job that saved it. Fewer folders than
     ranks are a warning, since each host may hold only its own.
     """
-    weights, reshard = weights_of(job), job.checkpoints.reshard
+    weights, reshard = job.weights, job.checkpoints.reshard
     if weights is None or weights.path is None or not (ranks := _ranks(weights.path)):
         return
     saved = max(ranks) + 1
-    has_strategy = (
-        any(each.content == "strategy" for each in inputs_of(job)) or (weights.path.parent / "strategy").exists()
-    )
+    has_strategy = any(each.content == "strategy" for each in job.inputs) or (weights.path.parent / "strategy").exists()
     advice = "set `auto_trans_ckpt: true`, and name that job's strategy folder in `src_strategy_path_or_dir`"
     if reshard.value and len(ranks) > 1 and not has_strategy:
         yield Finding(reshard, f"resharding {weights.name} needs the strategy that it was saved with", advice=advice)
@@ -151,54 +152,67 @@ def checkpoint_ranks(job: Job) -> Findings:
 
 
 @rule(
-    "warning",
-    bad={**_SAFETENSORS, "load_checkpoint": "same_model"},
+    "error",
+    bad={**RESHARDS, "load_checkpoint": "same_model"},
     good={f"{MODEL}.qkv_concat": True},
     dialects=(Mcore,),
+    after_setup=True,
 )
 def weights_need_concat(job: Job) -> Findings:
-    """mcore's trainer reshards Hugging Face weights only with `qkv_concat`, or with `use_legacy_format: false`."""
-    weights, concat = weights_of(job), job.parts.model["qkv_concat"]
-    reshards = job.task.trains and job.parallelism.enabled.value and job.checkpoints.reshard.value
-    if not reshards or job.parts.model.get(concat.name) or job.parts.top_level.get("use_legacy_format") is False:
+    """mcore's trainer converts Hugging Face weights only for Qwen3's models, and reshards them only with `qkv_concat`.
+
+    For the other families, convert them first, with the script in MindFormers' `toolkit/weight_convert`.
+    """
+    weights, model, checkpoints = job.weights, job.model, job.checkpoints
+    conversion = model.code.conversion
+    if not (job.task.trains and weights and weights.path and conversion and model.code.is_built_in):
         return
-    if weights and weights.path and any("embed_tokens" in name for name in _tensors(_whole_files(weights.path))):
-        yield Finding(weights.setting, "these weights cannot be resharded without `qkv_concat`", {concat: True})
+    if not any("embed_tokens" in name for name in headers.tensors_in(weights.path)):
+        return
+    reshards = job.parallelism.enabled.value and checkpoints.reshard.value and checkpoints.in_rank_folders
+    if not conversion.converts_weights:
+        message = (
+            f"MindFormers {job.registry.release.name} cannot load Hugging Face's weights to train {model.code.name}"
+        )
+        advice = "convert them with MindFormers' `toolkit/weight_convert`, and name the result in `load_checkpoint`"
+        yield Finding(weights.setting, message, advice=advice)
+    elif reshards and not model.fused_qkv.value:
+        message = "these weights cannot be resharded without `qkv_concat`"
+        yield Finding(weights.setting, message, {model.fused_qkv: True}, confirmed=job.registry.release.is_tested)
 
 
 @rule("warning", bad={"resume_training": True}, good={"resume_training": False})
 def nothing_to_resume(job: Job) -> Findings:
     """Resuming needs a checkpoint that holds the optimizer's state. Published weights hold none."""
-    weights, parts = weights_of(job), job.parts
-    is_new_form = bool(parts.new_checkpoint.get("load_path"))
-    switch = parts.new_checkpoint["no_load_optim"] if is_new_form else parts.top_level["resume_training"]
-    if not job.task.trains or not _resumes(job):
+    weights, checkpoints, switch = job.weights, job.checkpoints, job.checkpoints.resume
+    if not job.task.trains or not checkpoints.resumes or (weights is None and isinstance(switch.value, str)):
+        return  # `checkpoint-files` reports a file without its folder
+    if weights is None or weights.content == "model":
+        saved = os.path.join(job.task.output_dir.value, "checkpoint")
+        fix = {checkpoints.load: saved} if _ranks(Path(saved)) else {switch: False}
+        yield Finding(
+            switch, "`resume_training` has no `load_checkpoint` to resume from, so the job starts afresh", fix
+        )
         return
-    if weights is None and isinstance(switch.value, str):
-        return  # `checkpoint-files` reports it
-    if weights is None:
-        yield Finding(switch, "`resume_training` has no `load_checkpoint` to resume from", {switch: False})
-        return
-    tensors = _tensors(_latest_files(weights.path)) if weights.path else {}
+    tensors = headers.tensors_of(_latest_files(weights.path)) if weights.path else {}
     is_published = weights.path and (weights.path / "config.json").exists()  # as in a Hugging Face folder
     if (tensors or is_published) and not any(map(_OPTIMIZER_STATE.search, tensors)):
-        yield Finding(weights.setting, f"the weights in {weights.name} hold no optimizer state", {switch: is_new_form})
+        message = f"the weights in {weights.name} hold no optimizer state"
+        yield Finding(weights.setting, message, {switch: checkpoints.fresh_start})
 
 
 @rule("warning", bad={"run_mode": "finetune"}, good={"run_mode": "train"}, dialects=GRAPH_TRAINER)
 def nothing_to_finetune(job: Job) -> Findings:
-    """Without weights to load, fine-tuning starts from random ones."""
-    names_weights = weights_of(job) or job.parts.model.get("checkpoint_name_or_path")
-    if job.task.run_mode.value == "finetune" and not names_weights:
+    """Without weights to load, fine-tuning starts from random ones. In a model's folder, only safetensors count."""
+    weights = job.weights
+    if job.task.run_mode.value != "finetune" or job.checkpoints.of_model.if_known():
+        return
+    if weights is None:
         advice = "set `load_checkpoint` or `pretrained_model_dir`; or `run_mode: train` to start from nothing"
         yield Finding(job.task.run_mode, "fine-tuning loads no weights", advice=advice)
-
-
-def _resumes(job: Job) -> bool:
-    checkpoint = job.parts.new_checkpoint
-    if checkpoint.get("load_path"):
-        return checkpoint.get("no_load_optim") is False
-    return job.is_mindformers and bool(job.parts.top_level.get("resume_training"))
+    elif weights.content == "model" and weights.path and not headers.weight_files(weights.path, "safetensors"):
+        message = f"{weights.name} holds no .safetensors file, so fine-tuning starts from random weights"
+        yield Finding(weights.setting, message, advice="put the model's weights there before the job runs")
 
 
 def _has_iterations(path: Path) -> bool:
@@ -210,34 +224,5 @@ def _ranks(path: Path) -> list[int]:
     return [int(folder.name[5:]) for folder in path.glob("rank_*") if folder.name[5:].isdecimal()]
 
 
-def _files(path: Path, format: str) -> list[Path]:
-    if not path.is_dir():
-        return [path] if path.name.endswith(f".{format}") else []
-    return sorted(path.glob(f"*.{format}")) or sorted(path.glob(f"rank_*/*.{format}"))
-
-
-def _whole_files(path: Path) -> list[Path]:
-    return [file for file in _files(path, "safetensors") if not file.parent.name.startswith("rank_")]
-
-
 def _latest_files(path: Path) -> list[Path]:
-    return _whole_files(path) or _files(path, "safetensors")[-1:]
-
-
-def _tensors(files: list[Path]) -> dict[str, headers.Tensor]:
-    tensors: dict[str, headers.Tensor] = {}
-    with suppress(ValueError, OSError):  # `checkpoint-files` reports it
-        for file in files:
-            tensors |= _header(file)
-        return tensors
-    return {}
-
-
-def _header(file: Path) -> dict[str, headers.Tensor]:
-    status = file.stat()
-    return _cached_header(file.absolute(), status.st_mtime_ns, status.st_size)
-
-
-@lru_cache(maxsize=512)
-def _cached_header(file: Path, *_version: int) -> dict[str, headers.Tensor]:
-    return headers.safetensors(file)
+    return headers.whole_files(path) or headers.weight_files(path, "safetensors")[-1:]

@@ -6,7 +6,7 @@ from typing import Any
 
 from msctx.config import Mode, ParallelMode
 from msctx.dialects import GRAPH_TRAINER, Custom
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.layout.mesh import Mesh, is_device_count
 from msctx.rules.examples import DP, MP, PARALLEL_MODE
 from msctx.rules.rule import Finding, Findings, round_up, rule
@@ -72,7 +72,7 @@ def fitted_degrees(job: Job) -> dict[Setting[Any], int]:
     mp = gcd(degrees.mp, world)
     pp = gcd(degrees.pp, world // mp)
     cp = 1 if job.is_mindformers and not job.compiler_shards else gcd(degrees.cp, world // (mp * pp))
-    dp = degrees.dp if job.dialect.derives_dp else world // (mp * pp * cp)
+    dp = degrees.dp if job.parallelism.dp_is == "derived" else world // (mp * pp * cp)
     wanted = {"mp": mp, "pp": pp, "cp": cp, "dp": dp}
     fix: dict[Setting[Any], int] = {
         parallelism.degrees[axis]: degree for axis, degree in wanted.items() if degree != degrees.degree(axis)

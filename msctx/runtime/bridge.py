@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from msctx.config import Config, ParallelMode
 from msctx.config.tree import lookup, nested, thaw
 from msctx.diagnostics import SetupError
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.schema.options import OPTIONS
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ def _fill_singleton(context: "Context") -> None:
     )
     stand_alone = plan.job.parallel_mode is ParallelMode.STAND_ALONE
     make_groups = getattr(instance.parallel_opr, "_set_manmul_parallel", None)  # new in 1.7
-    if plan.joined and stand_alone and plan.job.is_mindformers and make_groups:
+    if plan.joined and stand_alone and plan.job.parallelism.dp_is == "fixed" and make_groups:
         make_groups()
 
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from msctx.config import Config, Source, load_config, read_config
 from msctx.diagnostics import MsctxError, SetupError, raise_errors, spell
+from msctx.dialects.registry import installed_release, own_sources
 from msctx.dialects.rehearsal import rehearsal_overrides
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Process, detect_process
 from msctx.host.versions import judge_mindspore, mindspore_release, mindspore_version
-from msctx.layout.job import Job, communicates
-from msctx.layout.registry import installed_release, own_sources
+from msctx.job import Job, communicates, make_job
 from msctx.plan import Plan, Step, make_plan
 from msctx.plan.binding import BIND
 from msctx.plan.planner import COMPARE, INIT
@@ -70,7 +70,7 @@ def substitute_overrides(cfg: Source) -> dict[str, Any]:
     ignored = [*read_config(cfg).ignored, "missing-path"]
     if path := os.environ.get(CONFIG_VARIABLE):
         ignored += read_config(path).ignored
-    return {Job(read_config(cfg)).own.ignore.key: sorted(set(ignored))}
+    return {make_job(read_config(cfg)).own.ignore.key: sorted(set(ignored))}
 
 
 def refusal(cfg: Source, overrides: Mapping[str, Any]) -> str | None:
@@ -108,8 +108,13 @@ def _this_process(config: Config) -> Process:
 
 def _checked_plan(config: Config, process: Process, *, quiet: bool = False) -> Plan:
     ranks = None if process.launcher is Launcher.NONE else process.world_size
-    job = Job(
-        config, ranks, mindspore_release(), on_its_host=True, mindformers=installed_release(), sources=own_sources()
+    job = make_job(
+        config,
+        ranks,
+        mindspore=mindspore_release(),
+        on_its_host=True,
+        mindformers=installed_release(),
+        sources=own_sources(),
     )
     diagnostics = check_job(job).diagnostics
     raise_errors(diagnostics)

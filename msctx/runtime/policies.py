@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msctx.config import Mode
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.layout.mesh import Mesh
 from msctx.sharding import Policy, PolicyError, model_plan
 

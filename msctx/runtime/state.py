@@ -18,7 +18,6 @@ from uuid import uuid4
 import mindspore as ms
 import numpy as np
 
-from msctx import headers
 from msctx.diagnostics import SetupError
 from msctx.files import replacing
 from msctx.runtime.ranks import Ranks
@@ -28,6 +27,7 @@ from msctx.sharding.cells import Cell, walk
 from msctx.sharding.placement import Placement, is_counted_here, overlaps, placements_with_optimizer_state, shape_of
 from msctx.sharding.pretrained import some
 from msctx.sharding.tensor_files import Piece
+from msctx.system import headers
 
 INDEX = "msctx_state.json"
 VERSION = 1

@@ -5,7 +5,7 @@ from collections.abc import Callable, MutableMapping
 from functools import wraps
 from typing import Any
 
-from msctx.imports import after_import, replace_everywhere
+from msctx.system.imports import after_import, replace_everywhere
 
 
 def substitute_builder() -> None:

@@ -8,8 +8,15 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from enum import Enum, IntEnum
 from numbers import Real
-from typing import Any
+from typing import Any, Generic, Literal, TypeVar
 from unicodedata import normalize
+
+T = TypeVar("T", covariant=True)
+U = TypeVar("U")
+V = TypeVar("V")
+Degree = int | Literal["auto"]
+Strategy = tuple[tuple[int, ...], ...] | str
+LayerCounts = bool | tuple[Any, ...] | Mapping[str, Any]
 
 MAX_RANKS = 2**20
 _MAX_INT = 2**31 - 1
@@ -36,18 +43,18 @@ class ParallelMode(str, Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class Kind(Generic[T]):
     """`convert` gives a value's normal form, or raises ValueError. `expects` describes the kind to a user."""
 
-    convert: Callable[[Any], Any]
+    convert: Callable[[Any], T]
     expects: str
     json_schema: Mapping[str, Any]
     spellings: tuple[Any, ...] = ()
 
-    def parse(self, value: object) -> Any:
+    def parse(self, value: object) -> T:
         return self.convert(value.strip() if type(value) is str else value)
 
-    def called(self, expects: str) -> "Kind":
+    def called(self, expects: str) -> "Kind[T]":
         return replace(self, expects=expects)
 
 
@@ -61,7 +68,7 @@ def _as_float(value: Any) -> float:
     return float(value)
 
 
-def whole(least: int, most: int = _MAX_INT) -> Kind:
+def whole(least: int, most: int = _MAX_INT) -> Kind[int]:
     def convert(value: object) -> int:
         number = _as_float(value)
         _require(least <= number <= most and number.is_integer())
@@ -71,7 +78,7 @@ def whole(least: int, most: int = _MAX_INT) -> Kind:
     return Kind(convert, f"a whole number {bounds}", {"type": "integer", "minimum": least, "maximum": most})
 
 
-def number(expects: str, accepts: Callable[[float], bool]) -> Kind:
+def number(expects: str, accepts: Callable[[float], bool]) -> Kind[float]:
     def convert(value: object) -> float:
         _require(accepts(_as_float(value)))
         return _as_float(value)
@@ -79,7 +86,7 @@ def number(expects: str, accepts: Callable[[float], bool]) -> Kind:
     return Kind(convert, expects, {"type": "number"})
 
 
-def choice(*names: Any, meanings: Mapping[Any, Any] | None = None) -> Kind:
+def choice(*names: Any, meanings: Mapping[Any, Any] | None = None) -> Kind[Any]:
     """One of `names`, or of the keys of `meanings`, in any case or width."""
     table = {name: name for name in names} | dict(meanings or {})
     by_text = {str(name).lower(): meaning for name, meaning in table.items()}
@@ -95,7 +102,7 @@ def choice(*names: Any, meanings: Mapping[Any, Any] | None = None) -> Kind:
     return Kind(convert, f"one of {', '.join(map(str, table))}", {"enum": [*table, *switch]}, tuple(table))
 
 
-def either(*kinds: Kind) -> Kind:
+def either(*kinds: Kind[Any]) -> Kind[Any]:
     """The first of these that takes the value."""
 
     def convert(value: object) -> Any:
@@ -108,34 +115,35 @@ def either(*kinds: Kind) -> Kind:
     return Kind(convert, ", or ".join(kind.expects for kind in kinds), schema)
 
 
-def list_of(item: Kind, *, least: int = 0) -> Kind:
-    def convert(value: Any) -> list[Any]:
+def list_of(item: Kind[U], *, least: int = 0) -> Kind[tuple[U, ...]]:
+    def convert(value: Any) -> tuple[U, ...]:
         _require(isinstance(value, list | tuple | set) and len(value) >= least)
-        return [item.parse(each) for each in value]
+        return tuple(item.parse(each) for each in value)
 
     schema = {"type": "array", "items": item.json_schema, "minItems": least}
     return Kind(convert, f"a list, each item {item.expects}", schema)
 
 
-def mapping_of(name: Kind, item: Kind) -> Kind:
-    def convert(value: Any) -> dict[Any, Any]:
+def mapping_of(name: Kind[U], item: Kind[V]) -> Kind[Mapping[U, V]]:
+    def convert(value: Any) -> dict[U, V]:
         _require(isinstance(value, Mapping))
         return {name.parse(key): item.parse(each) for key, each in value.items()}
 
     return Kind(convert, "a mapping", {"type": "object", "additionalProperties": item.json_schema})
 
 
-def exactly(python_type: Any, expects: str, json_type: str) -> Kind:
+def exactly(python_type: type[U], expects: str, json_type: str) -> Kind[U]:
     """With no other spellings."""
 
-    def convert(value: object) -> object:
-        _require(isinstance(value, python_type))
+    def convert(value: object) -> U:
+        if not isinstance(value, python_type):
+            raise ValueError
         return value
 
     return Kind(convert, expects, {"type": json_type})
 
 
-def matching(pattern: str) -> Kind:
+def matching(pattern: str) -> Kind[str]:
     def convert(value: object) -> str:
         _require(re.search(pattern, _text(value)))
         return _text(value)
@@ -154,7 +162,7 @@ def _text(value: Any) -> str:
     return str(text)
 
 
-def _names(value: object) -> Any:
+def _names(value: object) -> tuple[str, ...]:
     return list_of(TEXT).parse(value.split(",") if isinstance(value, str) else value)
 
 
@@ -171,34 +179,38 @@ def mebibytes(memory: str) -> float:
     return float(memory.removesuffix("GB")) * 1024
 
 
-ANYTHING = Kind(lambda value: value, "any value", {})
+ANYTHING: Kind[object] = Kind(lambda value: value, "any value", {})
 FLAG = Kind(_flag, "true or false", {"type": "boolean"}, ("true", "false"))
 TEXT = Kind(_text, "text", {"type": "string"})
 NAMES = Kind(_names, "a list of names", {"type": ["array", "string"]})
 COUNT = whole(1)
 NATURAL = whole(0)
+WHOLE = whole(-_MAX_INT - 1)
+ANY_NUMBER = number("a number", lambda _: True)
 NUMBER = number("a positive number", lambda value: 0 < value < 1e9)
-SECTION = mapping_of(exactly(str, "text", "string"), ANYTHING)
+SECTION: Kind[Mapping[str, Any]] = mapping_of(exactly(str, "text", "string"), ANYTHING)
 MEMORY = Kind(_memory, "a positive size with its unit, such as 58GB", {"type": "string"})
 DEGREE = whole(1, 2**16)
-DEGREE_OR_AUTO = either(DEGREE, choice("auto").called("auto"))
-SIZE_OR_ALL = either(COUNT, choice(-1)).called("a positive whole number, or -1 for all")
+DEGREE_OR_AUTO: Kind[Degree] = either(DEGREE, choice("auto").called("auto"))
+SIZE_OR_ALL: Kind[int] = either(COUNT, choice(-1)).called("a positive whole number, or -1 for all")
 COUNTS = list_of(NATURAL).called("a list of whole numbers")
-MODE = choice(meanings={**Mode.__members__, **dict(enumerate(Mode))})
-PARALLEL_MODE = choice(meanings={**ParallelMode.__members__, **dict(enumerate(list(ParallelMode)[:4]))})
+MODE: Kind[Mode] = choice(meanings={**Mode.__members__, **dict(enumerate(Mode))})
+PARALLEL_MODE: Kind[ParallelMode] = choice(
+    meanings={**ParallelMode.__members__, **dict(enumerate(list(ParallelMode)[:4]))}
+)
 BOOLEAN = exactly(bool, "true or false", "boolean")
-GRAPH_DETAIL = either(BOOLEAN, choice(0, 1, 2, 3), FLAG).called("true, false, or a level from 0 to 3")
+GRAPH_DETAIL: Kind[int] = either(BOOLEAN, choice(0, 1, 2, 3), FLAG).called("true, false, or a level from 0 to 3")
 
 _SPLITS = list_of(list_of(COUNT, least=1), least=1)
-DATASET_STRATEGY = either(_SPLITS, choice("full_batch", "data_parallel")).called(
+DATASET_STRATEGY: Kind[Strategy] = either(_SPLITS, choice("full_batch", "data_parallel")).called(
     "a list of splits for each column, such as [[8, 1], [8, 1]]; or full_batch or data_parallel"
 )
 
 _LAYERS = either(BOOLEAN, NATURAL)
-RECOMPUTE = either(FLAG, list_of(either(_LAYERS, list_of(_LAYERS)))).called(
+RECOMPUTE: Kind[LayerCounts] = either(FLAG, list_of(either(_LAYERS, list_of(_LAYERS)))).called(
     "true, false, or a count of layers for each stage"
 )
-SELECT_RECOMPUTE = either(RECOMPUTE, list_of(matching(r"\D")), mapping_of(TEXT, RECOMPUTE)).called(
+SELECT_RECOMPUTE: Kind[LayerCounts] = either(RECOMPUTE, list_of(matching(r"\D")), mapping_of(TEXT, RECOMPUTE)).called(
     "true, false, a count of layers for each stage, or operator patterns"
 )
 
@@ -209,9 +221,9 @@ _DEVICE = matching(r"^device_?\d{1,5}$")
 _DEVICE_ENTRY = mapping_of(
     choice("affinity_cpu_list", "module_to_cpu_dict"), either(_CPU_LIST, mapping_of(TEXT, COUNTS), OFF)
 )
-CPU_LISTS = either(mapping_of(_DEVICE, _CPU_LIST), OFF).called(
+CPU_LISTS: Kind[Mapping[str, Any] | None] = either(mapping_of(_DEVICE, _CPU_LIST), OFF).called(
     'CPU ranges for each device, such as {device0: ["0-23"]}'
 )
-AFFINITY_CONFIG = either(mapping_of(_DEVICE, _DEVICE_ENTRY), matching(r"\.json$"), OFF).called(
-    'a .json bind file, or a mapping such as {device_0: {affinity_cpu_list: ["0-23"]}}'
-)
+AFFINITY_CONFIG: Kind[Mapping[str, Any] | str | None] = either(
+    mapping_of(_DEVICE, _DEVICE_ENTRY), matching(r"\.json$"), OFF
+).called('a .json bind file, or a mapping such as {device_0: {affinity_cpu_list: ["0-23"]}}')

@@ -35,7 +35,7 @@ class Option:
     """
 
     key: str
-    kind: Kind
+    kind: Kind[Any]
     about: str
     via: str = ""
     _: KW_ONLY
@@ -87,7 +87,7 @@ _GENERAL = [
     Option("train_precision_sync", FLAG, "Deterministic training"),
     Option("infer_precision_sync", FLAG, "Deterministic prediction"),
     Option("auto_trans_ckpt", FLAG, "Reshard the checkpoint on load", default=False),
-    Option("transform_process_num", whole(-(2**31)), "Ranks that reshard the checkpoint", default=1),
+    Option("transform_process_num", kinds.WHOLE, "Ranks that reshard the checkpoint", default=1),
 ]
 
 _CONTEXT_ROWS = _section(
@@ -252,7 +252,7 @@ _LAYOUT_ROWS = _section(
     Option("batch_size", kinds.either(COUNT, choice(-1)).called(COUNT.expects), "Samples in a micro batch", default=1),
     Option("gradient_accumulation_steps", COUNT, "Micro batches in a step without a pipeline", default=1),
     Option("sink_mode", FLAG, "Data sink mode: send the data to the device through a queue", default=True),
-    Option("sink_size", whole(-(2**31)), "Steps that each data sink runs", default=1),
+    Option("sink_size", kinds.WHOLE, "Steps that each data sink runs", default=1),
 )
 
 _PYNATIVE_ROWS = _section(

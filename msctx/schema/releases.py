@@ -1,7 +1,7 @@
 """What each MindFormers release registers and accepts. `scripts/make_tables.py` generates the table."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ _NEIGHBOURS = {"1.5": ("1.3", "1.6")}  # it was never on PyPI
 # What took the place of a class that was dropped.
 SUCCESSORS = {
     "CheckpointMointor": "CheckpointMonitor",
+    **dict.fromkeys(("adamw", "fp32_adamw", "fused_adamw"), "AdamW"),
     "FP32StateAdamWeightDecay": "AdamW",
     "AdamWeightDecayX": "AdamW",
     "FusedAdamWeightDecay": "AdamW",
@@ -35,6 +36,21 @@ def _table() -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class Conversion:
+    """How the keys of an mcore family's config become the fields of its TransformerConfig."""
+
+    fields: Mapping[str, str]  # by key; a key that is not here sets nothing
+    defaults: Mapping[str, Any]  # of the fields
+    dropped: tuple[str, ...] = ()  # Hugging Face's keys that the class accepts, and deletes
+    refuses_others: bool = False  # any key that is not among the release's `model_keys`
+    refuses_others_in_training: bool = False
+    converts_weights: bool = False  # whether its trainer can load Hugging Face's weights
+
+    def refuses(self, *, trains: bool) -> bool:
+        return self.refuses_others_in_training if trains else self.refuses_others
+
+
+@dataclass(frozen=True)
 class MindFormers:
     """One release. Of a release that was not read, only the names of its neighbours are known."""
 
@@ -46,12 +62,15 @@ class MindFormers:
 
     @property
     def is_tested(self) -> bool:
-        return self.number >= MINDFORMERS_RELEASES.index(TESTED_RELEASE)
+        return self.since(TESTED_RELEASE)
+
+    def since(self, name: str) -> bool:
+        return self.number >= MINDFORMERS_RELEASES.index(name)
 
     @property
     def is_strict(self) -> bool:
-        """The earlier releases took some names that their registries do not list, such as `adamw`."""
-        return self.number >= MINDFORMERS_RELEASES.index("1.6")
+        """The earlier releases took some names that their registries do not list."""
+        return self.since("1.6")
 
     @property
     def number(self) -> int:
@@ -85,6 +104,19 @@ class MindFormers:
         keys: Mapping[str, str | None] = self._shared("model_keys")
         return keys
 
+    def conversion(self, family: str) -> Conversion:
+        return _conversion(self, family)
+
+    def refused_keys(self, family: str, keys: Iterable[str], *, trains: bool) -> list[str]:
+        """Of an mcore model's keys: those that it does not know, and those that set what one of its own keys sets."""
+        conversion, defaults = self.conversion(family), self.signature("mcore_config", family).defaults
+        taken = {conversion.fields[name] for name in defaults if name in conversion.fields}
+        is_strict = conversion.refuses(trains=trains)
+        others = (name for name in keys if name not in defaults)
+        return [
+            key for key in others if conversion.fields.get(key) in taken or (is_strict and key not in self.model_keys)
+        ]
+
     def model_inputs(self, dialect: str, architecture: str) -> list[str] | None:
         """The inputs that a model trains on: none where they are not known, and None where it refuses to train."""
         inputs: list[str] | None = self._shared("model_inputs").get(f"{dialect} {architecture}", [])
@@ -96,6 +128,22 @@ class MindFormers:
 
     def _shared(self, part: str) -> Any:
         return _table()["shared"][self._tables[-1][part]]
+
+
+@cache
+def _conversion(release: MindFormers, family: str) -> Conversion:
+    """Up to 1.8 all families share one mapping. Since then each has its own, and also takes the fields' own names."""
+    defaults = dict(release._shared("fields"))
+    if "kv_lora_rank" in release.signature("mcore_config", family).defaults:
+        defaults |= release._shared("latent_fields")
+    common = {key: field for key, field in release.model_keys.items() if field}
+    if (number := release._shared("conversions").get(family)) is None:
+        return Conversion(common, defaults)
+    own = _table()["shared"][number]
+    fields = common if own["renames"] is None else {name: name for name in defaults} | own["renames"]
+    dropped, is_common = tuple(own["dropped"]), own["renames"] is None
+    kept = {key: field for key, field in fields.items() if key not in dropped}
+    return Conversion(kept, defaults, dropped, is_common, is_common or own["has_template"], own["converts_weights"])
 
 
 RELEASES = {name: MindFormers(name) for name in MINDFORMERS_RELEASES}

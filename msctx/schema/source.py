@@ -36,7 +36,7 @@ class Classes:
                 for call in calls_of("register", node.decorator_list):
                     yield from _registrations(node.name, call, call.args)
             for call in calls_of("register_cls", [node]):
-                if call.args and (name := last_name(call.args[0])) in self.definitions:
+                if call.args and ((name := last_name(call.args[0])) in self.definitions or _has_alias(call)):
                     yield from _registrations(name, call, call.args[1:])
 
     def registry(self) -> Registry:
@@ -107,6 +107,11 @@ def _registrations(class_name: str, call: ast.Call, arguments: list[ast.expr]) -
         *(other_names if isinstance(other_names, list) else [other_names]),
     ]
     yield from ((role, str(name), class_name) for name in names)
+
+
+def _has_alias(call: ast.Call) -> bool:
+    """As MindFormers gives some of MindSpore's classes."""
+    return any(word.arg == "alias" and literal(word.value) for word in call.keywords)
 
 
 def _plain_types(node: ast.expr) -> list[str]:

@@ -8,7 +8,7 @@ from msctx.schema.kinds import BOOLEAN, Kind, either, exactly, list_of, matching
 _JSON_TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", tuple: "array"}
 
 
-def _where(types: tuple[type, ...], expects: str, accepts: Callable[[Any], bool] = lambda _: True) -> Kind:
+def _where(types: tuple[type, ...], expects: str, accepts: Callable[[Any], bool] = lambda _: True) -> Kind[Any]:
     def convert(value: object) -> object:
         if type(value) not in types or not accepts(value):
             raise ValueError
@@ -17,26 +17,26 @@ def _where(types: tuple[type, ...], expects: str, accepts: Callable[[Any], bool]
     return Kind(convert, expects, {"type": [_JSON_TYPES[each] for each in types]})
 
 
-def integer(least: int, most: int = 2**63) -> Kind:
+def integer(least: int, most: int = 2**63) -> Kind[Any]:
     bounds = f"from {least} to {most:,}" if most < 2**63 else f"of at least {least}"
     return _where((int,), f"a whole number {bounds}", lambda value: least <= value <= most)
 
 
-def one_of(*names: str) -> Kind:
+def one_of(*names: str) -> Kind[Any]:
     kind = _where((str,), f"one of {', '.join(names)}", lambda value: value in names)
     return Kind(kind.convert, kind.expects, {"enum": list(names)}, names)
 
 
-def any_case(*names: str) -> Kind:
+def any_case(*names: str) -> Kind[Any]:
     kind = _where((str,), f"one of {', '.join(names)}", lambda value: value.lower() in names)
     return Kind(kind.convert, kind.expects, {"anyOf": [{"enum": list(names)}, kind.json_schema]}, names)
 
 
-def _sized(item: Kind, length: int, expects: str) -> Kind:
+def _sized(item: Kind[Any], length: int, expects: str) -> Kind[Any]:
     return _where((tuple,), expects, lambda items: len(items) == length and bool(list_of(_as_is(item)).parse(items)))
 
 
-def _as_is(kind: Kind) -> Kind:
+def _as_is(kind: Kind[Any]) -> Kind[Any]:
     return _where((int, float, str, bool), kind.expects, lambda value: kind.convert(value) is not None)
 
 
@@ -95,7 +95,7 @@ _ROUTER = {
 
 # By the role of a section, or by its role and its class; and then by key.
 # fmt: off
-REQUIRED_VALUES: dict[str, dict[str, Kind]] = {
+REQUIRED_VALUES: dict[str, dict[str, Kind[Any]]] = {
     "top_level": {
         "seed": _SEED, "data_skip_steps": _WHOLE, "load_checkpoint": _TEXT, "lr_scale_factor": _POSITIVE,
         "layer_scale": _where((bool,), "false, since it is not supported", lambda value: not value),
@@ -158,7 +158,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind]] = {
 }
 
 # The trainer starts with other values, but then fails later or does something else.
-EXPECTED_VALUES: dict[str, dict[str, Kind]] = {
+EXPECTED_VALUES: dict[str, dict[str, Kind[Any]]] = {
     "top_level": {"load_ckpt_format": _FORMAT},
     "dataset_config": {"seed": _SEED},
     "lr": {"learning_rate": _POSITIVE},

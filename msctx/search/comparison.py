@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from msctx.config import UnknownValue
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.search.ranking import Candidate
 from msctx.sizing.estimate import estimate
 from msctx.sizing.shape import NotUnderstood
@@ -29,7 +29,7 @@ def compared_with_own(own: Job, best: Candidate) -> str | None:
         )
         counts = [sum(stage.recomputed for stage in each.stages) for each in (result, best.estimate)]
         if counts[0] > counts[1]:
-            sentence += f"; it recomputes {counts[0]} layers, and the first {counts[1]}"
+            sentence += f"; recomputed layers: {counts[0]} in this layout, {counts[1]} in the best"
     if result.verdict != "fits":
         sentence += (
             f"; it may need {result.most_mib / 1024:.1f} of {result.cap_mib / 1024:.4g} GiB, so it is not listed"

@@ -6,7 +6,7 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Any
 
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.layout.layout import Layout
 from msctx.layout.mesh import Mesh
 from msctx.rules import BESIDE_THE_LAYOUT, RULES

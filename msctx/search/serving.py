@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from msctx.layout.job import Job
-from msctx.layout.layout import Changes, Layout
+from msctx.job import Job
+from msctx.layout.layout import Layout
 from msctx.layout.mesh import Mesh, divisors
 from msctx.search.ranking import Candidate, Ranking, refusal_of
 from msctx.search.space import Space, lower_limit
+from msctx.sections import Changes
 from msctx.sizing.estimate import estimate
 
 
@@ -56,6 +57,6 @@ def _settings(job: Job, mesh: Mesh) -> dict[str, object]:
         if axis in ("dp", "mp") or setting.value != mesh.degree(axis)
     }
     changes[job.parallelism.enabled] = mesh.size > 1
-    if not job.is_mcore:
+    if not job.model.code.splits_vocabulary:
         changes[job.parallelism.whole_embedding] = False
-    return {setting.key: value for setting, value in changes.items()} | lower_limit(job, mesh)
+    return job.edits(changes | lower_limit(job, mesh))

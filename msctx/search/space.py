@@ -7,12 +7,11 @@ from itertools import product
 from math import gcd
 from typing import Any
 
-from msctx.config.tree import thaw
-from msctx.layout.job import Job
-from msctx.layout.layout import Changes, Layout, changes_for, layout_of
+from msctx.job import Job
+from msctx.layout.layout import Layout
 from msctx.layout.mesh import Mesh, divisors, is_device_count
 from msctx.layout.stages import Chunks, offset_for
-from msctx.sections import Setting
+from msctx.sections import Changes, Setting
 from msctx.sizing.cluster import Cluster, cluster_of, memory_cap_mib, memory_limit_mib
 from msctx.sizing.shape import Shape, shape_of
 from msctx.sizing.stages import Stage
@@ -49,9 +48,9 @@ def cap_mib(job: Job, mesh: Mesh) -> float:
     return max(cap // 512 * 512, min(cap, 512)) if cap < (memory_limit_mib(job) or 0) else cap
 
 
-def lower_limit(job: Job, mesh: Mesh) -> dict[str, str]:
+def lower_limit(job: Job, mesh: Mesh) -> Changes:
     cap = cap_mib(job, mesh)
-    return {job.device.max_memory.key: f"{cap / 1024:g}GB"} if cap < (memory_limit_mib(job) or 0) else {}
+    return {job.device.max_memory: f"{cap / 1024:g}GB"} if cap < (memory_limit_mib(job) or 0) else {}
 
 
 @dataclass(frozen=True)
@@ -107,10 +106,10 @@ class Space:
         """The dotted keys that turn the job into this layout."""
         job, counts = self.job, [stage.recomputed for stage in stages]
         everything = all(stage.recomputed == stage.layers for stage in stages)
-        changes = changes_for(job, layout)
+        changes = job.changes_for(layout)
         changes[job.recompute.layers] = self.fixed.get(job.recompute.layers, everything or (any(counts) and counts))
         changes[job.pipeline.offset] = offset_for(chunks)
-        return {setting.key: thaw(value) for setting, value in changes.items()} | lower_limit(job, layout.mesh)
+        return job.edits(changes | lower_limit(job, layout.mesh))
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -118,7 +117,7 @@ class Space:
 
     @cached_property
     def _own_layout(self) -> Layout:
-        return layout_of(self.job)
+        return self.job.layout
 
     @property
     def _fixed_count(self) -> int | None:

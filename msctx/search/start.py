@@ -7,7 +7,7 @@ from typing import Any
 from msctx.config import read_config
 from msctx.config.tree import Tree, nested
 from msctx.dialects.starter import Starter
-from msctx.layout.job import Job
+from msctx.job import Job, make_job
 from msctx.rules.engine import raise_reading_errors
 from msctx.search.ranking import Candidate, Ranking, rank, smallest_cluster
 from msctx.search.serving import rank_predictions, smallest_serving_cluster
@@ -38,7 +38,7 @@ def start(starter: Starter, world_size: int, global_batch: int | None, settings:
     """`settings` go on top of the starter's config, such as the cluster's."""
     global_batch = global_batch or -(-_LEAST_BATCH[starter.task] // world_size) * world_size
     tree = nested(settings, onto=starter.tree(global_batch))
-    job = Job(read_config(tree), mindformers=starter.release.name)
+    job = make_job(read_config(tree), mindformers=starter.release.name)
     raise_reading_errors(job)
     if job.task.predicts:  # at first the cache holds one sequence
         one_sequence = -(-job.model.sequence.value // job.model.cache_block_size.value)
@@ -58,7 +58,7 @@ def start(starter: Starter, world_size: int, global_batch: int | None, settings:
 def _simple_choices(job: Job) -> dict[str, Any]:
     """The features that most often fail to compile together are taken only where nothing fits without them."""
     simple: dict[str, Any] = {job.parallelism.cp.key: 1, job.pipeline.chunks.key: 1, job.optimizer.level.key: "level1"}
-    if job.model.tuning.given and not job.model.expert_count:
+    if job.model.tuning.section.given and not job.model.expert_count:
         simple[job.parallelism.sequence_parallel.key] = False
     return simple
 

@@ -1,16 +1,19 @@
-"""The typed sections of a job. A dialect fills them from a config; nothing here knows a key."""
+"""The typed sections of a job. A dialect fills them from a config; nothing here knows a key.
+
+A field with a default is one for which some dialect has no key.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from msctx.schema.kinds import Mode, ParallelMode
+from msctx.schema.kinds import Degree, LayerCounts, Mode, ParallelMode, Strategy
+from msctx.sections.component import Component as Component
+from msctx.sections.data import Data as Data
 from msctx.sections.model import Model as Model
+from msctx.sections.setting import Changes as Changes
 from msctx.sections.setting import Setting as Setting
-
-Degree = int | Literal["auto"]
-Strategy = tuple[tuple[int, ...], ...] | str | None
-LayerCounts = bool | tuple[Any, ...] | Mapping[str, Any]
+from msctx.sections.setting import absent, fixed
 
 
 @dataclass(frozen=True)
@@ -19,11 +22,17 @@ class Task:
     output_dir: Setting[str]
     train_deterministic: Setting[bool | None]
     infer_deterministic: Setting[bool | None]
-    seed: Setting[Any]
+    seed: Setting[object]
+    trainer: Setting[object] = absent()  # the section that names MindFormers' trainer
+    use_legacy: Setting[bool] = fixed(False)
+    evaluates: Setting[bool] = fixed(False)  # during training
+    epochs: Setting[int] = fixed(1)
+    trainer_seeds: bool = True  # False: `build_context` does
+    is_whole: bool = False  # whether a trainer will read every section and file, whatever script starts it
 
     @property
     def has_usable_seed(self) -> bool:
-        seed = self.seed.otherwise(None)
+        seed = self.seed.if_known()
         return type(seed) is int and 0 <= seed < 2**32
 
     @property
@@ -70,13 +79,15 @@ class Parallelism:
     cp: Setting[Degree]
     pp: Setting[int]
     ep: Setting[int]
+    sequence_parallel: Setting[bool]
+    cp_algorithm: Setting[str]
+    # With more ranks than the degrees need, dp is refused, or takes the rest; or it has no key at all.
+    dp_is: Literal["fixed", "the rest", "derived"]
     mindspore_stages: Setting[int | None]
     device_num: Setting[int | None]
-    sequence_parallel: Setting[bool | None]
-    whole_embedding: Setting[bool]
-    cp_algorithm: Setting[str | None]
-    ulysses_degree: Setting[int]
-    weight_shards: Setting[int]  # where the trainer derives dp: the ranks that share one copy of the weights
+    whole_embedding: Setting[bool] = fixed(True)
+    ulysses_degree: Setting[int] = fixed(1)
+    weight_shards: Setting[int] = fixed(-1)  # the ranks that share one copy of the weights
 
     @property
     def degrees(self) -> dict[str, Setting[Degree]]:
@@ -88,65 +99,66 @@ class Pipeline:
     section: Setting[Mapping[str, Any] | None]  # which holds the next two
     interleaved: Setting[bool | None]
     scheduler: Setting[str | None]
-    chunks: Setting[int]  # of layers, on each stage (VPP)
-    offset: Setting[Any]
-    layer_ranges: Setting[Any]
-    model_stages: Setting[int]
-    sequence_splits: Setting[int]
     automatic: Setting[bool | None]
+    chunks: Setting[int] = fixed(1)  # of layers, on each stage (VPP)
+    offset: Setting[object] = fixed(0)
+    layer_ranges: Setting[object] = fixed(None)
+    model_stages: Setting[int] = fixed(0)
+    sequence_splits: Setting[int] = fixed(1)
 
 
 @dataclass(frozen=True)
 class Batch:
     size: Setting[int]  # of a micro batch
-    micro_batches: Setting[int]
-    accumulation: Setting[int]
-    mindspore_accumulation: Setting[int | None]
-    interleaved_copies: Setting[int]
-    global_size: Setting[int | None]
     full_batch: Setting[bool | None]
-    strategy: Setting[Strategy]
-    sink_mode: Setting[bool]
-    sink_size: Setting[int]
-    broadcast_level: Setting[int | None]
-    per_token_loss: Setting[Any]
+    strategy: Setting[Strategy | None]
+    mindspore_accumulation: Setting[int | None]
+    global_size: Setting[int | None] = fixed(None)
+    micro_batches: Setting[int] = fixed(1)
+    accumulation: Setting[int] = fixed(1)
+    interleaved_copies: Setting[int] = fixed(1)
+    sink_mode: Setting[bool] = fixed(False)
+    sink_size: Setting[int] = fixed(1)
+    broadcast_level: Setting[int | None] = fixed(None)
+    per_token_loss: Setting[bool] = fixed(False)
 
 
 @dataclass(frozen=True)
 class Recompute:
-    layers: Setting[LayerCounts]
-    select: Setting[LayerCounts]
-    communication: Setting[LayerCounts]
-    slice_activation: Setting[bool]
-    regather_weights: Setting[Any]
-    swap: Setting[Any]
+    layers: Setting[LayerCounts] = fixed(False)
+    select: Setting[LayerCounts] = fixed(False)
+    communication: Setting[LayerCounts] = fixed(False)
+    slice_activation: Setting[bool] = fixed(False)
+    regather_weights: Setting[bool] = fixed(False)
+    swap: Setting[bool] = fixed(False)
+    swapped_layers: Setting[object] = absent()
+    swapped_operators: Setting[object] = absent()
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    name: Setting[Any]
-    swap: Setting[Any]
+    name: Setting[str]
+    swap: Setting[bool]
     sharded: Setting[bool | None]
     level: Setting[str | None]
     shard_size: Setting[int | None]
     shard_threshold_kb: Setting[int | None]
     shard_accumulator: Setting[bool | None]
+    fused: Setting[bool] = fixed(False)
+    fused_only: tuple[Setting[object], ...] = ()  # the options that only the fused AdamW has
 
 
 @dataclass(frozen=True)
-class Data:
-    columns: Setting[Any]
-    model_inputs: Setting[Any]
-    dynamic_batch: Setting[Any]
-    sequence: Setting[int]
-    eod_pad_length: Setting[Any]
-    is_megatron: bool
-    mask_column: str | None  # in which the loader delivers a mask, if it does
+class Schedule:
+    """Of the learning rate. Where its class is not one of MindFormers' own, all is absent."""
 
-    @property
-    def loader_splits_batch(self) -> bool:
-        """For these loaders MindFormers' trainer sets a dataset strategy by itself."""
-        return self.is_megatron or self.mask_column is not None
+    section: Setting[object] = absent()
+    name: str = ""
+    warmup_steps: Setting[object] = absent()
+    warmup_ratio: Setting[object] = absent()
+    warmup_epochs: Setting[object] = absent()
+    needs_warmup: bool = False
+    decay_starts: tuple[Setting[object], ...] = ()  # the class needs one of these
 
 
 @dataclass(frozen=True)
@@ -163,12 +175,20 @@ class StrategyFile:
 
 @dataclass(frozen=True)
 class Checkpoints:
-    load: Setting[Any]
-    reshard: Setting[bool]
-    source_strategy: Setting[Any]
-    reshard_processes: Setting[int]
     saved_strategy: StrategyFile
     loaded_strategy: StrategyFile
+    lists_only_trainable: Setting[bool | None]  # in strategy files
+    model_folder: Setting[str]
+    load: Setting[str]
+    resume: Setting[object]  # the switch, which may name a file
+    resumes: bool
+    fresh_start: object  # the value of `resume` that does not
+    format: Setting[str] = fixed("safetensors")
+    in_rank_folders: bool = False  # False: the newer format, which has a loader of its own and needs no strategy
+    of_model: Setting[str] = absent()  # which a legacy model loads by itself
+    reshard: Setting[bool] = fixed(False)
+    source_strategy: Setting[str] = absent()
+    reshard_processes: Setting[int] = fixed(1)
 
 
 @dataclass(frozen=True)
@@ -183,9 +203,7 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Own:
-    """msctx's own settings."""
-
+class MsctxOptions:
     ignore: Setting[tuple[str, ...]]
     bind_cpus: Setting[str | None]
     compare_ranks: Setting[bool]

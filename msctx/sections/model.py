@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from msctx.models import Family
+from msctx.schema.releases import Conversion
+from msctx.sections.component import Component
 from msctx.sections.setting import Setting
 
 
@@ -20,12 +21,64 @@ class Experts:
     groups: Setting[int]
     groups_per_token: Setting[int]
     dense_layers: Setting[int]
-    layer_pattern: Setting[Any]
+    layer_pattern: Setting[int | tuple[object, ...]]
     capacity: Setting[float]
-    routing_policy: Setting[Any]
-    dispatcher: Setting[Any]
+    routing_policy: Setting[str]
+    dispatcher: Setting[str]
     devices_per_host: Setting[int]
     load_balancing: tuple[Setting[bool], ...]  # moving experts, and printing their load
+    grouped_gemm: Setting[bool]
+    score_function: Setting[str]
+    has_bias: Setting[bool]  # which balances the load, if a callback moves it
+    unread_section: Setting[object]  # the one from which legacy models take all this
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Of the rotary position embedding."""
+
+    kind: Setting[str]
+    base: Setting[float]
+    scaling: Setting[object]
+    share: Setting[float]  # of each head
+    positions: Setting[int]
+    fused: Setting[bool]
+
+    @property
+    def scaling_kind(self) -> str | None:
+        scaling = self.scaling.if_known()
+        return scaling.get("type") or scaling.get("rope_type") if isinstance(scaling, Mapping) else None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Parameter-efficient tuning, such as LoRA."""
+
+    section: Setting[object]
+    is_lora: bool
+    rank: Setting[int]
+    dropout: Setting[float]
+    targets: Setting[str]
+    frozen: Setting[tuple[str, ...]]
+    unfrozen: Setting[tuple[str, ...]]
+    layers: tuple[tuple[str, str], ...]  # that it can adapt: the role and the name of each
+    freezes_by_itself: bool
+
+
+@dataclass(frozen=True)
+class Code:
+    """The classes that build the model, and what they do whatever the config says."""
+
+    config: Component
+    architecture: Component
+    name: str  # of the architecture, also where only config.json gives it
+    is_built_in: bool  # MindFormers' own, of a family that msctx knows
+    is_tested: bool  # the rules about models were confirmed on this kind
+    conversion: Conversion | None  # None: a legacy model, which has no TransformerConfig
+    inputs: tuple[str, ...] | None  # that it trains on; empty where unknown, and None where it cannot train
+    shifts_labels: bool  # unless its inputs are sliced already
+    splits_vocabulary: bool  # whatever `whole_embedding` says
+    stages_hold_mtp: bool  # MTP layers are dealt out to the stages with the others
 
 
 @dataclass(frozen=True)
@@ -43,7 +96,8 @@ class Latent:
 @dataclass(frozen=True)
 class Model:
     family: Family
-    stored: Mapping[str, Any]  # the config.json of its folder
+    code: Code
+    stored: Mapping[str, Setting[object]]  # the config.json of its folder
     layers: Setting[int]
     hidden: Setting[int]
     heads: Setting[int]
@@ -55,9 +109,17 @@ class Model:
     mtp_layers: Setting[int]
     experts: Experts
     latent: Latent
-    parameter_dtype: Setting[Any]
-    embedding_dtype: Setting[Any]
-    compute_dtype: Setting[Any]
+    rope: Rope
+    tuning: Tuning
+    parameter_dtype: Setting[str]
+    embedding_dtype: Setting[str]
+    compute_dtype: Setting[str]
+    activation: Setting[str]
+    gated: Setting[bool]
+    linear_bias: Setting[bool]
+    fused_qkv: Setting[bool]
+    dynamic_shapes: Setting[bool]
+    mtp_loss_factor: Setting[float]
     tied_embeddings: Setting[bool]
     qk_norm: Setting[bool]
     qkv_bias: Setting[bool]
@@ -65,21 +127,20 @@ class Model:
     fused_activation: Setting[bool]
     flash_attention: Setting[bool]
     compressed_masks: tuple[Setting[bool], ...]  # ring attention is among them
-    sparse_attention: Setting[Any]
+    sparse_attention: Setting[object]
     sharded_embedding: Setting[bool]
     tensor_parallel_3d: Setting[bool]
     fine_grain_interleave: Setting[int]
     sliced_inputs: Setting[bool]
     kv_cache: Setting[bool]
     generation_batch: Setting[int]
-    tuning: Setting[Any]  # parameter-efficient, such as LoRA
-    quantization: Setting[Any]
-    quantization_bits: Setting[Any]
-    cache_blocks: Setting[Any]
-    cache_block_size: Setting[Any]
+    quantization: Setting[object]
+    quantization_bits: Setting[object]
+    cache_blocks: Setting[int]
+    cache_block_size: Setting[int]
 
     @property
-    def sizes(self) -> tuple[Setting[Any], ...]:
+    def sizes(self) -> tuple[Setting[object], ...]:
         """Those that decide the shapes of its weights."""
         experts = self.experts
         dense = (self.layers, self.hidden, self.heads, self.kv_heads, self.head_size, self.ffn, self.vocab)

@@ -11,13 +11,13 @@ from mindspore import ops
 from mindspore.nn.cell import _cell_graph_executor
 from mindspore.parallel._tensor import _reshape_param_data
 
-from msctx import headers
 from msctx.diagnostics import SetupError
 from msctx.files import replacing
 from msctx.sharding.axis import Axis, Tensor
 from msctx.sharding.cells import Cell
 from msctx.sharding.placement import placements_with_optimizer_state
 from msctx.sharding.tensor_files import dtype_name, write
+from msctx.system import headers
 
 WHOLE_SHAPE = "msctx_whole_shape"  # set on each parameter that the compiler may slice
 FORMATS = ("safetensors", "ckpt")

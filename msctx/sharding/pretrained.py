@@ -5,11 +5,11 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from msctx import headers
 from msctx.diagnostics import SetupError
 from msctx.sharding.cells import Cell, walk
 from msctx.sharding.placement import Placement, placement_of
 from msctx.sharding.tensor_files import DTYPES, Piece
+from msctx.system import headers
 
 # MindSpore's layers call some parameters by other names than the files of PyTorch models do.
 _THEIR_NAMES = {

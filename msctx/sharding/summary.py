@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msctx.layout.mesh import Mesh
 from msctx.sharding.assignment import CellPlan
-from msctx.tables import format_table
+from msctx.system.tables import format_table
 
 
 def split_shapes(plans: Mapping[str, CellPlan], mesh: Mesh) -> dict[str, str]:

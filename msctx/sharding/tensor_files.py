@@ -15,10 +15,10 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from msctx import headers
 from msctx.diagnostics import SetupError
 from msctx.sharding.axis import Tensor
 from msctx.sharding.placement import Held, overlaps, shape_of
+from msctx.system import headers
 
 Array = Any
 

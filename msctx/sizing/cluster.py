@@ -7,7 +7,7 @@ from typing import Any
 from msctx.diagnostics import SetupError
 from msctx.host.hccl import buffer_mib
 from msctx.host.npu_smi import A2_NOMINAL_MIB, Device
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.layout.mesh import AXES, Mesh
 from msctx.schema.kinds import mebibytes
 

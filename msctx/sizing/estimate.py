@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from msctx.config import ParallelMode
-from msctx.layout.job import Job
-from msctx.layout.layout import Layout, layout_of
+from msctx.job import Job
+from msctx.layout.layout import Layout
 from msctx.layout.stages import Chunks, balanced_chunks
 from msctx.models import COMPARED
 from msctx.sizing.cluster import Cluster, cluster_of, memory_cap_mib
@@ -58,7 +58,7 @@ def estimate(job: Job) -> Estimate:
 
 
 def _of_training(job: Job, shape: Shape) -> Estimate:
-    layout, recompute = layout_of(job), job.recompute
+    layout, recompute = job.layout, job.recompute
     if job.parallel_mode is ParallelMode.AUTO_PARALLEL:
         raise NotUnderstood.because("in auto mode MindSpore chooses the splits", job)
     stages = stages_of(
@@ -73,8 +73,12 @@ def _of_training(job: Job, shape: Shape) -> Estimate:
 
 def _least(job: Job, shape: Shape, layout: Layout, stages: list[Stage], memories: list[Memory]) -> float:
     has_own_code = not shape.mcore and not job.model.family.is_tested
-    if job.dialect.derives_dp or shape.training.swaps_activations or has_own_code:  # its activations are not known
+    if (
+        job.parallelism.dp_is == "derived" or shape.training.swaps_activations or has_own_code
+    ):  # its activations are not known
         return max(each.static for each in memories)
+    if shape.mcore and shape.training.swaps_optimizer:  # a published run has no room for the dry run's update phase
+        return max(each.static + each.passes / _WORST_EXCESS for each in memories)
     if shape.mcore:
         return max(max(each.static + each.passes / _WORST_EXCESS, each.peak / _WORST_EXCESS) for each in memories)
     lower_bound = MemoryModel(replace(shape, lower_bound=True, compressed_mask=True), layout)
@@ -91,7 +95,7 @@ def _of_prediction(job: Job, shape: Shape) -> Estimate:
 
 
 def _chunks(job: Job) -> Chunks:
-    if job.dialect.derives_dp:
+    if job.parallelism.dp_is == "derived":
         return balanced_chunks(job.layers, job.mesh.pp)
     try:
         return job.chunks()
@@ -105,10 +109,10 @@ def _is_compared(job: Job, shape: Shape) -> bool:
 
 
 def _assumptions(job: Job, shape: Shape) -> Iterator[str]:
-    family, name = job.model.family, job.parts.architecture.class_name
+    family, name = job.model.family, job.model.code.architecture.class_name
     if name and not name.lower().endswith(family.architecture.lower()):
         yield f"{name} is sized as a plain {family.architecture}; whatever else it holds is not counted"
-    if job.dialect.derives_dp:
+    if job.parallelism.dp_is == "derived":
         yield "activations are counted as in graph mode, with nothing recomputed and the layers divided evenly"
     if shape.training.swaps_activations:
         yield "swapped activations are counted as device memory, as in the dry run, except in the lowest estimate"

@@ -2,11 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from msctx.diagnostics import spell
-from msctx.layout.job import Job
-from msctx.sections import Setting
+from msctx.job import Job
 from msctx.sizing.activations import FLOAT32
 from msctx.sizing.cluster import Cluster
 from msctx.sizing.memory import Memory
@@ -37,7 +34,7 @@ class InferenceModel:
         if not shape.mcore and not model.kv_cache.value:
             self.cache_tokens = 0
         elif shape.gated:
-            self.cache_tokens = _count(model.cache_blocks) * _count(model.cache_block_size)
+            self.cache_tokens = model.cache_blocks.value * model.cache_block_size.value
         else:  # older models keep a whole sequence for each request
             self.cache_tokens = self.batch * shape.sequence
 
@@ -116,14 +113,8 @@ def _weight_bits(job: Job) -> int:
     setting, bits = job.model.quantization, job.model.quantization_bits.otherwise(0)
     section = setting.otherwise(None)
     if not isinstance(section, Mapping) or not section or section.get("quant_method") == "fp8":
-        return bits if bits in (4, 8) else 0
+        return _BITS.get(str(bits), 0)
     named = str(section.get("weight_dtype") or section.get("bits"))
     if named not in _BITS:
         raise NotUnderstood(f"no estimate: `{setting.key}` has no `weight_dtype` of int8 or int4")
     return _BITS[named]
-
-
-def _count(setting: Setting[Any]) -> int:
-    if type(setting.value) is not int or setting.value < 1:
-        raise NotUnderstood(f"no estimate: `{setting.key}` is {spell(setting.value)[:60]}; expected a whole number")
-    return setting.value

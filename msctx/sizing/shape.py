@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msctx.diagnostics import spell
 from msctx.dialects import Custom, Legacy
-from msctx.layout.job import Job
+from msctx.job import Job
 from msctx.models import FAMILIES
 from msctx.sections import Model, Setting
 from msctx.sizing.training import NotUnderstood as NotUnderstood
@@ -147,7 +147,7 @@ def _gated(hidden: int, ffn: int, *, split: bool, fused: bool) -> list[Weight]:
 def shape_of(job: Job) -> Shape:
     """Raises NotUnderstood for another kind of model or job, and UnknownValue where a hyperparameter is missing."""
     _refuse_the_unknown(job)
-    model, mcore = job.model, job.is_mcore or job.dialect.derives_dp
+    model, mcore = job.model, job.model.code.conversion is not None
     hidden, heads, layers = model.hidden.value, model.heads.value, model.layers.value
     experts = _experts(model) if model.expert_count else None
     parameter_bytes = _bytes(model.parameter_dtype)

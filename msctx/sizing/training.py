@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 
 from msctx.diagnostics import MsctxError, spell
-from msctx.layout.job import Job
-from msctx.models import MCORE_LATENT_LAYERS, MCORE_LAYERS
+from msctx.job import Job
 
 
 class NotUnderstood(MsctxError):
@@ -14,7 +13,7 @@ class NotUnderstood(MsctxError):
     @classmethod
     def because(cls, obstacle: str, job: Job) -> "NotUnderstood":
         # A dry run cannot plan memory for the dynamic shapes of inference.
-        advice = "; `msctx rehearse --memory` measures it" if job.task.trains and job.is_mindformers else ""
+        advice = "; `msctx rehearse --memory` measures it" if job.task.trains and job.task.trainer.given else ""
         return cls(f"no estimate: {obstacle}{advice}")
 
 
@@ -39,33 +38,28 @@ class Training:
 
 
 def training_of(job: Job) -> Training:
-    name = str(job.optimizer.name.value or "Adam")
+    name = job.optimizer.name.value
     if "Adam" not in name and name != "Muon":
         raise NotUnderstood.because(f"the optimizer is {spell(name)}, and only Adam and Muon are modelled", job)
-    rank, adapted = _lora(job) if job.model.tuning.otherwise(None) else (0, frozenset())
+    rank, adapted = _lora(job) if job.model.tuning.section.if_known() else (0, frozenset())
     return Training(
         lora_rank=rank,
         adapted=adapted,
-        lora_dropout=bool(rank and job.parts.tuning.get("lora_dropout", 0.01)),
+        lora_dropout=bool(rank and job.model.tuning.dropout.if_known()),
         muon=name == "Muon",
-        swaps_optimizer=bool(job.optimizer.swap.value),
-        swaps_activations=bool(job.recompute.swap.value),
+        swaps_optimizer=bool(job.optimizer.swap.if_known()),
+        swaps_activations=bool(job.recompute.swap.if_known()),
     )
 
 
 def _lora(job: Job) -> tuple[int, frozenset[str]]:
-    tuning = job.parts.tuning
-    rank, pattern = tuning.get("lora_rank", 8), tuning.get("target_modules")
-    if tuning.role != "lora" or type(rank) is not int or rank < 1 or not isinstance(pattern, str):
+    tuning = job.model.tuning
+    rank, pattern = tuning.rank.if_known(), tuning.targets.if_known()
+    if not tuning.is_lora or rank is None or pattern is None:
         raise NotUnderstood.because("of parameter-efficient tuning, only LoRA with `target_modules` is modelled", job)
-    if job.is_mcore and tuning.get("freeze_include", ("*",)) != ("*",):
+    if not tuning.freezes_by_itself and tuning.frozen.otherwise(("*",)) != ("*",):
         raise NotUnderstood.because("LoRA is modelled only with every other weight frozen", job)
-    layers = (
-        [*MCORE_LAYERS.items(), *MCORE_LATENT_LAYERS.items()]
-        if job.is_mcore
-        else job.model.family.legacy_layers.items()
-    )
     try:
-        return rank, frozenset(role for role, name in layers if re.match(pattern, name))
+        return rank, frozenset(role for role, name in tuning.layers if re.match(pattern, name))
     except (re.error, RecursionError, OverflowError):
         raise NotUnderstood.because(f"{spell(pattern)} is not a regular expression", job) from None

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from msctx import load_config
 from msctx.cli import main
-from msctx.layout.job import Job
+from msctx.job import make_job
 from tests.host.hosts import A2, fake_npu_smi, npu_smi_table, write_host
 from tests.support import ROOT, needs_mindformers, run, small_job, write_yaml
 
@@ -140,7 +140,7 @@ def test_search_scales_a_detected_host_and_writes_what_check_accepts(tmp_path):
 @pytest.mark.parametrize("held", ["--fix pp=1", "--fix dp=4", "--fix mp=4", "--set parallel_config.pipeline_stage=1"])
 def test_a_held_dimension_changes_neither_the_global_batch_nor_the_world(tmp_path, held):
     result = as_json("search", EIGHT, *held.split(), "--set", "callbacks.0.eps=1e-5", "--write", tmp_path / "out.yaml")
-    job = Job(load_config(tmp_path / "out.yaml"))
+    job = make_job(load_config(tmp_path / "out.yaml"))
     assert (job.global_batch, job.world_size) == (32, 8)
     assert job.config["callbacks"] == ({"type": "MFLossMonitor", "eps": 1e-5},)
     assert {"key": "callbacks.0.eps", "old": None, "new": 1e-5} in result["changed"]

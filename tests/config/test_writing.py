@@ -65,7 +65,8 @@ def test_pyyaml_reads_exactly_the_change(tmp_path_factory, tree, data, flow, end
     key = data.draw(st.sampled_from([key + more for key, _ in entries(tree) for more in ("", ".new")]))
     settings = {key: data.draw(values)}
     write_config(folder / source, folder / target, settings)
-    assert yaml.safe_load((folder / target).read_text()) == nested(settings, onto=tree)
+    load = json.loads if source.endswith("json") and target.endswith("json") else yaml.safe_load  # 1e-05 stays as it is
+    assert load((folder / target).read_text()) == nested(settings, onto=tree)
 
 
 def test_only_a_copy_of_a_setting_follows_its_anchor_and_each_change_is_listed(tmp_path):

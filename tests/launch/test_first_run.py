@@ -12,7 +12,7 @@ from msctx.host.process import Launcher, detect_process
 from msctx.host.rank_table import read_rank_table
 from msctx.launch.prepare import environment_for_ranks
 from msctx.launch.schedulers import detect_allocation
-from msctx.logs import without_noise
+from msctx.logs.reader import without_noise
 from tests.support import ROOT, msctx, output_of, write_yaml
 
 OPERATOR = {"MS_SCHED_HOST": "192.0.2.1", "MS_SCHED_PORT": "2222", "MS_NODE_RANK": "0"}

@@ -9,8 +9,8 @@ from msctx.config import read_config
 from msctx.host.npu_smi import Device
 from msctx.host.process import Launcher, detect_process
 from msctx.host.topology import Host
+from msctx.job import make_job
 from msctx.launch.preflight import Needs, problems, warnings
-from msctx.layout.job import Job
 from msctx.layout.mesh import INFERENCE_ORDER, Mesh
 from tests.host.test_discovery import table
 from tests.launch.jobs import CPU
@@ -27,7 +27,7 @@ def host(name="910B3", busy=()):
 
 
 def found(tree=EIGHT, cards=None, **environ):
-    job = Job(read_config(tree))
+    job = make_job(read_config(tree))
     return list(problems(Needs(job, job.world_size, min(job.world_size, 8)), cards or host(), SOURCED | environ))
 
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from msctx.launch.cluster import Cluster
 from msctx.launch.msrun import log_folder
-from msctx.logs import Log
+from msctx.logs.reader import Log
 from tests.support import ROOT, python
 
 PLAIN = ROOT / "tests/launch/plain_launch.py"

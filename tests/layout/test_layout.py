@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from msctx import load_config
 from msctx.config import UnknownValue
-from msctx.layout.job import Job
+from msctx.job import make_job
 from msctx.layout.mesh import AXES, INFERENCE_ORDER, Mesh
 from msctx.layout.stages import balanced_chunks, layers_per_chunk, offset_for
 from tests.support import MODEL, small_job
@@ -49,7 +49,7 @@ def test_offsets_that_mindformers_accepts_for_another_model_are_refused(layers, 
 def test_the_shape_comes_from_config_json_under_the_files_own_figures(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"n_layer": 7, "num_attention_heads": 4}))
     config = {"pretrained_model_dir": str(tmp_path), "model": {"model_config": {"num_heads": "8"}}}
-    model = Job(load_config(config)).model
+    model = make_job(load_config(config)).model
     assert (model.layers.value, model.heads.value, model.kv_heads.value) == (7, 8, 8)
     with pytest.raises(UnknownValue):
         _ = model.vocab.value
@@ -57,7 +57,7 @@ def test_the_shape_comes_from_config_json_under_the_files_own_figures(tmp_path):
 
 def test_legacy_llama_derives_its_feed_forward_size():
     changes = {f"{MODEL}.intermediate_size": None, f"{MODEL}.hidden_size": 4096}
-    assert Job(load_config(small_job("legacy", changes))).model.ffn.value == 11008
+    assert make_job(load_config(small_job("legacy", changes))).model.ffn.value == 11008
 
 
 @pytest.mark.parametrize(
@@ -71,4 +71,4 @@ def test_legacy_llama_derives_its_feed_forward_size():
 )
 def test_degrees_for_inference_on_four_devices(degrees, reduce, mesh):
     config = {"run_mode": "predict", "use_parallel": True, "parallel_config": degrees}
-    assert Job(load_config(config, {"msctx.reduce_degrees": reduce}), 4).mesh == mesh
+    assert make_job(load_config(config, {"msctx.reduce_degrees": reduce}), 4).mesh == mesh

@@ -2,7 +2,7 @@ import pytest
 
 from msctx import load_config
 from msctx.host.process import detect_process
-from msctx.layout.job import Job
+from msctx.job import make_job
 from msctx.plan import make_plan
 
 WORKER = {"MS_ROLE": "MS_WORKER", "MS_WORKER_NUM": "16", "RANK_ID": "11", "DEVICE_ID": "3"}
@@ -11,7 +11,7 @@ WORKER = {"MS_ROLE": "MS_WORKER", "MS_WORKER_NUM": "16", "RANK_ID": "11", "DEVIC
 def plan(settings, **environ):
     process = detect_process(environ)
     config = load_config({"output_dir": "/out", "use_parallel": "MS_ROLE" in environ}, settings)
-    return make_plan(Job(config, process.world_size), process, environ)
+    return make_plan(make_job(config, process.world_size), process, environ)
 
 
 def calls(plan):

@@ -1,4 +1,7 @@
 base_config: trainer.yaml
+callbacks:
+  - type: MFLossMonitor
+  - type: TopkBiasBalanceCallback
 model:
   model_config:
     model_type: deepseek_v3

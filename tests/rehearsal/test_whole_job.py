@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from msctx.config import read_config
-from msctx.layout.job import Job
+from msctx.job import make_job
 from msctx.rehearsal import standin
 from msctx.rehearsal.quick import cut
 from msctx.rules import check_job
@@ -68,7 +68,7 @@ def test_a_registered_model_compiles_quickly(tmp_path):
 
 @needs_shared
 def test_the_cut_keeps_every_kind_of_layer_stage_and_chunk():
-    job = Job(read_config(RELEASE / "configs/deepseek3/pretrain_deepseek3_671b.yaml"))
+    job = make_job(read_config(RELEASE / "configs/deepseek3/pretrain_deepseek3_671b.yaml"))
     smaller = job.with_values(cut(job)[0])
     assert smaller.chunks() == [[2, *[1] * 7], [1] * 8]  # the first holds a dense layer and one with experts
     assert (smaller.model.experts.dense_layers.value, smaller.model.mtp_layers.value) == (1, 1)
@@ -78,7 +78,7 @@ def test_the_cut_keeps_every_kind_of_layer_stage_and_chunk():
 @needs_shared
 def test_no_cut_brings_an_error():
     for path in RELEASE.rglob("*.yaml"):
-        job = Job(read_config(path))
+        job = make_job(read_config(path))
         if job.is_mindformers and check_job(job).ok:
             assert check_job(job.with_values(cut(job)[0])).errors == (), path
 
@@ -88,7 +88,7 @@ def test_a_slip_that_the_trainer_fails_on_is_never_cut():
     cases = csv.DictReader((SHARED / "slips/expected.tsv").open(), delimiter="\t")
     for case in (case for case in cases if case["verdict"] == "fails" and "missing" not in case["name"]):
         config = read_config(SHARED / f"slips/{case['name']}.yaml", {"msctx.ignore": ["world-size", "wrong-value"]})
-        assert cut(Job(config, int(case["world_size"]), mindformers="1.9"))[0] == {}, case["name"]
+        assert cut(make_job(config, int(case["world_size"]), mindformers="1.9"))[0] == {}, case["name"]
 
 
 @pytest.mark.parametrize("machine", [platform.machine(), "aarch64"])

@@ -2,6 +2,8 @@
 
 import json
 import math
+import struct
+from array import array
 
 
 def write_safetensors(path, shapes, dtype="BF16"):
@@ -25,7 +27,25 @@ def write_example_files(folder):
     (folder / "notes.txt").write_text("no records\n")
     write_safetensors(folder / "wider_model/model.safetensors", {"model.embed_tokens.weight": (1024, 768)})
     write_safetensors(folder / "same_model/model.safetensors", {"model.embed_tokens.weight": (1024, 512)})
+    stored = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
+    newer = {"rope_parameters": {"rope_theta": 1000000, "rope_type": "default"}}
+    for name, keys in (("saved_by_transformers_5", newer), ("with_sliding_window", {"use_sliding_window": True})):
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(stored | keys))
+        (folder / name / "tokenizer.json").write_text("{}")
     for rank in range(16):
         (folder / f"saved_by_16_ranks/rank_{rank}").mkdir(parents=True)
         (folder / f"saved_by_16_ranks/rank_{rank}/saved.ckpt").touch()
     return folder
+
+
+def write_corpus(prefix, documents=64, tokens=600):
+    """In Megatron's format, with 32-bit tokens."""
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    numbers = (3 + n % 1000 for n in range(documents * tokens))
+    prefix.with_suffix(".bin").write_bytes(array("i", numbers).tobytes())
+    header = struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, 4, documents, documents + 1)
+    starts = array("q", range(0, 4 * tokens * documents, 4 * tokens))
+    parts = array("i", [tokens] * documents), starts, array("q", range(documents + 1))
+    prefix.with_suffix(".idx").write_bytes(header + b"".join(part.tobytes() for part in parts))
+    return prefix

@@ -6,11 +6,11 @@ import os
 import pytest
 
 from msctx.config import read_config
-from msctx.layout.job import Job
+from msctx.job import make_job
 from msctx.rules import check_job
 from msctx.rules.examples import CORPUS, LOADER
-from tests.rules.files import write_safetensors
-from tests.support import MODEL, SHARED, needs_shared, python, small_job
+from tests.rules.files import write_corpus, write_safetensors
+from tests.support import MODEL, needs_shared, python, small_job
 
 LOADS = {"load_checkpoint": "weights", "load_ckpt_format": "safetensors", "auto_trans_ckpt": True}
 LOADS |= {f"{MODEL}.qkv_concat": True}
@@ -30,14 +30,15 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 def found(*changes, on_its_host=True):
     config = read_config(small_job("dense", *changes))
-    report = check_job(Job(config, on_its_host=on_its_host, uses_every_section=True, mindformers="1.9"))
+    report = check_job(make_job(config, on_its_host=on_its_host, uses_every_section=True, mindformers="1.9"))
     return [(each.code, each.severity) for each in report.diagnostics if each.severity != "note"]
 
 
 def test_a_missing_path_is_an_error_only_on_the_jobs_host():
     assert found(LOADS) == [("missing-path", "error")]
     assert found(LOADS, on_its_host=False) == [("missing-path", "warning")]
-    assert found({"load_checkpoint": "obs://bucket/weights"}) == found({"pretrained_model_dir": "Qwen/Qwen3-8B"}) == []
+    assert found({"load_checkpoint": "obs://bucket/weights"}) == []
+    assert found({"pretrained_model_dir": "models/qwen3"}) == [("missing-path", "error")]  # it takes no hub's name
 
 
 @pytest.mark.parametrize("name", list(SHAPES)[:4])
@@ -74,7 +75,7 @@ def test_published_weights_cannot_be_resumed(tmp_path):
 @needs_shared
 @pytest.mark.parametrize("ending", ["idx", "bin"])
 def test_a_corpus_that_was_cut_short(tmp_path, ending):
-    python(SHARED / "tools/make_corpus.py", tmp_path, check=True)
+    write_corpus(tmp_path / "corpus")
     assert found(CORPUS) == []
     os.truncate(tmp_path / f"corpus.{ending}", (tmp_path / f"corpus.{ending}").stat().st_size - 1)
     assert found(CORPUS) == [("data-format", "error")]
@@ -101,4 +102,4 @@ def test_a_pynative_file_is_told_to_load_no_optimizer(tmp_path):
     (tmp_path / "hf").mkdir()
     (tmp_path / "hf/config.json").write_text("{}")
     config = read_config(small_job("pynative", {"checkpoint": {"load_path": "hf", "no_load_optim": False}}))
-    assert [each.fix for each in check_job(Job(config)).diagnostics] == [{"checkpoint.no_load_optim": True}]
+    assert [each.fix for each in check_job(make_job(config)).diagnostics] == [{"checkpoint.no_load_optim": True}]

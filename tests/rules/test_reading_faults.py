@@ -5,13 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import msctx
-from msctx.dialects.model import ALIASES
 from msctx.rules import examples as keys
 from tests.cli.test_cli import EIGHT, as_json, invoke
 from tests.support import MODEL, small_job, write_yaml
 
-SIZES = ["num_layers", "hidden_size", "num_heads", "n_kv_heads", "vocab_size", "seq_length", "intermediate_size"]
-sizes = st.sampled_from([alias for name in SIZES for alias in (name, *ALIASES.get(name, ()))])
+SIZES = ["num_layers", "num_hidden_layers", "n_layer", "hidden_size", "n_embd", "embedding_size", "seq_length"]
+SIZES += ["num_heads", "num_attention_heads", "n_head", "vocab_size", "padded_vocab_size", "intermediate_size"]
+SIZES += ["n_kv_heads", "num_key_value_heads", "num_query_groups", "multi_query_group_num", "ffn_hidden_size"]
+sizes = st.sampled_from(SIZES)
 
 
 @given(sizes, st.sampled_from(["4096,", "4k", -36, 2.5, True, "", 2**40]))

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.differential import oracle
 from msctx.config import read_config
 from msctx.config.tree import nested
-from msctx.layout.job import Job
+from msctx.job import make_job
 from msctx.rules import RULES
 from tests.rules.reasons import REASONS
 from tests.support import needs_mindformers, needs_shared, python, small_job, write_yaml
@@ -50,7 +50,7 @@ def test_real_stack_agrees(code, mended, tmp_path, driver_env, judge):
     rule = RULES[code]
     tree = with_a_whole_dataset(small_job(rule.example, rule.bad, rule.good if mended else {}))
     path = write_yaml(tmp_path / "job.yaml", tree)
-    job, env = Job(read_config(path), rule.facts.get("ranks")), dict(driver_env)
+    job, env = make_job(read_config(path), rule.facts.get("ranks")), dict(driver_env)
     if job.config.is_pynative_file:
         if "MINDFORMERS_2" not in os.environ:
             pytest.skip("MINDFORMERS_2 does not name a folder that holds MindFormers 2.1")

@@ -11,18 +11,18 @@ import msctx
 from msctx.config import read_config
 from msctx.config.json_schema import json_schema
 from msctx.config.tree import nested
-from msctx.dialects.model import ALIASES
-from msctx.layout.job import Job
+from msctx.job import make_job
 from msctx.rules import RULES, check_job
 from msctx.rules import examples as keys
 from msctx.schema.options import OPTIONS
+from msctx.schema.releases import RELEASES
 from tests.rules.files import write_example_files
 from tests.support import MODEL, ROOT, SHARED, needs_shared, small_job, write_yaml
 
 
 def example(rule, tmp_path, *changes):
     config = read_config(write_yaml(tmp_path / "job.yaml", small_job(rule.example, *changes)))
-    return Job(config, **rule.facts, uses_every_section=True, mindformers="1.9")
+    return make_job(config, **rule.facts, uses_every_section=True, mindformers="1.9")
 
 
 def codes(report, *severities):
@@ -96,8 +96,11 @@ def test_a_misspelt_degree_does_not_also_break_the_world_size():
 
 
 def test_a_missing_figure_is_listed_and_never_passed():
-    report = msctx.check(small_job("dense", {keys.DP: 4, keys.PP: 2, f"{MODEL}.num_hidden_layers": None}))
-    assert ("layers-per-stage", f"{MODEL}.num_layers") in [(each.code, each.needs) for each in report.not_checked]
+    elsewhere = {f"{MODEL}.num_hidden_layers": None, "pretrained_model_dir": "/on/the/cluster"}
+    report = msctx.check(small_job("dense", {keys.DP: 4, keys.PP: 2}, elsewhere))
+    assert ("layers-per-stage", f"{MODEL}.num_hidden_layers") in [
+        (each.code, each.needs) for each in report.not_checked
+    ]
 
 
 def test_a_network_of_ones_own_is_free_of_mindformers_rules():
@@ -188,7 +191,7 @@ values = st.recursive(
     scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(scalars, inner, max_size=3), max_leaves=6
 )
 read_by_rules = {key for rule in RULES.values() for key in (*rule.bad, *rule.good)}
-read_by_rules |= {f"{MODEL}.{alias}" for name, aliases in ALIASES.items() for alias in (name, *aliases)}
+read_by_rules |= {f"{MODEL}.{name}" for name, field in RELEASES["1.9"].model_keys.items() if field}
 any_key = st.sampled_from(sorted({*OPTIONS, *read_by_rules, *(key.rpartition(".")[0] or key for key in read_by_rules)}))
 
 
@@ -242,7 +245,7 @@ layouts = st.fixed_dictionaries(
 @given(st.sampled_from(list(RULES.values())), layouts, st.none() | st.sampled_from([4, 8, 24]))
 def test_a_suggested_fix_clears_its_diagnostic(rule, layout, world_size):
     config = read_config(small_job(rule.example, rule.bad, {} if rule.example == "pynative" else layout))
-    job = replace(Job(config, **rule.facts), ranks=world_size)
+    job = replace(make_job(config, **rule.facts), ranks=world_size)
     for found in (each for each in check_job(job).diagnostics if each.fix):
-        after = check_job(replace(job, config=read_config(config, found.fix)))
+        after = check_job(job.with_values(found.fix))
         assert (found.code, found.key) not in [(each.code, each.key) for each in after.diagnostics]

@@ -11,7 +11,7 @@ import yaml
 import msctx
 from msctx.config import read_config
 from msctx.config.json_schema import json_schema
-from msctx.layout.job import Job
+from msctx.job import make_job
 from msctx.rules import check_job, whole_job
 from msctx.rules.examples import CORPUS
 from msctx.rules.fixing import mend
@@ -50,7 +50,7 @@ def corpus(tmp_path_factory):
 def test_the_trainers_verdict_on_each_slip(case, corpus, monkeypatch):
     monkeypatch.chdir(corpus)
     config = read_config(SLIPS / f"{case['name']}.yaml")
-    job = Job(config, int(case["world_size"]), on_its_host=True, uses_every_section=True, mindformers="1.9")
+    job = make_job(config, int(case["world_size"]), on_its_host=True, uses_every_section=True, mindformers="1.9")
     severities = {severity for _, severity in found(check_job(job))}
     assert {"fails": "error" in severities, "passes": "error" not in severities, "suspect": severities}[case["verdict"]]
 
@@ -71,7 +71,7 @@ def test_a_dropped_class_is_named_with_its_successor():
 
 def test_without_a_release_the_file_is_judged_by_those_it_suits():
     config = read_config(small_job("legacy", {"optimizer.type": "FP32StateAdamWeightDecay"}))
-    report = check_job(Job(config, uses_every_section=True))
+    report = check_job(make_job(config, uses_every_section=True))
     assert report.ok
     assert report.suited.startswith("1.0 to ")
 
@@ -90,7 +90,7 @@ def test_own_classes_are_read_and_never_run(tmp_path):
 
 
 def test_building_a_context_refuses_no_class_that_a_script_may_register_later():
-    job = Job(read_config(small_job("dense", {"optimizer.type": "AdamV"})), on_its_host=True, mindformers="1.9")
+    job = make_job(read_config(small_job("dense", {"optimizer.type": "AdamV"})), on_its_host=True, mindformers="1.9")
     assert found(check_job(job)) == [("unknown-class", "warning")]
 
 
@@ -107,8 +107,8 @@ def test_other_peoples_configs_get_no_error_from_the_trainers_sections():
         named = re.search(r"/r?(\d\.\d)\.0/", str(path))
         for release in {named and named[1], None}:
             config = read_config(path)
-            whole = check_job(Job(config, uses_every_section=True, mindformers=release))
-            assert whole.errors == check_job(Job(config, mindformers=release)).errors, path
+            whole = check_job(make_job(config, uses_every_section=True, mindformers=release))
+            assert whole.errors == check_job(make_job(config, mindformers=release)).errors, path
 
 
 def test_the_schema_covers_the_trainers_sections():
@@ -146,10 +146,10 @@ def test_each_fix_of_a_slip_clears_it_and_brings_no_new_error(case, tmp_path):
     path, facts = tmp_path / "job.yaml", {"world_size": int(case["world_size"]), "mindformers": "1.9"}
     path.write_bytes((SLIPS / f"{case['name']}.yaml").read_bytes())
     without_fix = {each.code for each in msctx.check(path, **facts).errors if not each.fix}
-    if mended := mend(whole_job(read_config(path), **facts), unsafe=True):
-        path.write_text(mended.text)
+    if data := mend(whole_job(read_config(path), **facts), unsafe=True).data:
+        path.write_bytes(data)
     assert {each.code for each in msctx.check(path, **facts).errors} <= without_fix
-    assert mend(whole_job(read_config(path), **facts), unsafe=True) is None
+    assert mend(whole_job(read_config(path), **facts), unsafe=True).data is None
 
 
 @pytest.mark.parametrize(("targets", "codes"), [(".*q_proj", ["lora"]), (".*linear_qkv", [])])
@@ -177,7 +177,7 @@ def test_slips_that_the_trainer_fails_on(changes, code):
 
 
 def test_a_spelling_that_only_msctx_reads_stops_no_job_that_msctx_starts():
-    job = Job(read_config(small_job("dense", {"context.mode": "0"})), mindformers="1.9")
+    job = make_job(read_config(small_job("dense", {"context.mode": "0"})), mindformers="1.9")
     assert [(each.code, each.severity) for each in check_job(job).diagnostics] == [("needs-msctx-builder", "warning")]
 
 

@@ -13,7 +13,7 @@ from mindspore.parallel._auto_parallel_context import _get_all_auto_parallel_con
 from mindspore.parallel._cost_model_context import cost_model_context
 
 import msctx
-from msctx.layout.job import Job
+from msctx.job import make_job
 
 ASKED = ("run_mode", "use_legacy", "device_target", "max_device_memory", "dataset_broadcast_opt_level", "seed")
 ASKED += ("train_precision_sync", "infer_precision_sync", "postprocess_use_numpy", "mode")
@@ -49,7 +49,7 @@ def state_after(build, path):
 with open("speed_up.json", "w") as file:
     json.dump({"dataset_broadcast_opt_level": 3}, file)
 for path in sys.argv[1:]:
-    size = Job(msctx.load_config(path)).world_size
+    size = make_job(msctx.load_config(path)).world_size
     for name, build in (("mindformers", mindformers.build_context), ("msctx", msctx.build_context)):
         if child := os.fork():
             os.waitpid(child, 0)

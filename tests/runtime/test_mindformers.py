@@ -7,7 +7,7 @@ import pytest
 
 import msctx
 from msctx.config import read_config
-from msctx.layout.job import Job
+from msctx.job import make_job
 from msctx.rules import check_job
 from tests.support import SHARED, needs_mindformers, needs_shared, output_of, python, small_job, write_yaml
 
@@ -28,7 +28,9 @@ DELIBERATE = {
 def test_both_builders_leave_the_same_state(every, tmp_path, dry_run_env):
     paths = sorted((SHARED / "mindformers-configs").rglob("*.yaml"))[::every]
     paths = [
-        path for path in paths if check_job(Job(read_config(path))).ok and not msctx.load_config(path).is_pynative_file
+        path
+        for path in paths
+        if check_job(make_job(read_config(path))).ok and not msctx.load_config(path).is_pynative_file
     ]
     script = Path(__file__).with_name("both_builders.py")
     result = python(script, *paths, env=dry_run_env | {"MS_SIMULATION_LEVEL": "0"}, cwd=tmp_path, timeout=1800)

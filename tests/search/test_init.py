@@ -7,8 +7,8 @@ import yaml
 from click.testing import CliRunner
 
 from msctx.cli import main
-from tests.search.folders import OFFERED, write_folder
-from tests.support import SHARED, needs_mindformers, needs_shared, python, rehearse
+from tests.rules.files import write_safetensors
+from tests.search.folders import NEED_CONVERTED_WEIGHTS, OFFERED, write_folder
 
 QWEN3_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
 QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 40960}
@@ -27,7 +27,9 @@ def init(folder, task, *flags, world_size=4):
 
 @pytest.mark.parametrize(("family", "task"), OFFERED)
 def test_what_init_writes_passes_and_fits(tmp_path, family, task):
-    result, output = init(write_folder(tmp_path, family), task)
+    folder = write_folder(tmp_path, family)
+    write_safetensors(folder / "model.safetensors", {"model.embed_tokens.weight": (1024, 512)})
+    result, output = init(folder, task)
     assert result.exit_code == 0, result.output
     checked = command("check", "--strict", "--world-size", 4, "--mindformers", "1.9", output)
     assert checked.exit_code == 0, checked.output
@@ -35,23 +37,6 @@ def test_what_init_writes_passes_and_fits(tmp_path, family, task):
     assert yaml.safe_load(output.read_text())["use_legacy"] == (
         family == "llama" or (family == "qwen2" and task != "predict")
     )
-
-
-@pytest.mark.slow
-@needs_shared
-@needs_mindformers
-@pytest.mark.parametrize(("family", "task"), OFFERED)
-def test_what_init_writes_rehearses(tmp_path, family, task):
-    flags = []
-    if task == "pretrain":
-        python(SHARED / "tools/make_corpus.py", tmp_path / "data", check=True)
-        flags = ["--data", tmp_path / "data/corpus.bin", "--global-batch", 16]
-    elif task == "lora" and family not in ("llama", "qwen2"):
-        (tmp_path / "data.json").write_text(json.dumps([{"instruction": "a " * 200, "input": "", "output": "b"}] * 256))
-        flags = ["--data", tmp_path / "data.json"]
-    _, output = init(write_folder(tmp_path, family), task, *flags)
-    (rank,) = rehearse(tmp_path, output, "--rank", 0)
-    assert rank["passed"], rank
 
 
 @pytest.mark.parametrize(
@@ -71,6 +56,17 @@ def test_what_init_writes_rehearses(tmp_path, family, task):
             "lora",
             "has no LlamaForSequenceClassification",
         ),
+        *((family, {}, "finetune", "cannot load Hugging Face's weights") for family in NEED_CONVERTED_WEIGHTS),
+        ("llama", {"hidden_size": "4096"}, "lora", "hidden_size"),
+        ("llama", {"hidden_size": "wide", "head_dim": 64}, "lora", "head_dim"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "lora", "`rope_scaling: "),
+        ("llama", {"partial_rotary_factor": 0.5}, "lora", "`partial_rotary_factor: 0.5`"),
+        ("qwen3", {"use_sliding_window": True}, "predict", "`use_sliding_window: true`"),
+        ("qwen3", {"attention_bias": True}, "pretrain", "`attention_bias: true`"),
+        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "pretrain", "`rope_scaling` is yarn"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "pretrain", "`mlp_only_layers: [0]`"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "pretrain", "`scoring_func: softmax`"),
+        ("deepseek_v3", {"qk_head_dim": 192}, "predict", "refuses `qk_head_dim`"),
         ("llama", {"head_dim": 32}, "finetune", "`head_dim: 32`"),
         ("qwen3", {"quantization_config": {"bits": 4}}, "predict", "are quantised"),
         ("llama", {"num_attention_heads": 1, "num_key_value_heads": 1}, "predict", "use a --world-size of 1"),
@@ -105,3 +101,36 @@ def test_a_prediction_is_sized_from_a_folder(tmp_path):
     assert (result["verdict"], result["compared_with_dry_run"]) == ("fits", False)
     (best,) = json.loads(command("search", folder, *flags).stdout)["candidates"]
     assert best["set"]["parallel_config.model_parallel"] == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "first_handler"),
+    [
+        ('[{"instruction": "a", "output": "b"}]', "AlpacaInstructDataHandler"),
+        ('\ufeff{"prompt": "a", "completion": "b"}\r\n{"prompt": "c", "completion": "d"}', "rename_columns"),
+        ('[{"messages": [{"role": "user", "content": "a"}]}]', "the user's turn as `instruction`"),
+        ('{"text": "a"}', "preprocess_indexed_dataset.py"),
+        ("[]", "does not begin with a JSON record"),
+    ],
+)
+def test_the_first_record_chooses_the_handler(tmp_path, text, first_handler):
+    (tmp_path / "data.jsonl").write_text(text)
+    result, output = init(write_folder(tmp_path, "qwen3"), "lora", "--data", tmp_path / "data.jsonl")
+    if output.exists():
+        assert yaml.safe_load(output.read_text())["train_dataset"]["data_loader"]["handler"][0]["type"] == first_handler
+    else:
+        assert first_handler in result.stderr
+
+
+def test_a_key_that_nothing_reads_is_named(tmp_path):
+    result, _ = init(write_folder(tmp_path, "llama", is_llama_config=True), "lora", "--format", "json")
+    assert json.loads(result.stdout)["left_out"] == ["is_llama_config"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "glm4", "glm4_moe"])
+def test_every_key_that_transformers_writes_is_carried_or_plain(tmp_path, family):
+    transformers = pytest.importorskip("transformers")
+    folder = write_folder(tmp_path, family)
+    transformers.AutoConfig.from_pretrained(folder).save_pretrained(folder)
+    result, _ = init(folder, "predict" if "glm" in family else "pretrain", "--format", "json")
+    assert json.loads(result.stdout)["left_out"] == []

@@ -3,7 +3,7 @@ import yaml
 
 import msctx
 from msctx.config.writing import write_config
-from msctx.layout.job import Job
+from msctx.job import make_job
 from msctx.rules import examples as keys
 from msctx.search.ranking import rank, smallest_cluster
 from msctx.search.space import Space
@@ -12,7 +12,7 @@ from tests.support import MODEL, REFERENCES, ROOT, SHARED, needs_shared
 
 def space(base, memory, batch=32, **held):
     overrides = {"context.max_device_memory": memory, f"{MODEL}.num_hidden_layers": 6, **held}
-    return Space.of(Job(msctx.load_config(REFERENCES / f"{base}.yaml", overrides)), batch, held)
+    return Space.of(make_job(msctx.load_config(REFERENCES / f"{base}.yaml", overrides)), batch, held)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_candidates_pass_check_fit_keep_the_batch_and_come_in_order(base):
     for candidate in candidates:
         config = msctx.load_config(searched.job.config, candidate.settings)
         assert [each.code for each in msctx.check(config, world_size=16).diagnostics if each.severity != "note"] == []
-        assert (Job(config).global_batch, candidate.estimate.verdict) == (32, "fits")
+        assert (make_job(config).global_batch, candidate.estimate.verdict) == (32, "fits")
     seconds = [candidate.estimate.time.total for candidate in candidates]
     assert seconds == pytest.approx(sorted(seconds))
     assert len({candidate.layout.mesh for candidate in candidates}) > 2
@@ -62,13 +62,13 @@ def test_an_alias_between_two_degrees_is_untied(tmp_path):
 
 def test_a_config_written_elsewhere_still_finds_its_base(tmp_path):
     write_config(ROOT / "configs/ascend_64.yaml", tmp_path / "out.yaml", {keys.DP: 4, "runner_config.batch_size": 2})
-    assert Job(msctx.load_config(tmp_path / "out.yaml")).global_batch == 4 * 2 * 32
+    assert make_job(msctx.load_config(tmp_path / "out.yaml")).global_batch == 4 * 2 * 32
 
 
 @needs_shared
 def test_a_real_file_keeps_its_comments_anchors_and_dataset_strategy(tmp_path):
     source = SHARED / "mindformers-configs/r1.9.0/configs/qwen3/pretrain_qwen3_32b_4k.yaml"
-    (best,) = rank(Space.of(Job(msctx.load_config(source)), 256), 64, 1).candidates
+    (best,) = rank(Space.of(make_job(msctx.load_config(source)), 256), 64, 1).candidates
     write_config(source, tmp_path / "out.yaml", best.settings)
     text = (tmp_path / "out.yaml").read_text()
     assert [text.count(mark) for mark in ("#", "*dp")] == [source.read_text().count(mark) for mark in ("#", "*dp")]

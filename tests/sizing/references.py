@@ -6,7 +6,7 @@ import json
 import yaml
 
 from msctx import load_config
-from msctx.layout.job import Job
+from msctx.job import make_job
 from msctx.rules.examples import CP, DP, EP, MP, PP
 from msctx.sizing.estimate import estimate
 from msctx.sizing.memory import MIB
@@ -24,7 +24,7 @@ def estimated_peak(job, rank):
 
 
 def error_of(row):
-    job = Job(load_config(REFERENCES / f"{row['base']}.yaml", row["set"]))
+    job = make_job(load_config(REFERENCES / f"{row['base']}.yaml", row["set"]))
     return estimated_peak(job, row["rank"]) / row["peak_mib"] - 1
 
 
@@ -75,4 +75,4 @@ def published_runs():
                 values["msctx.cluster.device"] = "A3" if "A3" in row["device"] else "910B2"
                 if row["vpp"] not in ("", "1"):
                     values["parallel.pipeline_config"] = {"pipeline_interleave": True, "pipeline_scheduler": "1f1b"}
-                yield row, Job(load_config({}, values))
+                yield row, make_job(load_config({}, values))

@@ -6,7 +6,7 @@ import pytest
 
 import msctx
 from msctx.config import UnknownValue, read_config
-from msctx.layout.job import Job
+from msctx.job import make_job
 from msctx.sizing.estimate import estimate
 from msctx.sizing.shape import NotUnderstood, shape_of
 from tests.sizing.references import error_of, estimated_peak, measured_peaks
@@ -24,7 +24,7 @@ def test_peaks_are_as_close_as_the_manual_says(set_aside, mean_percent, worst_pe
 def test_the_shared_peaks():
     with (SHARED / "peaks/expected.tsv").open() as table:
         for row in csv.DictReader(table, delimiter="\t"):
-            job = Job(msctx.load_config(SHARED / f"peaks/{row['name']}.yaml"))
+            job = make_job(msctx.load_config(SHARED / f"peaks/{row['name']}.yaml"))
             assert estimated_peak(job, int(row["rank"])) == pytest.approx(int(row["peak_mib"]), rel=0.05)
 
 
@@ -39,13 +39,13 @@ def test_the_shared_peaks():
 )
 def test_parameter_counts_are_exact(base, changes, count):
     config = msctx.load_config(REFERENCES / f"{base}.yaml", {f"{MODEL}.{key}": value for key, value in changes.items()})
-    assert shape_of(Job(config)).parameters == count
+    assert shape_of(make_job(config)).parameters == count
 
 
 @pytest.mark.parametrize("row", measured_peaks(), ids=lambda row: row["name"])
 def test_the_lowest_estimate_is_below_the_dry_run_yet_not_far(row):
     """The margin for legacy models was drawn from published runs, so it is judged on these peaks instead."""
-    job = Job(msctx.load_config(REFERENCES / f"{row['base']}.yaml", row["set"]))
+    job = make_job(msctx.load_config(REFERENCES / f"{row['base']}.yaml", row["set"]))
     result = estimate(job)
     own = result.memories[job.mesh.index("pp", row["rank"])]
     on_a_device = row["peak_mib"] + own.moments / 2**20
@@ -55,7 +55,7 @@ def test_the_lowest_estimate_is_below_the_dry_run_yet_not_far(row):
 
 
 def test_a_device_needs_adams_moments_which_the_dry_run_leaves_out():
-    memory = estimate(Job(msctx.load_config(ROOT / "configs/ascend_8.yaml"))).memories[1]
+    memory = estimate(make_job(msctx.load_config(ROOT / "configs/ascend_8.yaml"))).memories[1]
     assert memory.moments == 2 * memory.weights
     assert memory.needed > memory.peak + memory.moments
 
@@ -63,7 +63,7 @@ def test_a_device_needs_adams_moments_which_the_dry_run_leaves_out():
 def test_a_bubble_shrinks_with_interleaving_and_recomputation_costs_a_third_more():
     def time(changes):
         return estimate(
-            Job(msctx.load_config(ROOT / "configs/ascend_8.yaml", {f"{MODEL}.vocab_size": 8, **changes}))
+            make_job(msctx.load_config(ROOT / "configs/ascend_8.yaml", {f"{MODEL}.vocab_size": 8, **changes}))
         ).time
 
     plain = time({})
@@ -84,19 +84,19 @@ def test_a_bubble_shrinks_with_interleaving_and_recomputation_costs_a_third_more
 )
 def test_what_is_not_understood_gets_no_number(changes):
     with pytest.raises(NotUnderstood, match="no estimate"):
-        estimate(Job(msctx.load_config(small_job("dense", changes))))
+        estimate(make_job(msctx.load_config(small_job("dense", changes))))
 
 
 @pytest.mark.parametrize("row", measured_peaks(), ids=lambda row: row["name"])
 def test_no_dry_run_needs_more_than_the_highest_estimate(row):
     """So whatever the cap, no job is said to fit that the dry run finds too large."""
-    job = Job(msctx.load_config(REFERENCES / f"{row['base']}.yaml", row["set"]))
+    job = make_job(msctx.load_config(REFERENCES / f"{row['base']}.yaml", row["set"]))
     memory = estimate(job).memories[job.mesh.index("pp", row["rank"])]
     assert row["reserved_mib"] + memory.moments / 2**20 <= memory.most / 2**20
 
 
 def test_a_class_of_ones_own_is_sized_aloud():
-    result = estimate(Job(msctx.load_config(small_job("legacy", {"model.arch.type": "MyPairwiseModel"}))))
+    result = estimate(make_job(msctx.load_config(small_job("legacy", {"model.arch.type": "MyPairwiseModel"}))))
     assert "MyPairwiseModel is sized as a plain LlamaForCausalLM" in result.assumptions[0]
     assert not result.is_compared
 
@@ -104,7 +104,7 @@ def test_a_class_of_ones_own_is_sized_aloud():
 def test_quantised_weights_and_a_cache_that_is_too_large():
     def predicting(**model):
         changes = {f"{MODEL}.{name}": value for name, value in {"params_dtype": "bfloat16", **model}.items()}
-        return estimate(Job(msctx.load_config(small_job("dense", {"run_mode": "predict"}, changes))))
+        return estimate(make_job(msctx.load_config(small_job("dense", {"run_mode": "predict"}, changes))))
 
     plain, int8 = predicting(), predicting(quantization_config={"quant_method": "ptq", "weight_dtype": "int8"})
     linear_values = 2 * 512 * (2 * 16 * 128 + 2 * 4 * 128 + 3 * 1024)
@@ -116,13 +116,13 @@ def test_each_groups_buffers_lower_the_cap():
     config = msctx.load_config(
         REFERENCES / "dense.yaml", {"parallel_config": {"data_parallel": 4, "model_parallel": 2}}
     )
-    assert estimate(Job(config, environ={"HCCL_BUFFSIZE": "2048"})).cap_mib == 62432 - 3 * 4096
+    assert estimate(make_job(config, environ={"HCCL_BUFFSIZE": "2048"})).cap_mib == 62432 - 3 * 4096
 
 
 @needs_shared
 @pytest.mark.parametrize(("folder", "share"), [("mindformers-configs/r1.9.0", 0.9), ("third-party-configs", 0.8)])
 def test_most_real_configs_get_a_number(folder, share):
-    jobs = [Job(read_config(path)) for path in (SHARED / folder).rglob("*.yaml")]
+    jobs = [make_job(read_config(path)) for path in (SHARED / folder).rglob("*.yaml")]
     with_a_model, sized = [job for job in jobs if job.model.layers.given], 0
     for job in with_a_model:
         with suppress(NotUnderstood, UnknownValue):

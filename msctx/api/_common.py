@@ -1,0 +1,75 @@
+"""What the functions share: messages, results as JSON, and the checks of their arguments."""
+
+import json
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msctx.diagnostics import Diagnostic, UsageError
+from msctx.schema.kinds import MAX_RANKS
+
+Pathlike = str | os.PathLike[str]
+Overrides = Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Message:
+    """A `status` may replace the one before it, and `output` is a line of the job's own."""
+
+    kind: Literal["status", "note", "warning", "output"]
+    text: str
+    diagnostic: Diagnostic | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Progress = Callable[[Message], object] | None
+
+
+@dataclass(frozen=True)
+class Messenger:
+    progress: Progress
+
+    def status(self, text: str) -> None:
+        self._send(Message("status", text))
+
+    def note(self, text: str) -> None:
+        self._send(Message("note", text))
+
+    def warn(self, warning: str | Diagnostic) -> None:
+        self._send(Message("warning", str(warning), warning if isinstance(warning, Diagnostic) else None))
+
+    def output(self, line: str) -> None:
+        self._send(Message("output", line))
+
+    def _send(self, message: Message) -> None:
+        if self.progress:
+            self.progress(message)
+
+
+def as_json(value: Mapping[str, object]) -> dict[str, Any]:
+    """Plain data, as a reader of the JSON gets it. JSON has no NaN, so that becomes text."""
+    text = json.dumps(value, default=lambda odd: dict(odd) if isinstance(odd, Mapping) else str(odd))
+    return dict(json.loads(text, parse_constant=str))
+
+
+def listed(items: Pathlike | Iterable[Pathlike]) -> list[str]:
+    """One, or several."""
+    return [os.fspath(each) for each in ([items] if isinstance(items, str | os.PathLike) else items)]
+
+
+def rule_names(ignore: str | Iterable[str]) -> list[str]:
+    return [name.strip() for names in listed(ignore) for name in names.split(",")]
+
+
+def require_counts(least: int = 1, /, **counts: object) -> None:
+    for name, count in counts.items():
+        if count is not None and (type(count) is not int or not least <= count <= 16 * MAX_RANKS):
+            raise UsageError(f"{name} is {count!r}; expected a whole number of at least {least}")
+
+
+def require_choice(name: str, value: object, known: Collection[str]) -> None:
+    if value is not None and value not in list(known):
+        raise UsageError(f"{name} is {value!r}; expected one of {', '.join(known)}")

@@ -1,0 +1,81 @@
+import os
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from msctx import rules
+from msctx.api._cluster import naming_missing_values, starter_of
+from msctx.api._common import Messenger, Pathlike, Progress, as_json, require_counts
+from msctx.config.commented import commented_text
+from msctx.config.loading import cluster_values
+from msctx.config.text import load
+from msctx.diagnostics import Diagnostic, MsctxError, UsageError, raise_errors
+from msctx.files import write_text
+from msctx.layout.mesh import divisors
+from msctx.search.ranking import Candidate
+from msctx.search.start import Start, best_layouts, fewest_devices, start
+from msctx.search.wording import failure_text
+from msctx.sizing.cluster import DEFAULT_DEVICE
+
+
+@dataclass(frozen=True)
+class Started:
+    output: str
+    best: Candidate
+    diagnostics: tuple[Diagnostic, ...]
+    left_out: tuple[str, ...]  # keys of config.json that mean nothing to transformers or to MindFormers
+    next: tuple[str, ...]  # commands
+
+    def to_dict(self) -> dict[str, Any]:
+        found = {"diagnostics": [each.to_json() for each in self.diagnostics], "left_out": self.left_out}
+        return as_json({"output": self.output, "set": self.best.settings, **found, "next": self.next})
+
+
+@naming_missing_values()
+def init(
+    model_dir: Pathlike,
+    *,
+    task: str,
+    world_size: int,
+    output: Pathlike,
+    seq_length: int | None = None,
+    device: str | None = None,
+    global_batch: int | None = None,
+    data: Pathlike | None = None,
+    mindformers: str | None = None,
+    force: bool = False,
+    progress: Progress = None,
+) -> Started:
+    """Write a config for a Hugging Face model folder, with the fastest layout that fits."""
+    require_counts(world_size=world_size, global_batch=global_batch)
+    if task == "predict" and (data or global_batch):
+        raise UsageError("--data and --global-batch are for training; a prediction takes neither")
+    if os.path.lexists(output) and not force:
+        raise MsctxError(f"{output} exists; name another file, or replace it with --force")
+    starter = starter_of(model_dir, task, seq_length, os.fspath(data) if data else None, mindformers)
+    left_out, device = starter.unknown_keys(), device or DEFAULT_DEVICE
+    Messenger(progress).status("searching for a layout")
+    begun = start(starter, world_size, global_batch, cluster_values({"device": device}))
+    if not begun.ranking.candidates:
+        raise MsctxError(_why_no_layout(begun, world_size))
+    text = commented_text(begun.tree, f"For MindFormers {starter.release.name}: {task} on {world_size} x {device}.")
+    raise_errors(rules.check(load(text), world_size=world_size, mindformers=starter.release.name).diagnostics)
+    write_text(output, text)
+
+    name, report = (
+        shlex.quote(str(output)),
+        rules.check(output, world_size=world_size, mindformers=starter.release.name),
+    )
+    script = f"run_mindformer.py --config {name}" + " --predict_data Hello" * (task == "predict")
+    commands = (f"msctx check {name}", f"msctx rehearse {name} --quick", f"msctx launch -- {script}")
+    return Started(str(output), begun.ranking.candidates[0], report.diagnostics, tuple(left_out), commands)
+
+
+def _why_no_layout(begun: Start, world_size: int) -> str:
+    space, ranking = begun.space, begun.ranking
+    if space.job.task.predicts and not ranking.nearest_miss:
+        sizes = [size for size in divisors(space.shape.heads) if best_layouts(space, size, 1).candidates]
+        advice = f"; use a --world-size of {' or '.join(map(str, sizes))}" if sizes else ""
+        return f"this model cannot be split over {world_size} devices for a prediction{advice}"
+    smallest = fewest_devices(space, world_size) if ranking.nearest_miss else None
+    return failure_text(ranking, smallest, world_size, space.global_batch)

@@ -1,0 +1,212 @@
+import os
+import subprocess
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, require_counts
+from msctx.api._target import Target, checked_job, read_target
+from msctx.config import Source
+from msctx.diagnostics import ConfigError, Diagnostic, SetupError, UsageError
+from msctx.dialects.script import script_command
+from msctx.host.rank_table import IncompleteTable, RankTable, inherited_table, read_rank_table
+from msctx.host.versions import mindspore_release
+from msctx.job import Job, communicates
+from msctx.launch import prepare
+from msctx.launch.cluster import Cluster, make_cluster, resolved, with_usable_address
+from msctx.launch.ending import Outcome
+from msctx.launch.msrun import OWN_FLAGS, Launch, scheduler_command
+from msctx.launch.preflight import Needs
+from msctx.launch.prepare import retry_until
+from msctx.launch.schedulers import Allocation, detect_allocation
+from msctx.launch.size import unimplied_size, with_node_count
+from msctx.launch.supervisor import supervise
+from msctx.schema.options import OWN_SECTIONS
+from msctx.system.processes import owning_descendants
+
+
+@dataclass(frozen=True)
+class Launched:
+    launch: Launch | None  # None: this pod ran only MindSpore's scheduler
+    outcome: Outcome | None = None  # None in a dry run
+    is_scheduler_only: bool = False
+
+    @property
+    def status(self) -> int:
+        return self.outcome.status if self.outcome else 0
+
+    @property
+    def command(self) -> list[str]:
+        return self.launch.command_line() if self.launch and not self.is_scheduler_only else scheduler_command()
+
+    def to_dict(self) -> dict[str, Any]:
+        if (run := self.launch) is None:
+            return {"command": self.command}
+        names = ("scheduler", "nodes", "node_rank", "master_addr", "master_port", "workers", "local_workers")
+        place = {name: getattr(run.cluster, name) for name in names}
+        place |= {"local_workers": 0} if self.is_scheduler_only else {}
+        return as_json({"command": self.command, "environment": run.variables(run.environ), **place})
+
+
+def launch(
+    file: Source | None = None,
+    *,
+    script: Sequence[str],
+    msrun_flags: Sequence[str] = (),
+    overrides: Overrides = None,
+    world_size: int | None = None,
+    ignore: Iterable[str] = (),
+    nodes: int | None = None,
+    node_rank: int | None = None,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    rank_table: Pathlike | None = None,
+    log_dir: Pathlike | None = None,
+    timeout: int = 600,
+    hang_timeout: float | None = None,
+    tail: int | None = None,
+    skip_host_checks: bool = False,
+    keep_builder: bool = False,
+    dry_run: bool = False,
+    progress: Progress = None,
+) -> Launched:
+    """Check a config, then run `script` on its cluster through msrun. A job that fails is a result, not an error."""
+    require_counts(world_size=world_size, nodes=nodes, master_port=master_port, timeout=timeout)
+    require_counts(0, node_rank=node_rank, tail=tail)
+    has_config = file is not None or bool(script_command(script))
+    _refuse_wrong_usage(script, msrun_flags, has_size=has_config or bool(world_size))
+    if (overrides or ignore) and not has_config:
+        raise UsageError("--set and --ignore need a FILE")
+    messenger, allocation, deadline = Messenger(progress), detect_allocation(os.environ), time.monotonic() + timeout
+    if allocation.is_scheduler_only and not dry_run:
+        return _run_only_the_scheduler(timeout, messenger)
+
+    target = read_target(file, script, overrides, messenger, runs=True) if has_config else None
+    table, job, is_resolved = _table(rank_table, target, deadline, messenger), None, file is not None or bool(overrides)
+    if target:
+        size = world_size or allocation.workers or unimplied_size(target.config, table, allocation, nodes)
+        job = _checked(
+            target, size, ignore, messenger, dry_run=dry_run, may_go_unchecked=bool(world_size) and not is_resolved
+        )
+    workers = job.world_size if job else world_size or 1
+    table = prepare.table_for(workers, table, messenger.warn)
+
+    hosts = {"nodes": nodes, "node_rank": node_rank, "master_addr": master_addr, "master_port": master_port}
+    cluster = _cluster(workers, table, with_node_count(allocation, job, workers), hosts, messenger)
+    environ = prepare.environment_for_ranks(allocation)
+    if not skip_host_checks and not allocation.is_scheduler_only:
+        prepare.refuse_unfit_host(
+            Needs(job, workers, cluster.local_workers, table), environ, messenger.warn, dry_run=dry_run
+        )
+    if not dry_run:
+        cluster = _reachable(cluster, deadline, messenger, checks=not skip_host_checks)
+    shown_rank = _shown_rank(cluster, tail)
+
+    run = prepare.prepare(
+        job,
+        cluster,
+        script,
+        flags=msrun_flags,
+        log_dir=Path(log_dir) if log_dir else None,
+        timeout=timeout,
+        dry_run=dry_run,
+        environ=environ,
+        table=table,
+        keep_builder=keep_builder,
+        hang_timeout=hang_timeout,
+        script=target.command if target and is_resolved else None,
+    )
+    return Launched(run, None if dry_run else _run(run, shown_rank, messenger), allocation.is_scheduler_only)
+
+
+def _refuse_wrong_usage(script: Sequence[str], msrun_flags: Sequence[str], *, has_size: bool) -> None:
+    for name in (flag.partition("=")[0] for flag in msrun_flags):
+        if name in OWN_FLAGS:
+            raise UsageError(f"msctx sets {name} itself: {OWN_FLAGS[name]}")
+    if not script or isinstance(script, str) or not has_size:
+        raise UsageError("write it as: msctx launch FILE -- SCRIPT [ARG]...")
+
+
+def _run_only_the_scheduler(timeout: int, messenger: Messenger) -> Launched:
+    messenger.note("this pod has no devices, so it runs only MindSpore's scheduler")
+    environ = {"MS_TOPO_TIMEOUT": str(timeout), **os.environ}
+    with owning_descendants():
+        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(scheduler_command(), env=environ, errors="replace", **pipes) as scheduler:
+            for line in scheduler.stdout or ():
+                messenger.output(line.rstrip("\n"))
+    return Launched(None, Outcome(scheduler.returncode % 256, "the scheduler failed"), is_scheduler_only=True)
+
+
+def _table(path: Pathlike | None, target: Target | None, deadline: float, messenger: Messenger) -> RankTable | None:
+    if path:
+        return retry_until(partial(read_rank_table, os.fspath(path)), IncompleteTable, deadline, messenger.note)
+    if target and not communicates(target.config):
+        return None
+    read = partial(retry_until, partial(inherited_table, os.environ), IncompleteTable, deadline, messenger.note)
+    return prepare.usable_inherited_table(read, messenger.warn)
+
+
+def _checked(
+    target: Target,
+    ranks: int | None,
+    ignore: Iterable[str],
+    messenger: Messenger,
+    *,
+    dry_run: bool,
+    may_go_unchecked: bool,
+) -> Job | None:
+    """None where only msctx refuses the script's own config, which MindFormers takes."""
+    try:
+        return checked_job(target, ranks, ignore, messenger, mindspore=mindspore_release(), on_its_host=not dry_run)
+    except ConfigError as error:
+        if not may_go_unchecked or not all(map(_only_we_refuse, error.diagnostics)):
+            raise
+        for diagnostic in error.diagnostics:
+            messenger.warn(replace(diagnostic, severity="warning"))
+        messenger.warn("MindFormers takes this config, so the job starts with its own build_context")
+        return None
+
+
+def _only_we_refuse(error: Diagnostic) -> bool:
+    section = error.key.partition(".")[0]
+    if error.code == "unknown-key":
+        return section not in ("parallel", "parallel_config")
+    return error.code == "duplicate-key" or (error.code == "bad-value" and section not in OWN_SECTIONS)
+
+
+def _cluster(
+    workers: int, table: RankTable | None, allocation: Allocation, flags: dict[str, Any], messenger: Messenger
+) -> Cluster:
+    cluster = make_cluster(workers, table, allocation, **flags)
+    if allocation.warning and cluster.nodes == 1 and not flags["nodes"]:
+        messenger.warn(allocation.warning)
+    if flags["master_port"] not in (None, cluster.master_port):
+        messenger.note(f"port {flags['master_port']} is in use: taking {cluster.master_port}")
+    return cluster
+
+
+def _reachable(cluster: Cluster, deadline: float, messenger: Messenger, *, checks: bool) -> Cluster:
+    retry_until(
+        partial(resolved, cluster.master_addr), SetupError, deadline if cluster.scheduler else 0, messenger.note
+    )
+    return with_usable_address(cluster) if checks else cluster
+
+
+def _shown_rank(cluster: Cluster, tail: int | None) -> int:
+    ranks = cluster.ranks_of(cluster.node_rank)
+    if tail is not None and tail not in ranks:
+        raise UsageError(f"--tail is {tail}, but this host has ranks {ranks[0]} to {ranks[-1]}")
+    return ranks[0] if tail is None else tail
+
+
+def _run(run: Launch, shown_rank: int, messenger: Messenger) -> Outcome:
+    cluster = run.cluster
+    if cluster.scheduler:
+        messenger.note(cluster.place)
+    ranks = f"{cluster.local_workers} of {cluster.workers:,} rank{'s' * (cluster.workers > 1)}"
+    messenger.note(f"starting {ranks}; logs are in {run.folder}")
+    return supervise(run, shown_rank, progress=messenger.note, output=messenger.output)

@@ -1,0 +1,87 @@
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, listed, require_counts, rule_names
+from msctx.api._target import checked_job, read_target, require_ranks
+from msctx.config import Source
+from msctx.config.loading import with_own_settings
+from msctx.diagnostics import UsageError
+from msctx.files import run_folder
+from msctx.host.versions import mindspore_release
+from msctx.job import Job
+from msctx.rehearsal import runner
+from msctx.rehearsal.quick import cut
+from msctx.rehearsal.runner import Rehearsal, Result
+from msctx.rehearsal.standin import cache_folder
+from msctx.rules import RULES, check_job
+from msctx.system.processes import Interrupted
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    job: Job
+    ranks: tuple[Result, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(result.passed for result in self.ranks)
+
+    def to_dict(self) -> dict[str, Any]:
+        return as_json({"ranks": [asdict(result) for result in self.ranks]})
+
+
+def rehearse(
+    file: Source | None = None,
+    *,
+    script: Sequence[str] = (),
+    ranks: Sequence[int] = (),
+    memory: bool = False,
+    quick: bool = False,
+    overrides: Overrides = None,
+    world_size: int | None = None,
+    device: str | None = None,
+    ignore: Iterable[str] = (),
+    no_check: bool = False,
+    register_paths: Iterable[Pathlike] = (),
+    keep_builder: bool = False,
+    steps: int = 2,
+    timeout: float = 3600,
+    output: Pathlike | None = None,
+    progress: Progress = None,
+) -> Rehearsed:
+    """Compile ranks of the job in MindSpore's dry run: with `script`, or else with MindFormers' trainer."""
+    require_counts(steps=steps)
+    if quick and memory:
+        raise UsageError("--quick removes layers, so the memory would be wrong; give only one of --quick and --memory")
+    messenger = Messenger(progress)
+    target = read_target(file, script, overrides, messenger, runs=True)
+    config, sources = with_own_settings(target.config, device=device), (*listed(register_paths), *target.sources)
+    target = replace(target, config=config, sources=sources, uses_every_section=target.uses_every_section or not script)
+    ignored = [*rule_names(ignore), *(("unknown-key", *RULES) if no_check else ("missing-path",))]
+    job = checked_job(target, world_size, ignored, messenger, mindspore=mindspore_release())
+    require_ranks(job, ranks)
+    cuts: dict[str, Any] = {}
+    if quick:
+        cuts, remark = cut(job)
+        messenger.note(remark)
+    options = {"script": script, "command": target.command, "memory": memory, "steps": steps, "time_limit": timeout}
+    options |= {"is_cut": bool(cuts), "keep_builder": keep_builder}
+    return Rehearsed(job, tuple(run_rehearsal(job.with_values(cuts), messenger, ranks, output, **options)))
+
+
+def run_rehearsal(
+    job: Job, messenger: Messenger, ranks: Sequence[int] = (), output: Pathlike | None = None, **options: Any
+) -> list[Result]:
+    for missing in (each for each in check_job(job).diagnostics if each.code == "missing-file"):
+        messenger.note(f"rehearsing without `{missing.key}`")
+        job = job.with_values(missing.fix)
+    parent = Path(os.path.realpath(output or cache_folder() / "rehearsals"))  # MindSpore refuses `..` in a path
+    rehearsal = Rehearsal(job, run_folder(parent), **options)
+    try:
+        return runner.rehearse(rehearsal, list(dict.fromkeys(ranks)) or runner.default_ranks(job), messenger.status)
+    except Interrupted as stop:
+        messenger.note(f"{stop.signal.name} stopped the rehearsal; its logs are in {rehearsal.folder}")
+        raise

@@ -1,0 +1,124 @@
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from msctx.api._cluster import cluster_settings, naming_missing_values, sized
+from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, require_choice, require_counts
+from msctx.config import Source
+from msctx.config.writing import Change, write_config
+from msctx.diagnostics import UsageError
+from msctx.dialects.registry import installed_release, own_sources
+from msctx.job import make_job
+from msctx.rules.engine import raise_reading_errors
+from msctx.search.comparison import compared_with_own
+from msctx.search.loading import changes_to_load
+from msctx.search.ranking import Candidate, Ranking
+from msctx.search.space import DIMENSIONS, Space, searched_settings
+from msctx.search.start import best_layouts, fewest_devices
+from msctx.sizing.memory import MIB
+
+VERIFIED = 3
+
+
+@dataclass(frozen=True)
+class Searched:
+    world_size: int
+    global_batch: int
+    ranking: Ranking
+    smallest_cluster: Candidate | None = None  # where nothing fits
+    comparison: str | None = None  # with the config's own layout
+    changed: tuple[Change, ...] = ()  # in the file that was written
+
+    def to_dict(self) -> dict[str, Any]:
+        ranking = self.ranking
+        found: dict[str, object] = {
+            "considered": ranking.considered,
+            "candidates": list(map(_entry, ranking.candidates)),
+        }
+        found["nearest_miss"] = ranking.nearest_miss and _entry(ranking.nearest_miss)
+        found["smallest_cluster"] = self.smallest_cluster and _entry(self.smallest_cluster)
+        found |= {"error": ranking.refusal, "comparison": self.comparison, "changed": list(map(vars, self.changed))}
+        return as_json(found)
+
+
+@naming_missing_values()
+def search(
+    file: Source,
+    *,
+    overrides: Overrides = None,
+    world_size: int | None = None,
+    global_batch: int | None = None,
+    pin: Mapping[str, Any] | None = None,
+    top: int = 10,
+    write: Pathlike | None = None,
+    verify: bool = False,
+    ignore: Iterable[str] = (),
+    task: str | None = None,
+    seq_length: int | None = None,
+    device: str | None = None,
+    nodes: int | None = None,
+    devices_per_node: int | None = None,
+    memory_cap: str | None = None,
+    detect: bool = False,
+    progress: Progress = None,
+) -> Searched:
+    """List the layouts that fit, fastest first. `pin={"pp": 2, "mp": None}` holds pp at 2, and mp as it is."""
+    require_counts(top=top)
+    for name in pin or ():
+        require_choice("--pin", name, DIMENSIONS)
+    messenger = Messenger(progress)
+    values = cluster_settings(device, nodes, devices_per_node, detect=detect) | dict(overrides or {})
+    given = sized(file, values, world_size, global_batch, ignore, task, seq_length, memory_cap)
+    if write and not given.config.path:
+        raise UsageError("--write changes a copy of a config file; for a model folder, use `msctx init`")
+    written = make_job(given.config, mindformers=installed_release(), sources=own_sources())
+    # Holding a dimension changes the layout, never the job that is laid out.
+    layout_keys = {setting.key for setting in searched_settings(written) if setting.state != "unusable"}
+    original = written.with_values({key: value for key, value in given.overrides.items() if key not in layout_keys})
+    world_size = given.world_size or original.world_size
+    written.changes_for(original.layout)  # refuses a dialect that cannot be laid out
+    held = {DIMENSIONS[name](written).key: value for name, value in (pin or {}).items()}
+    values = given.overrides | {key: value for key, value in held.items() if value is not None}
+    raise_reading_errors(job := written.with_values(values))
+
+    messenger.status("searching")
+    space = Space.of(job, global_batch or original.global_batch, [*values, *held])
+    ranking = best_layouts(space, world_size, top)
+    smallest = fewest_devices(space, world_size) if ranking.nearest_miss else None
+    ranking = _verified(ranking, messenger) if verify and ranking.candidates else ranking
+    result = Searched(world_size, space.global_batch, ranking, smallest)
+    if not ranking.candidates or given.is_folder:
+        return result
+    best, changed = ranking.candidates[0], []
+    if write:
+        values |= best.settings | best.job.edits(changes_to_load(original, best.job))
+        changed = write_config(Path(str(given.config.path)), Path(write), values)
+    return replace(result, comparison=compared_with_own(original, best), changed=tuple(changed))
+
+
+def _verified(ranking: Ranking, messenger: Messenger) -> Ranking:
+    from msctx.api._rehearse import run_rehearsal
+
+    passed = []
+    for number, candidate in enumerate(ranking.candidates[:VERIFIED], 1):
+        messenger.note(f"rehearsing layout {number} ({candidate.layout.mesh})")
+        results = run_rehearsal(candidate.job, messenger, memory=candidate.job.task.trains)
+        if failure := next((result for result in results if not result.passed), None):
+            messenger.note(f"dropped: {failure.error}\nlog: {failure.log}")
+        else:
+            passed.append(candidate)
+    return replace(ranking, candidates=passed, refusal=None if passed else "the best layouts failed their rehearsal")
+
+
+def _entry(candidate: Candidate) -> dict[str, Any]:
+    result = candidate.estimate
+    return {
+        "set": candidate.settings,
+        "peak_mib": round(max(memory.peak for memory in result.memories) / MIB),
+        "needed_mib": round(result.needed_mib),
+        "most_mib": round(result.most_mib),
+        "compared_with_dry_run": result.is_compared,
+        "step_seconds": result.time.total,
+        "world_size": candidate.job.world_size,
+    }

@@ -1,0 +1,39 @@
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from msctx.api._common import Pathlike, as_json, require_counts
+from msctx.files import write_json
+from msctx.host.placement import Placement, place
+from msctx.host.topology import Host, Sysroot, discover, visible_devices
+
+
+@dataclass(frozen=True)
+class Topology:
+    host: Host
+    placement: Placement
+
+    def to_dict(self) -> dict[str, Any]:
+        seats = [asdict(seat) for seat in self.placement.seats]
+        return as_json({"ranks": seats, "notes": self.placement.notes, "warnings": self.placement.warnings})
+
+
+def topo(
+    *,
+    ranks: int | None = None,
+    sysroot: Pathlike | None = None,
+    save: Pathlike | None = None,
+    bind_file: Pathlike | None = None,
+) -> Topology:
+    """A host, and the cores that each rank gets."""
+    require_counts(ranks=ranks)
+    files = Sysroot(Path(sysroot) if sysroot else None)
+    host = discover(files)
+    visible = visible_devices(host.devices, os.environ)
+    placement = place(host, ranks or len(visible) or 1, visible)
+    if save:
+        files.save(Path(save))
+    if bind_file:
+        write_json(bind_file, placement.bind_file())
+    return Topology(host, placement)

@@ -1,0 +1,75 @@
+"""Child processes: what to run, and leaving none behind."""
+
+import ctypes
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from threading import current_thread, main_thread
+
+import psutil
+
+from msctx.diagnostics import SetupError
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
+
+
+def user_command(words: Sequence[str]) -> list[str]:
+    """`train.py ARGS`, or a program. `python` always means the Python that runs msctx."""
+    first, *rest = words
+    if first in ("python", "python3", sys.executable):
+        return user_command(rest) if rest and rest[0].endswith(".py") else [sys.executable, *rest]
+    if os.path.isfile(first):
+        return list(words) if first.endswith(".py") or shutil.which(first) else [sys.executable, *words]
+    if first.endswith(".py") or not shutil.which(first):
+        raise SetupError(f"there is no script {first} in {os.getcwd()}; correct its path after `--`, or copy it there")
+    return list(words)
+
+
+def describe_status(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    return f"was killed by {name}" + (", as when the host runs out of memory" if name == "SIGKILL" else "")
+
+
+@contextmanager
+def owning_descendants(grace_seconds: float = 2) -> Iterator[None]:
+    """End every process that is started within the block, however it ends. A signal raises Interrupted."""
+
+    def interrupt(number: int, _frame: object) -> None:
+        raise Interrupted(number)
+
+    if sys.platform == "linux":  # orphans then become our children instead of init's, so none can hide
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    earlier = set(psutil.Process().children(recursive=True))
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup
+    numbers = (signal.SIGINT, signal.SIGTERM, *hangup) if current_thread() is main_thread() else ()
+    handlers = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield
+    finally:
+        for number in handlers:
+            signal.signal(number, signal.SIG_IGN)
+        for stop, patience in ((signal.SIGTERM, grace_seconds), *[(signal.SIGKILL, 1)] * 3):
+            survivors = set(psutil.Process().children(recursive=True)) - earlier
+            for process in survivors:
+                with suppress(psutil.Error):
+                    process.send_signal(stop)
+            psutil.wait_procs(list(survivors), timeout=patience)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
