@@ -80,7 +80,7 @@ def _in_config(cause: Cause, path: Pathlike, ranks: int) -> dict[str, Any]:
 def _stacks(places: tuple[Path, ...]) -> dict[int, stack_views.Stack]:
     taken: dict[int, stack_views.Stack] = {}
     for folder in places:
-        taken |= stack_views.take_stacks(folder, stack_views.running_wardens(folder))
+        taken |= stack_views.take_stacks(folder, stack_views.running_wrappers(folder))
     if not taken:
         raise SetupError("no rank of that job runs on this host; name the log folder of a running `msctx launch`")
     return taken

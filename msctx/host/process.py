@@ -15,7 +15,7 @@ CONFIG_VARIABLE = "MSCTX_CONFIG"
 LOCAL_SIZE_VARIABLE = "MSCTX_LOCAL_WORLD_SIZE"
 BOUND_VARIABLE = "MSCTX_BOUND_BY_MSRUN"  # msrun was asked to bind; this holds the CPUs that it started with
 REHEARSAL_VARIABLE = "MSCTX_REHEARSAL"
-CHANNEL_VARIABLE = "MSCTX_LAUNCH_CHANNEL"  # as in the warden, which cannot import this
+CHANNEL_VARIABLE = "MSCTX_LAUNCH_CHANNEL"  # as in the rank wrapper, which cannot import this
 GUARDED_VARIABLE = "MSCTX_GUARDED"
 
 LAUNCHER_VARIABLES = (

@@ -1,4 +1,4 @@
-"""What the wardens have reported of a job's processes on this host. The scheduler's rank is None."""
+"""What the rank wrappers have reported of a job's processes on this host. The scheduler's rank is None."""
 
 import json
 import os
@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from msctx.diagnostics import SetupError
-from msctx.launch.warden import SCRIPT_FINISHED, STARTED
+from msctx.launch.rank_wrapper import SCRIPT_FINISHED, STARTED
 from msctx.system.processes import is_running
 
 Rank = int | None
 
 
 class Events:
-    """Reads the wardens' channel, and keeps a copy among the logs."""
+    """Reads the rank wrappers' channel, and keeps a copy among the logs."""
 
     def __init__(self, copy: Path) -> None:
         try:
@@ -27,7 +27,7 @@ class Events:
             raise SetupError(f"cannot make a pipe in the temporary folder: {error.strerror}; set TMPDIR") from error
         self._reader = open(os.open(self.channel, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)  # noqa: SIM115
         self._copy = copy
-        self.wardens: dict[Rank, int] = {}  # their process ids
+        self.wrappers: dict[Rank, int] = {}  # their process ids
         self.statuses: dict[Rank, int] = {}  # of those that have ended or failed, earliest first
         self.finished: set[Rank] = set()  # their scripts ended well; the shutdown may still fail
         self.barriers: dict[int, int] = {}  # how many each rank has entered
@@ -35,11 +35,11 @@ class Events:
 
     def update(self) -> None:
         # Look for the dead first: whatever they reported before their end is then in the channel.
-        vanished = [rank for rank, pid in self.wardens.items() if rank not in self.statuses and not is_running(pid)]
+        vanished = [rank for rank, pid in self.wrappers.items() if rank not in self.statuses and not is_running(pid)]
         self._take(self._reader.read() or b"")
         for rank in vanished:
             if rank not in self.statuses:
-                event = {"rank": rank, "pid": self.wardens[rank], "status": -9, "time": time.time()}
+                event = {"rank": rank, "pid": self.wrappers[rank], "status": -9, "time": time.time()}
                 self._take(json.dumps(event).encode() + b"\n")
 
     def close(self) -> None:
@@ -65,7 +65,7 @@ class Events:
 
     def _take_status(self, rank: Rank, status: Any, pid: int) -> None:
         if status == STARTED:
-            self.wardens[rank] = pid
+            self.wrappers[rank] = pid
             self.statuses.pop(rank, None)  # MindSpore's fault tolerance may start a rank again
             self.finished.discard(rank)
         elif status == SCRIPT_FINISHED:

@@ -12,7 +12,7 @@ from msctx.diagnostics import SetupError
 from msctx.files import claim, run_folder
 from msctx.host.cpulist import format_list
 from msctx.host.process import BOUND_VARIABLE, CONFIG_VARIABLE, LOCAL_SIZE_VARIABLE
-from msctx.launch import warden
+from msctx.launch import rank_wrapper
 from msctx.launch.cluster import Cluster
 from msctx.launch.preflight import LARGE_JOB_SECONDS, is_large
 
@@ -95,7 +95,7 @@ class Launch:
             *own,
             *self.flags,
             python,
-            warden.__file__,
+            rank_wrapper.__file__,
             str(self.events),
             sys.executable,
             *self.command,
@@ -113,17 +113,17 @@ class Launch:
             defaults["MS_ENABLE_RECOVERY"] = "1"
         variables = {name: value for name, value in defaults.items() if name not in environ}
         variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
-        variables[warden.STACKS_VARIABLE] = str(self.folder / "stacks")
+        variables[rank_wrapper.STACKS_VARIABLE] = str(self.folder / "stacks")
         variables[LOCAL_SIZE_VARIABLE] = str(self.cluster.local_workers)
         variables |= {CONFIG_VARIABLE: str(self.config)} if self.has_config else {}
-        variables |= {warden.KEEP_BUILDER_VARIABLE: "1"} if self.keeps_builder else {}
-        variables |= {warden.DEVICE_VARIABLE: str(self.device)} if self.device else {}
+        variables |= {rank_wrapper.KEEP_BUILDER_VARIABLE: "1"} if self.keeps_builder else {}
+        variables |= {rank_wrapper.DEVICE_VARIABLE: str(self.device)} if self.device else {}
         binds = any(flag.startswith("--bind_") and not flag.lower().endswith("=false") for flag in self.flags)
         return variables | ({BOUND_VARIABLE: format_list(os.sched_getaffinity(0))} if binds else {})
 
 
 def scheduler_command() -> list[str]:
-    return [sys.executable, "-c", warden.SCHEDULER]
+    return [sys.executable, "-c", rank_wrapper.SCHEDULER]
 
 
 def log_folder(cluster: Cluster, output_dir: str, chosen: Path | None, *, create: bool) -> Path:

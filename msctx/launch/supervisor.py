@@ -16,7 +16,7 @@ from msctx.launch.events import Events, Rank
 from msctx.launch.hangs import HangWatch
 from msctx.launch.msrun import Launch
 from msctx.launch.peers import Peers
-from msctx.launch.warden import CHANNEL_VARIABLE
+from msctx.launch.rank_wrapper import CHANNEL_VARIABLE
 from msctx.logs.folders import record_cause
 from msctx.logs.reader import Log, last_lines, last_words, without_noise
 from msctx.logs.stacks import Stack, take_stacks
@@ -92,7 +92,7 @@ class _Watch:
             time.sleep(_POLL_SECONDS)
 
     def take_stacks(self) -> dict[int, Stack]:
-        living = {rank: pid for rank, pid in self.events.wardens.items() if rank not in self.events.statuses}
+        living = {rank: pid for rank, pid in self.events.wrappers.items() if rank not in self.events.statuses}
         return take_stacks(self.launch.folder, {rank: pid for rank, pid in living.items() if rank is not None})
 
     def show_output(self, *, final: bool = False) -> None:
@@ -180,7 +180,7 @@ class _Watch:
         return self.narrator.left_early(leaver, f"while rank {format_list(waiting)} waited for it in a barrier")
 
     def _all_have_started(self) -> bool:
-        return self.events.wardens.keys() >= set(self.ranks)
+        return self.events.wrappers.keys() >= set(self.ranks)
 
     def _awaited(self) -> set[Rank]:
         """The other hosts' ranks need the scheduler after ours have finished."""

@@ -16,6 +16,7 @@ import psutil
 from msctx.host.cpulist import format_list
 
 _PATIENCE_SECONDS = 1
+_WRAPPERS = ("rank_wrapper.py", "warden.py")  # the second is its name in the stacks of older launch folders
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _LIBRARY = re.compile(r"/(mindspore|numpy|msctx/(runtime|launch|sharding))/|^<frozen |/runpy\.py$")
 _WAITS = re.compile(
@@ -52,7 +53,7 @@ class Stack:
 
 
 def stack_signal() -> int:
-    """One that nothing else uses, as in the warden."""
+    """One that nothing else uses, as in the rank wrapper."""
     return int(signal.SIGRTMIN) + 7
 
 
@@ -60,9 +61,9 @@ def stack_file(folder: Path, rank: int) -> Path:
     return folder / "stacks" / f"rank_{rank}.txt"
 
 
-def running_wardens(folder: Path) -> dict[int, int]:
-    """The process id of each rank's warden, from the events of a launch on this host."""
-    wardens = {}
+def running_wrappers(folder: Path) -> dict[int, int]:
+    """The process id of each rank's wrapper, from the events of a launch on this host."""
+    wrappers = {}
     for path in folder.glob("events_*.jsonl"):
         for line in path.read_bytes().splitlines():
             with suppress(ValueError, LookupError, TypeError, psutil.Error, OSError):
@@ -70,13 +71,13 @@ def running_wardens(folder: Path) -> dict[int, int]:
                 # A process id may have been given out again, or be another host's.
                 words = psutil.Process(event["pid"]).cmdline() if event["status"] == "started" else ()
                 if any(word.endswith(path.name) and os.path.samefile(word, path) for word in words):
-                    wardens[int(event["rank"])] = event["pid"]
-    return wardens
+                    wrappers[int(event["rank"])] = event["pid"]
+    return wrappers
 
 
-def take_stacks(folder: Path, wardens: Mapping[int, int]) -> dict[int, Stack]:
+def take_stacks(folder: Path, wrappers: Mapping[int, int]) -> dict[int, Stack]:
     sizes = {}
-    for rank, pid in wardens.items():
+    for rank, pid in wrappers.items():
         with suppress(psutil.Error, OSError, IndexError, AttributeError):
             child, size = psutil.Process(pid).children()[0], stack_file(folder, rank).stat().st_size
             if _has_handler(child.pid):  # without one, the signal would end it
@@ -118,12 +119,12 @@ def _has_handler(pid: int) -> bool:
 
 
 def _read(path: Path, start: int) -> Stack | None:
-    """The main thread is the last in a dump, and it ends in the warden."""
+    """The main thread is the last in a dump, and it ends in the rank wrapper."""
     with suppress(OSError), path.open("rb") as file:
         file.seek(start)
         main = file.read().decode(errors="replace").rpartition("most recent call first):")[2]
         frames = [Frame(name, int(line), function) for name, line, function in _FRAME.findall(main)]
-        if frames and (frames[-1].file.endswith("warden.py") or main.endswith("...\n")):
+        if frames and (frames[-1].file.endswith(_WRAPPERS) or main.endswith("...\n")):
             own = tuple(frame for frame in frames if not frame.is_library)
             below = frames[: frames.index(own[0])] if own else frames
             return Stack(

@@ -13,7 +13,7 @@ from functools import wraps
 from typing import Any
 
 from msctx.files import write_json
-from msctx.launch.warden import run_as_main
+from msctx.launch.rank_wrapper import run_as_main
 from msctx.rehearsal.guard import redirect_builders
 from msctx.rehearsal.simulator import let_callback_threads_sleep, name_chip
 

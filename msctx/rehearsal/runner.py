@@ -23,11 +23,12 @@ from msctx.dialects.script import ScriptCommand
 from msctx.files import write_text
 from msctx.host.process import CONFIG_VARIABLE, LAUNCHER_VARIABLES, REHEARSAL_VARIABLE
 from msctx.job import Job
-from msctx.launch.warden import KEEP_BUILDER_VARIABLE
+from msctx.launch.rank_wrapper import KEEP_BUILDER_VARIABLE
+from msctx.logs.exception import source_line, summarise
 from msctx.logs.failure import failure_in
 from msctx.logs.reader import last_lines, last_words
-from msctx.rehearsal import cause
 from msctx.rehearsal.guard import guard_variables, refused_paths
+from msctx.rehearsal.keys import config_key
 from msctx.rehearsal.parts import Parts, parts_of, trainer_config
 from msctx.rehearsal.standin import cann_variables
 from msctx.sizing.cluster import cluster_of, memory_cap_mib
@@ -224,15 +225,15 @@ class _Child:
         phase = report.get("phase", "starting")
         if refused := refused_paths(self.folder):
             text = f"it tried to change {refused[0]}, which belongs to the real job; write under `ctx.output_dir`"
-            return replace(result, error=text, source=cause.source_line("", report.get("frames", ())))
+            return replace(result, error=text, source=source_line("", report.get("frames", ())))
         if error := report.get("error"):
-            text = cause.summarise(error, log)
-            source = cause.source_line(error, report["frames"])
+            text = summarise(error, log)
+            source = source_line(error, report["frames"])
             if (
                 known := failure_in([f"[ERROR] {line}" for line in text.splitlines()])
             ) and known.signature.role == "first":
                 result = replace(result, code=known.signature.code, help=known.signature.help)
-            return replace(result, error=text, source=source, key=cause.config_key(text, self.rehearsal.job))
+            return replace(result, error=text, source=source, key=config_key(text, self.rehearsal.job))
         if phase == "done":
             return self._with_memory(result, log) if self.rehearsal.memory else replace(result, passed=True)
         if status is None:

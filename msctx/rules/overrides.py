@@ -7,7 +7,7 @@ from msctx.dialects import GRAPH_TRAINER, Custom
 from msctx.job import Job
 from msctx.rules.examples import DATASET_STRATEGY, DP, FULL_BATCH, MICRO_BATCHES, MP, PARALLEL_MODE
 from msctx.rules.rule import Finding, Findings, rule
-from msctx.sections import Setting
+from msctx.sections import Changes, Setting
 
 Override = tuple[Setting[Any], object, str]  # a setting, the value that is used, and why
 
@@ -28,10 +28,10 @@ def degrees_ignored(job: Job) -> Findings:
     ignored = [each for axis, each in parallelism.degrees.items() if axis != "dp" and job.degrees.degree(axis) > 1]
     if ignored and not job.degrees_apply:
         names = ", ".join(f"`{setting.name}`" for setting in ignored)
-        setting, value = (
-            (parallelism.mode, "SEMI_AUTO_PARALLEL") if parallelism.enabled.value else (parallelism.enabled, True)
-        )
-        yield Finding(ignored[0], f"{names} will be 1: every rank holds the whole model", {setting: value})
+        fix: Changes = {} if parallelism.enabled.value else {parallelism.enabled: True}
+        if job.is_mindformers and not job.changed(fix).degrees_apply:
+            fix[parallelism.mode] = "SEMI_AUTO_PARALLEL"
+        yield Finding(ignored[0], f"{names} will be 1: every rank holds the whole model", fix)
 
 
 @rule("note", bad={MICRO_BATCHES: 4}, good={MICRO_BATCHES: 1})

@@ -24,9 +24,9 @@ def thread_masks() -> dict[int, set[int]]:
 def confine_threads(cpus: set[int]) -> None:
     """Move every thread that can run outside `cpus`. A thread may start another meanwhile, so look again."""
     for _ in range(10):
-        if not (strays := [thread for thread, mask in thread_masks().items() if not mask <= cpus]):
+        if not (unbound := [thread for thread, mask in thread_masks().items() if not mask <= cpus]):
             return
-        for thread in strays:
+        for thread in unbound:
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(thread, cpus)
 

@@ -13,6 +13,7 @@ from mindspore.common._grad_function import _Function
 from mindspore.communication import GlobalComm
 
 from msctx.layout.mesh import Mesh
+from msctx.sharding.placement import Cut, placement_of
 
 Tensor = Any
 
@@ -64,8 +65,6 @@ class Axis:
 
     def sliced(self, parameter: Any, dim: int) -> Any:
         """This rank's part, as a new parameter: MindSpore remembers the shape of one that it has used."""
-        from msctx.sharding.placement import Cut, placement_of
-
         return placement_of(parameter).cut(self, Cut(dim)).parameter(self.slice(parameter, dim), like=parameter)
 
     # Those below carry no gradient of their own. Within a group the CPU can only sum, so the rest is made of that.

@@ -3,19 +3,31 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, product
-from typing import Any
+from typing import Any, Protocol
 
 import mindspore as ms
 from mindspore import ops
 
 from msctx.diagnostics import SetupError
-from msctx.sharding.axis import Axis, Tensor
 
+Tensor = Any
 Parameter = Any
 Ranges = tuple[tuple[int, int], ...]  # of one dim: each start and stop
 Held = tuple[Ranges, ...]
 
 _ATTRIBUTE = "msctx_placement"
+
+
+class Ranks(Protocol):
+    """The ranks that share a dim, such as an `Axis`."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def index(self) -> int: ...
+
+    def join(self, tensor: Tensor, dim: int) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,7 @@ class Cut:
     sections: tuple[int, ...] = ()
     copies: int = 1
 
-    def ranges(self, length: int, axis: Axis) -> Ranges:
+    def ranges(self, length: int, axis: Ranks) -> Ranges:
         sections, parts, part = self.sections or (length,), axis.size // self.copies, axis.index // self.copies
         starts = accumulate(sections, initial=0)
         return tuple(
@@ -34,7 +46,7 @@ class Cut:
             for start, size in zip(starts, sections, strict=False)
         )
 
-    def in_order(self, joined: Tensor, axis: Axis, dim: int) -> Tensor:
+    def in_order(self, joined: Tensor, axis: Ranks, dim: int) -> Tensor:
         """The whole, from every rank's part laid end to end along `dim`."""
         if not self.sections and self.copies == 1:
             return joined
@@ -54,7 +66,7 @@ class Placement:
 
     shape: tuple[int, ...]
     held: Held
-    cuts: tuple[tuple[Axis, Cut], ...] = ()
+    cuts: tuple[tuple[Ranks, Cut], ...] = ()
     is_first_copy: bool = True
 
     @classmethod
@@ -65,7 +77,7 @@ class Placement:
     def local_shape(self) -> tuple[int, ...]:
         return shape_of(self.held)
 
-    def cut(self, axis: Axis, cut: Cut) -> "Placement":
+    def cut(self, axis: Ranks, cut: Cut) -> "Placement":
         """What is left to this rank when its part is dealt out over another axis."""
         mine = self.held[cut.dim]
         left = tuple(

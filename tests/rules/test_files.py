@@ -10,7 +10,7 @@ from msctx.job import make_job
 from msctx.rules import check_job
 from msctx.rules.examples import CORPUS, LOADER
 from tests.rules.files import write_corpus, write_safetensors
-from tests.support import MODEL, needs_shared, python, small_job
+from tests.support import MODEL, python, small_job
 
 LOADS = {"load_checkpoint": "weights", "load_ckpt_format": "safetensors", "auto_trans_ckpt": True}
 LOADS |= {f"{MODEL}.qkv_concat": True}
@@ -72,7 +72,6 @@ def test_published_weights_cannot_be_resumed(tmp_path):
     assert found(LOADS, {"resume_training": True}) == [("nothing-to-resume", "warning")]
 
 
-@needs_shared
 @pytest.mark.parametrize("ending", ["idx", "bin"])
 def test_a_corpus_that_was_cut_short(tmp_path, ending):
     write_corpus(tmp_path / "corpus")

@@ -1,6 +1,6 @@
 """Stands between msrun and each of its processes, and records at once how that process ends.
 
-    warden.py EVENTS_FILE PYTHON COMMAND...
+    rank_wrapper.py EVENTS_FILE PYTHON COMMAND...
 
 msrun starts this with whichever `python` is on the PATH, so it uses the standard library alone.
 """
