@@ -24,13 +24,20 @@ from msctx.system.processes import Interrupted
 class Rehearsed:
     job: Job
     ranks: tuple[Result, ...]
+    build_only: bool = False
 
     @property
     def passed(self) -> bool:
         return all(result.passed for result in self.ranks)
 
+    @property
+    def unproven(self) -> list[str]:
+        """The parts of the job that were not seen to work."""
+        parts = dict.fromkeys(part for result in self.ranks for part in result.made_up if part != "script")
+        return [*parts, *["compile"] * self.build_only]
+
     def to_dict(self) -> dict[str, Any]:
-        return as_json({"ranks": [asdict(result) for result in self.ranks]})
+        return as_json({"ranks": [asdict(result) for result in self.ranks], "unproven": self.unproven})
 
 
 def rehearse(
@@ -40,6 +47,7 @@ def rehearse(
     ranks: Sequence[int] = (),
     memory: bool = False,
     quick: bool = False,
+    build_only: bool = False,
     overrides: Overrides = None,
     world_size: int | None = None,
     device: str | None = None,
@@ -52,8 +60,13 @@ def rehearse(
     output: Pathlike | None = None,
     progress: Progress = None,
 ) -> Rehearsed:
-    """Compile ranks of the job in MindSpore's dry run: with `script`, or else with MindFormers' trainer."""
+    """Compile ranks of the job in MindSpore's dry run: with `script`, or else with MindFormers' trainer.
+
+    With `build_only` it stops before the compile.
+    """
     require_counts(steps=steps)
+    if build_only and memory:
+        raise UsageError("--build-only compiles nothing, so it plans no memory; give only one of the two")
     if quick and memory:
         raise UsageError("--quick removes layers, so the memory would be wrong; give only one of --quick and --memory")
     messenger = Messenger(progress)
@@ -64,12 +77,19 @@ def rehearse(
     job = checked_job(target, world_size, ignored, messenger, mindspore=mindspore_release())
     require_ranks(job, ranks)
     cuts: dict[str, Any] = {}
-    if quick:
+    if quick and not build_only:
         cuts, remark = cut(job)
         messenger.note(remark)
-    options = {"script": script, "command": target.command, "memory": memory, "steps": steps, "time_limit": timeout}
-    options |= {"is_cut": bool(cuts), "keep_builder": keep_builder}
-    return Rehearsed(job, tuple(run_rehearsal(job.with_values(cuts), messenger, ranks, output, **options)))
+    options: dict[str, Any] = {
+        "script": script,
+        "command": target.command,
+        "memory": memory,
+        "steps": steps,
+        "time_limit": timeout,
+    }
+    options |= {"whole_job": job if cuts else None, "keep_builder": keep_builder, "build_only": build_only}
+    options |= {"ignored": (*job.config.ignored, *rule_names(ignore))}
+    return Rehearsed(job, tuple(run_rehearsal(job.with_values(cuts), messenger, ranks, output, **options)), build_only)
 
 
 def run_rehearsal(
@@ -78,10 +98,13 @@ def run_rehearsal(
     for missing in (each for each in check_job(job).diagnostics if each.code == "missing-file"):
         messenger.note(f"rehearsing without `{missing.key}`")
         job = job.with_values(missing.fix)
+        if options.get("whole_job"):
+            options["whole_job"] = options["whole_job"].with_values(missing.fix)
     parent = Path(os.path.realpath(output or cache_folder() / "rehearsals"))  # MindSpore refuses `..` in a path
     rehearsal = Rehearsal(job, run_folder(parent), **options)
+    ranks = list(dict.fromkeys(ranks)) or runner.default_ranks(job, build_only=rehearsal.build_only)
     try:
-        return runner.rehearse(rehearsal, list(dict.fromkeys(ranks)) or runner.default_ranks(job), messenger.status)
+        return runner.rehearse(rehearsal, ranks, messenger.status)
     except Interrupted as stop:
         messenger.note(f"{stop.signal.name} stopped the rehearsal; its logs are in {rehearsal.folder}")
         raise

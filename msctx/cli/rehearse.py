@@ -8,6 +8,7 @@ import click
 
 from msctx import api
 from msctx.cli import common
+from msctx.cli.evidence import echo_evidence
 from msctx.cli.progress import working
 from msctx.diagnostics import ConfigError, printable
 from msctx.job import Job
@@ -27,6 +28,9 @@ _OPTIMIZER_STATE = re.compile(r"(adam_[mv]|accu_grads|moments?\d?|accum|exp_avg\
     multiple=True,
     metavar="R",
     help="The rank to compile; repeatable.  [default: one of the first pipeline stage and one of the last]",
+)
+@click.option(
+    "--build-only", is_flag=True, help="Stop before the compile: build the model, the data and the optimizer, and load."
 )
 @click.option("--memory", is_flag=True, help="Plan memory too, and report the peak.")
 @click.option("--quick", is_flag=True, help="Keep only one layer of each kind in each stage and VPP chunk.")
@@ -54,9 +58,10 @@ _OPTIMIZER_STATE = re.compile(r"(adam_[mv]|accu_grads|moments?\d?|accum|exp_avg\
     help="Folder for the logs.  [default: under ~/.cache/msctx]",
 )
 def rehearse(format: str, **options: Any) -> None:
-    """Compile ranks of the job, with no Ascend device.
+    """Build and compile ranks of the job, with no Ascend device.
 
-    It runs SCRIPT, or else MindFormers' trainer, in MindSpore's dry run. If the config's data is not on this
+    It runs SCRIPT, or else MindFormers' trainer, in MindSpore's dry run, and shows the weights, the data and the
+    model that the trainer got. If the config's data is not on this
     machine, the data is made up. With run_mindformer.py as SCRIPT, leave FILE out.
     """
     try:
@@ -70,11 +75,12 @@ def rehearse(format: str, **options: Any) -> None:
         common.echo_json(result.to_dict())
     else:
         for rank in result.ranks:
-            _echo_result(rank, result.job)
+            _echo_result(rank, result.job, compiles=not result.build_only)
+        echo_evidence(result)
     raise SystemExit(0 if result.passed else 1)
 
 
-def _echo_result(result: Result, job: Job) -> None:
+def _echo_result(result: Result, job: Job, *, compiles: bool) -> None:
     verdict = "passed" if result.passed else "crashed" if result.crashed else "failed"
     stage = f" (stage {job.mesh.index('pp', result.rank)})" if job.mesh.pp > 1 else ""
     heading = f"rank {result.rank} of {job.world_size}{stage} {verdict} in {result.seconds:.0f} s"
@@ -85,7 +91,7 @@ def _echo_result(result: Result, job: Job) -> None:
     if result.source:
         lines.append(f"--> {result.source}")
     lines += [f"help: {result.help}"] if result.help else []
-    if result.passed and not result.graphs:
+    if result.passed and compiles and not result.graphs:
         lines.append("no graph was compiled, so this shows only that the script ran")
     if result.note:
         lines.append(result.note)

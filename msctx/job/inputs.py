@@ -20,6 +20,7 @@ class Input:
     content: Content
     name: str  # as the config writes it
     path: Path | None  # None where nothing is there
+    meant: str | None = None  # where the files here show that the name is written wrongly: the right one
 
     @property
     def is_remote(self) -> bool:
@@ -28,11 +29,13 @@ class Input:
 
 def inputs_of(paths: Iterable[NamedPath], beside: str | None, model_beside: str | None) -> list[Input]:
     """A job reads from its working folder. On another machine, the folder of the config `beside` is as good a guess."""
-    return [
-        Input(setting, content, name, _located(name, content, model_beside if content == "model" else beside))
-        for setting, content in paths
-        for name in _names(setting, content)
-    ]
+    inputs = []
+    for setting, content in paths:
+        config_path = model_beside if content == "model" else beside
+        for name in _names(setting, content):
+            path = _located(name, content, config_path)
+            inputs.append(Input(setting, content, name, path, None if path else _meant(name, content, config_path)))
+    return inputs
 
 
 def has_tokenizer(inputs: list[Input]) -> bool:
@@ -68,3 +71,11 @@ def _located(name: str, content: Content, beside: str | None) -> Path | None:
         if found:
             return Path(found[0])
     return None
+
+
+def _meant(name: str, content: Content, beside: str | None) -> str | None:
+    """Megatron's loader takes a corpus by the start that its two files share."""
+    if content != "corpus":
+        return None
+    stem = name.removesuffix(".bin").removesuffix(".idx")
+    return next((each for each in (stem, f"{stem}_text_document") if _located(each, content, beside)), None)

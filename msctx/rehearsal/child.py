@@ -1,8 +1,11 @@
 """The process that is one simulated rank. It runs the user's script, or MindFormers' trainer, and reports.
 
 python -m msctx.rehearsal.child REPORT DEVICE STEPS [SCRIPT ARG...]
+
+With 0 steps it stops before the first compile.
 """
 
+import json
 import os
 import re
 import sys
@@ -10,19 +13,25 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from functools import wraps
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 from msctx.files import write_json
 from msctx.launch.rank_wrapper import run_as_main
+from msctx.rehearsal.evidence import Evidence
 from msctx.rehearsal.guard import redirect_builders
+from msctx.rehearsal.rank import OBSERVED
 from msctx.rehearsal.simulator import let_callback_threads_sleep, name_chip
+from msctx.system.imports import after_import
 
 # What Python says when a script reads the result of a step that was only compiled.
 _NEEDS_NUMBERS = re.compile("'int'|'NoneType'|'tuple'|to unpack|tuple index|to tuple|__format__")
+_SUBPROCESS_ERROR = "subprocess_error.txt"
 
 
 class _Enough(BaseException):
-    """The script has begun to repeat itself."""
+    """The script has begun to repeat itself, or has shown all that was asked."""
 
 
 class Observer:
@@ -32,6 +41,7 @@ class Observer:
         self.path, self.steps = path, steps
         self.runs: Counter[str] = Counter()
         self.compiling = False
+        self.stops_at_compile = not steps
         self.report: dict[str, Any] = {"slices": {}, "graphs": 0}
 
     def update(self, **facts: Any) -> None:
@@ -45,15 +55,28 @@ class Observer:
 
         # No number is ever computed, so weights need no values, and their pages are never touched.
         Initializer.__call__ = lambda _initializer, _array: None
-        _utils._slice_parameter = self._recording_slices(_utils._slice_parameter)
+        if self.steps:
+            _utils._slice_parameter = self._recording_slices(_utils._slice_parameter)
         cells = type(_cell_graph_executor)
         for executor in (cells, sys.modules[cells.__module__]._JitExecutor):
             executor.compile = self._counting_runs(executor.compile)
 
+    def attach_to_trainer(self, real: list[str], ignored: list[str]) -> None:
+        from msctx.rehearsal.observers.trainer import TrainerObserver
+        from msctx.rehearsal.trainer import rehearsed_job
+
+        def on_built(evidence: Evidence) -> None:
+            if not self.steps or any(code not in ignored for code, _ in evidence.faults()):
+                raise _Enough
+
+        TrainerObserver(rehearsed_job(), real, self.update, on_built).attach(compiles=bool(self.steps))
+
     def _counting_runs(self, compile: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(compile)
         def counted(*args: Any, **kwargs: Any) -> Any:
-            if self.compiling:
+            if self.stops_at_compile:
+                raise _Enough
+            if self.compiling or not self.steps:
                 return compile(*args, **kwargs)
             self.compiling = True
             self.update(phase="compiling")
@@ -77,25 +100,55 @@ class Observer:
         return recorded
 
 
+def _keep_errors_of_subprocesses(path: Path) -> None:
+    """MindFormers converts weights in subprocesses, and then says only that they failed."""
+    run = BaseProcess.run
+
+    def kept(process: BaseProcess) -> None:
+        try:
+            run(process)
+        except Exception as error:
+            if not path.exists():
+                path.write_text(f"{type(error).__name__}: {error}")
+            raise
+
+    BaseProcess.run = kept  # type: ignore[method-assign,assignment]
+
+
+def _first_error(error: BaseException, of_subprocess: Path) -> str:
+    """MindFormers wraps an exception at each level, and puts a class's name before its words."""
+    while error.__cause__:
+        error = error.__cause__
+    return of_subprocess.read_text() if of_subprocess.exists() else f"{type(error).__name__}: {error}"
+
+
 def main(report_path: str, device: str, steps: str, *command: str) -> None:
     observer = Observer(report_path, int(steps))
     observer.update(phase="loading MindSpore")
+    folder = Path(report_path).parent
     plans_memory = os.environ["MS_SIMULATION_LEVEL"] != "0"
     try:
         name_chip(device)
         let_callback_threads_sleep()
         observer.attach()
         redirect_builders()
+        _keep_errors_of_subprocesses(folder / _SUBPROCESS_ERROR)
+        if (folder / OBSERVED).exists():
+            observer.stops_at_compile = False
+            observed = json.loads((folder / OBSERVED).read_bytes())
+            after_import("mindformers", lambda _: observer.attach_to_trainer(**observed))
         observer.update(phase="building the model")
         if command:
             sys.argv = list(command)
             run_as_main(command[0])
         else:
+            import mindformers  # noqa: F401  its observers attach before anything imports from it
+
             from msctx.rehearsal.trainer import run
 
-            run(observer.steps)
+            run(max(observer.steps, 1))
     except _Enough:
-        observer.update(note=f"stopped after {observer.steps} steps")
+        observer.update(note=f"stopped after {observer.steps} steps" if observer.runs and observer.steps else None)
     except SystemExit as stop:
         if stop.code:
             observer.update(error=f"the script exited with {stop.code!r}", frames=[])
@@ -106,7 +159,7 @@ def main(report_path: str, device: str, steps: str, *command: str) -> None:
         if compiled_only and _NEEDS_NUMBERS.search(str(error)):
             observer.update(note="stopped at the first use of a step's result, since a dry run computes no values")
         else:
-            observer.update(error=f"{type(error).__name__}: {error}", frames=frames)
+            observer.update(error=_first_error(error, folder / _SUBPROCESS_ERROR), frames=frames)
     observer.update(phase="done")
     if not plans_memory:  # otherwise MindSpore logs the peak as it shuts down
         sys.stdout.flush()

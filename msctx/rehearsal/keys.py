@@ -11,6 +11,7 @@ from msctx.sections import Setting
 def config_key(cause: str, job: Job) -> str | None:
     """The setting that the cause mentions first, among those that the config gives."""
     given = [key for key, _ in leaves(job.config.tree) if key in OPTIONS or key.split(".")[0] in ("model", "parallel")]
+    given = [key for key in given if not key.startswith("msctx.")]
     names = {key.rpartition(".")[2]: key for key in given} | _other_names(job)
     mentions = [
         (match.start(), key)

@@ -18,16 +18,17 @@ class Parts:
     made_up: dict[str, str] = field(default_factory=dict)  # or left out; with the reason
 
 
-def parts_of(job: Job, rank: int, *, plans_memory: bool, is_cut: bool, has_prompt: bool) -> Parts:
-    no_dataset = _why_no_dataset(job) if job.task.trains else _why_no_prompt(job, has_prompt=has_prompt)
+def parts_of(job: Job, rank: int, *, plans_memory: bool, is_cut: bool, compiles: bool) -> Parts:
+    no_dataset = _why_no_dataset(job) if job.task.trains else _why_no_prompt(job)
     reasons = {edits.DATASET: no_dataset}
     if job.task.trains and job.batch.sink_mode.value:
         reasons[edits.SINK_MODE] = "a dry run that plans memory has no device queue" if plans_memory else None
     if job.task.trains and any(each.role == "callback" for each in job.components):
         reasons[edits.CALLBACKS] = "they would save weights that have no values" if plans_memory else None
     if weights := job.weights:
-        with_prompt = "a prediction loads it only with a real prompt" if no_dataset and job.task.predicts else None
-        reasons[edits.CHECKPOINT] = _why_no_checkpoint(job, weights, rank, is_cut=is_cut) or with_prompt
+        with_prompt = "a prediction loads it only with a tokenizer" if no_dataset and job.task.predicts else None
+        reason = _why_no_checkpoint(job, weights) or with_prompt
+        reasons[edits.CHECKPOINT] = reason or _why_not_loaded_here(job, rank, is_cut=is_cut, compiles=compiles)
     made_up = {part: reason for part, reason in reasons.items() if reason}
     return Parts([part for part in reasons if part not in made_up], made_up)
 
@@ -42,33 +43,39 @@ def trainer_config(job: Job, parts: Parts, folder: Path) -> dict[str, Any]:
 
 
 def _why_no_dataset(job: Job) -> str | None:
+    """Only what may be on the cluster is made up. What is wrong in the config is left for the trainer to refuse."""
     files = [each for each in job.inputs if each.content in _DATA and not each.setting.key.startswith("eval")]
+    if any(each.meant for each in files):
+        return None
     if absent := next((each for each in files if each.path is None), None):
         return f"{absent.name} is not here"
-    if job.data.loader.takes_models_tokenizer and not has_tokenizer(job.inputs):
+    takes_tokenizer = job.data.loader.takes_models_tokenizer and job.checkpoints.model_folder.if_known()
+    if takes_tokenizer and not has_tokenizer(job.inputs):
         return "the tokenizer is not here"
-    if job.data.loader.is_own:
+    if files or job.data.loader.is_own or any(job.data.loader.unmet_needs()):
         return None
-    return None if files else "the config names no data file"
+    return "the config names no data file"
 
 
-def _why_no_prompt(job: Job, *, has_prompt: bool) -> str | None:
-    if not has_prompt:
-        return "only run_mindformer.py's `--predict_data` gives a prompt"
+def _why_no_prompt(job: Job) -> str | None:
     return None if has_tokenizer(job.inputs) else "the tokenizer is not here"
 
 
-def _why_no_checkpoint(job: Job, weights: Input, rank: int, *, is_cut: bool) -> str | None:
+def _why_no_checkpoint(job: Job, weights: Input) -> str | None:
     if weights.path is None:
         sizes = ", so any size that the config leaves out is its class's default" if weights.content == "model" else ""
         return f"{weights.name} is not here{sizes}"
     if weights.content == "model" and not any(weights.path.glob("*.safetensors")):
         return f"{weights.name} holds no weights"
-    if is_cut:
-        return "--quick removed layers"
     if absent := next((each for each in job.inputs if each.content == "strategy" and not each.path), None):
         return f"{absent.name} is not here"
-    if job.checkpoints.reshard.value and job.world_size > 1 and (rank or job.mesh.pp > 1):
+    return None
+
+
+def _why_not_loaded_here(job: Job, rank: int, *, is_cut: bool, compiles: bool) -> str | None:
+    if is_cut:
+        return "--quick removed layers"
+    if job.checkpoints.reshard.value and job.world_size > 1 and (rank or (job.mesh.pp > 1 and compiles)):
         return "resharding waits for files from other ranks, which do not run"
     return None
 

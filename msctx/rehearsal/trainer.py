@@ -10,28 +10,43 @@ from mindformers import MindFormerConfig, Trainer
 from mindspore.dataset import GeneratorDataset
 
 from msctx.config import load_config
-from msctx.dialects.registry import own_sources
+from msctx.dialects.registry import installed_release, own_sources
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
 from msctx.job import Job, make_job
-from msctx.rehearsal.runner import TRAINER_CONFIG
+from msctx.job.inputs import has_tokenizer
+from msctx.rehearsal.rank import TRAINER_CONFIG
 from msctx.runtime.build import build_context
 
-_PROMPT_TOKENS = 8
+_PROMPT, _PROMPT_TOKENS = "Hello, who are you?", 8
 _TOKEN_COLUMNS = ["input_ids", "labels", "loss_mask", "position_ids"]
 
 
+def rehearsed_job() -> Job:
+    config = load_config(os.environ[CONFIG_VARIABLE])
+    return make_job(config, int(os.environ["RANK_SIZE"]), mindformers=installed_release(), sources=own_sources())
+
+
 def run(steps: int) -> None:
-    real = make_job(load_config(os.environ[CONFIG_VARIABLE]), int(os.environ["RANK_SIZE"]))
+    real = rehearsed_job()
     config = MindFormerConfig(str(Path(os.environ[REHEARSAL_VARIABLE], TRAINER_CONFIG)))
     sys.path += own_sources()
     build_context(config)
     if real.task.run_mode.value == "predict":
-        _generate(config, steps)
+        if has_tokenizer(real.inputs):
+            _predict(config, steps)
+        else:
+            _generate(config, steps)
         return
     if os.environ["MS_SIMULATION_LEVEL"] != "0":
         config.callbacks = []
     is_made_up = config.train_dataset.data_loader.type == "made up"
     Trainer(config, train_dataset=_made_up_dataset(real, config, steps) if is_made_up else None).train()
+
+
+def _predict(config: Any, steps: int) -> None:
+    """As run_mindformer.py does. The pipeline writes its answer to a file."""
+    config.save_file = str(Path(os.environ[REHEARSAL_VARIABLE], "prediction.txt"))
+    Trainer(config).predict(predict_checkpoint=config.load_checkpoint, input_data=_PROMPT, max_new_tokens=steps)
 
 
 def _generate(config: Any, steps: int) -> None:

@@ -17,13 +17,12 @@ from msctx.sections import Changes
 )
 def dataset_incomplete(job: Job) -> Findings:
     """A loader lacks a key that it needs, or `do_eval` has no dataset to evaluate on."""
-    for section, names in job.data.loader.needs:
-        if section.is_section and not any(name in section.whole.value for name in names):
-            message = f"`{section.key}` needs {' or '.join(f'`{name}`' for name in names)}"
-            if near := nearest(names[0], section.settings, cutoff=0.8):
-                yield renaming(section[near], names[0], message, among=names)
-            else:
-                yield Finding(section.whole, message, advice="add it")
+    for section, names in job.data.loader.unmet_needs():
+        message = f"`{section.key}` needs {' or '.join(f'`{name}`' for name in names)}"
+        if near := nearest(names[0], section.settings, cutoff=0.8):
+            yield renaming(section[near], names[0], message, among=names)
+        else:
+            yield Finding(section.whole, message, advice="add it")
     if job.data.loader.is_megatron and job.task.trains_explicitly and job.task.trainer.given:
         yield from _lacking_sections(job)
     if job.task.trains and job.task.evaluates.if_known() and not job.data.evaluation.given:

@@ -10,7 +10,7 @@ from msctx.job import Job
 from msctx.rules.rule import RULES, Finding, Rule, key_of
 from msctx.sections import Setting
 
-# What is reported while a config is read or a rank is planned, by no rule's function.
+# What is reported while a config is read, or a rank is planned or rehearsed, by no rule's function.
 READING_CODES: dict[str, tuple[Severity, str]] = {
     "unreadable-file": ("error", "The file, a `base_config` file or the model's config.json cannot be read as text."),
     "guessed-encoding": ("warning", "The file is not Unicode, and a value has characters that depend on its encoding."),
@@ -32,6 +32,21 @@ READING_CODES: dict[str, tuple[Severity, str]] = {
     "script-argument": ("error", "run_mindformer.py would refuse its command line."),
     "unknown-rule": ("warning", "`msctx.ignore` names a rule that does not exist."),
     "device-id": ("warning", "The launcher chooses the device, so the config's `device_id` is not used."),
+    "weights-not-loaded": (
+        "error",
+        "The job loads weights, and some parameters of the model got none, so they stay random. The usual causes are "
+        "frozen weights that the strategy file does not list, a model with other layers or names than its checkpoint, "
+        "and a checkpoint that lacks a file. `rehearse` and `report` find it.",
+    ),
+    "unusable-data": (
+        "error",
+        "`rehearse` found that the job has 0 steps, that no token counts in the loss, or that a token's id is past "
+        "the vocabulary. Look at the number of records, the handlers' `seq_length`, and the tokenizer.",
+    ),
+    "model-class": (
+        "error",
+        "`architectures` names a class of another family than `model_type`, so the model ignores part of its config.",
+    ),
 }
 _SEVERITIES = ("error", "warning", "note")
 _MOST_FOLLOW_UPS = 4

@@ -8,6 +8,7 @@ from msctx.config.paths import is_placeholder
 from msctx.dialects import GRAPH_TRAINER
 from msctx.job import Job
 from msctx.job.inputs import Input, has_tokenizer
+from msctx.rules.examples import CORPUS, LOADER
 from msctx.rules.rule import Finding, Findings, rule
 from msctx.system import headers
 
@@ -24,13 +25,41 @@ def missing_path(job: Job) -> Findings:
     """
     will_read = job.task.is_whole and not job.environ.get("MS_SIMULATION_LEVEL")  # a dry run often lacks its files
     for each in job.inputs:
-        if each.path is None and not each.is_remote and (job.on_its_host or not is_placeholder(each.name)):
+        if (
+            each.path is None
+            and not each.meant
+            and not each.is_remote
+            and (job.on_its_host or not is_placeholder(each.name))
+        ):
             what = f"{each.name}.idx with {each.name}.bin" if each.content == "corpus" else each.name
             advice = "correct the path" + (", without its ending" if each.content == "corpus" else "")
             advice += "" if job.on_its_host else "; if it exists only on the cluster, `msctx doctor` checks it there"
             is_optional = each.content == "model" and not _needs_folder(job)
             confirmed = job.on_its_host and will_read and not is_optional
             yield Finding(each.setting, f"there is no {what}", advice=advice, confirmed=confirmed)
+
+
+@rule(
+    "error",
+    bad={**CORPUS, f"{LOADER}.config.data_path": ["1", "corpus.bin"]},
+    good={f"{LOADER}.config.data_path": ["1", "corpus"]},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def wrong_path(job: Job) -> Findings:
+    """The files are here, and the path does not name them as the loader needs.
+
+    Megatron's loader takes a corpus by the start that its .bin and .idx files share.
+    """
+    for each in (each for each in job.inputs if each.meant):
+        written = each.setting.value
+        fix = (
+            [each.meant if item == each.name else item for item in written]
+            if isinstance(written, tuple)
+            else each.meant
+        )
+        message = f"there is no {each.name}.idx, but there is {each.meant}.idx"
+        yield Finding(each.setting, message, {each.setting: fix}, f"write {each.meant}")
 
 
 def _needs_folder(job: Job) -> bool:

@@ -30,6 +30,12 @@ class Loader:
     takes_models_tokenizer: bool = False
     is_own: bool = False  # the user's class, which may need no file
 
+    def unmet_needs(self) -> list[Need]:
+        sections = (need for need in self.needs if need[0].is_section)
+        return [
+            (section, names) for section, names in sections if not any(name in section.whole.value for name in names)
+        ]
+
 
 @dataclass(frozen=True)
 class Data:

@@ -17,7 +17,7 @@ def replace_everywhere(package: str, name: str, wrap: Callable[[Any], Any]) -> N
     """Replace a function in every loaded module of a package, since each has imported it by name."""
     replacements: dict[Any, Any] = {}
     for module_name, module in list(sys.modules.items()):
-        function = vars(module).get(name) if module_name.partition(".")[0] == package else None
+        function = vars(module).get(name) if f"{module_name}.".startswith(f"{package}.") else None
         if callable(function):
             if function not in replacements:
                 replacements[function] = wrap(function)

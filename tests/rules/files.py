@@ -24,6 +24,7 @@ def write_example_files(folder):
     """What the rules' examples name."""
     for name in ("empty_folder", "its_strategy"):
         (folder / name).mkdir()
+    write_corpus(folder / "corpus")
     (folder / "notes.txt").write_text("no records\n")
     write_safetensors(folder / "wider_model/model.safetensors", {"model.embed_tokens.weight": (1024, 768)})
     write_safetensors(folder / "same_model/model.safetensors", {"model.embed_tokens.weight": (1024, 512)})

@@ -1,0 +1,71 @@
+"""Prints what a rehearsal saw the trainer build."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from msctx.cli.progress import headed
+from msctx.diagnostics import printable, spell
+from msctx.rehearsal.evidence import Data, Model, Schedule, Weights, some_of
+
+if TYPE_CHECKING:
+    from msctx.api._rehearse import Rehearsed
+
+
+def echo_evidence(rehearsed: "Rehearsed") -> None:
+    """The ranks agree on it, unless one has failed on its own weights."""
+    result = next((each for each in rehearsed.ranks if not each.passed), rehearsed.ranks[0])
+    parts = {
+        "model": result.model and _model(result.model),
+        "weights": result.weights and _weights(result.weights),
+        "data": result.data and _data(result.data),
+        "schedule": result.schedule and _schedule(result.schedule, result.data),
+    }
+    click.echo()
+    for name, lines in parts.items():
+        for number, line in enumerate(lines or ()):
+            click.echo(f"{'' if number else name:<10}{printable(line)}")
+    for warning in result.warnings:
+        click.echo(headed("warning", printable(warning)))
+    if not rehearsed.passed:
+        click.echo("The rehearsal failed.")
+    elif rehearsed.unproven:
+        click.echo(f"The rehearsal passed, but these are unproven: {', '.join(rehearsed.unproven)}.")
+    else:
+        click.echo("The rehearsal passed.")
+
+
+def _model(model: Model) -> Iterator[str]:
+    where = " on this rank" if model.of_one_rank else ""
+    yield f"{model.name}, with {model.parameters:,} parameters{where}, of which {model.trainable:,} are trainable"
+    for name, (stored, built) in model.differences.items():
+        yield f"`{name}` is {spell(built)}, and {spell(stored)} in config.json"
+
+
+def _weights(weights: Weights) -> Iterator[str]:
+    yield f"{weights.loaded:,} of {weights.total:,} tensors loaded"
+    for kind, names in (("missing", weights.missing), ("new", weights.new), ("unused", weights.unused)):
+        if names:
+            yield f"{len(names):,} {kind}: {some_of(names)}"
+
+
+def _data(data: Data) -> Iterator[str]:
+    tokens = f", {data.tokens_per_step:,} tokens a step" if data.tokens_per_step else ""
+    yield f"{data.samples:,} samples, {data.steps:,} steps{tokens}"
+    if data.tokens:
+        yield f"{data.counted_tokens:,} of the first {data.tokens:,} tokens count in the loss, marked [[like this]]:"
+        yield (data.sample or "").replace("\n", "\\n")
+
+
+def _schedule(schedule: Schedule, data: Data | None) -> Iterator[str]:
+    if schedule.warmup_steps is not None:
+        total = f" of {schedule.total_steps:,}" if schedule.total_steps else ""
+        yield f"warm-up for {schedule.warmup_steps:,}{total} steps"
+    if interval := schedule.save_interval:
+        steps = [f"{step:,}" for step in range(interval, data.steps, interval)[:3]] if data else []
+        more = ["..."] if data and data.steps > 4 * interval else []
+        listed = f": at {', '.join([*steps, *more, f'{data.steps:,}'])}" if data else ""
+        yield f"saves every {interval:,} steps, and at the end{listed}"
+    elif schedule.save_seconds:
+        yield f"saves every {schedule.save_seconds:,g} seconds, and at the end"

@@ -1,0 +1,101 @@
+"""What MindFormers' trainer was seen to build, and which of it fails a rehearsal."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Of the network's parameters, without counters and caches."""
+
+    loaded: int
+    total: int
+    missing: Sequence[str]
+    new: Sequence[str]  # adapters, which no base checkpoint has
+    unused: Sequence[str]  # of the checkpoint's tensors
+
+
+@dataclass(frozen=True)
+class Data:
+    samples: int  # in one epoch
+    steps: int  # in all epochs
+    tokens_per_step: int | None = None
+    sample: str | None = None  # what counts in the loss stands in [[double brackets]]
+    batches_read: int = 0  # the figures below are of these
+    tokens: int = 0
+    counted_tokens: int = 0
+    next_token_labels: int = 0  # the counted tokens whose label is the token that follows
+    largest_id: int | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    parameters: int
+    trainable: int
+    of_one_rank: bool = False  # a prediction builds only its own slices
+    vocabulary: int | None = None
+    model_type: str | None = None
+    is_of_its_type: bool = True
+    differences: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # config.json's value, and the built one
+
+
+@dataclass(frozen=True)
+class Schedule:
+    total_steps: int | None
+    warmup_steps: int | None
+    saves: bool | None  # None: the job's callbacks were not built
+    save_interval: int | None = None  # in steps
+    save_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Each part is None where it was not real."""
+
+    weights: Weights | None = None
+    data: Data | None = None
+    model: Model | None = None
+    schedule: Schedule | None = None
+
+    def faults(self) -> Iterator[tuple[str, str]]:
+        """The code and the message of each."""
+        weights, data, model = self.weights, self.data, self.model
+        if model and not model.is_of_its_type:
+            yield "model-class", f"the trainer built {model.name}, which is no class of `model_type` {model.model_type}"
+        if weights and weights.missing:
+            count = f"{len(weights.missing)} of {weights.total} parameters are not loaded"
+            yield "weights-not-loaded", f"{count}, and stay random: {some_of(weights.missing)}"
+        if data and not data.steps:
+            yield "unusable-data", "the job has 0 steps: its samples do not fill one global batch"
+        if data and data.tokens and not data.counted_tokens:
+            yield "unusable-data", f"no token of the first {data.batches_read} batches counts in the loss"
+        if data and model and model.vocabulary and (data.largest_id or 0) >= model.vocabulary:
+            yield "unusable-data", f"the data has token {data.largest_id}, past a vocabulary of {model.vocabulary}"
+
+    def warnings(self) -> Iterator[str]:
+        weights, data, schedule = self.weights, self.data, self.schedule
+        if weights and weights.unused:
+            yield f"{len(weights.unused)} tensors of the checkpoint are not used: {some_of(weights.unused)}"
+        if data and data.next_token_labels < data.counted_tokens / 2:
+            yield "most labels are not the token that follows their input, so they are shifted twice or not at all"
+        if schedule and schedule.saves is False:
+            yield "the job never saves: no callback is a CheckpointMonitor"
+        if schedule and data and 0 < data.steps < (schedule.save_interval or 0):
+            yield f"the job saves only when it ends: its {data.steps:,} steps are fewer than the interval"
+        if schedule and schedule.warmup_steps == 0:
+            yield "the learning rate has no warm-up step"
+
+
+def evidence_in(report: Mapping[str, Any]) -> Evidence:
+    """From its JSON."""
+    kinds = {"weights": Weights, "data": Data, "model": Model, "schedule": Schedule}
+    return Evidence(**{name: kind(**report[name]) for name, kind in kinds.items() if report.get(name)})
+
+
+def some_of(names: Sequence[str]) -> str:
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,0 +1,1 @@
+"""Inside a rehearsed rank: watching what MindFormers' trainer builds and loads. These modules import MindSpore."""

@@ -1,0 +1,164 @@
+"""Watches MindFormers' trainer up to its first step, and gathers the evidence."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import asdict, replace
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import mindspore
+from mindformers import CheckpointMonitor
+from mindformers.generation.text_generator import GenerationMixin
+from mindformers.trainer.base_trainer import BaseTrainer
+from tokenizers import Tokenizer
+
+from msctx.dialects.rehearsal import CALLBACKS, CHECKPOINT, DATASET
+from msctx.job import Job
+from msctx.rehearsal.evidence import Data, Evidence, Schedule, Weights
+from msctx.rehearsal.observers.data import Reading, with_first_batches
+from msctx.rehearsal.observers.model import describe, language_model
+from msctx.rehearsal.observers.probe import compile_probe
+from msctx.rehearsal.observers.weights import Loading
+from msctx.system.imports import replace_everywhere
+
+
+class TrainerObserver:
+    """`report` gets each part of the evidence as it is seen, and `on_built` all of it before the first step."""
+
+    def __init__(
+        self, job: Job, real: Collection[str], report: Callable[..., None], on_built: Callable[[Evidence], None]
+    ) -> None:
+        self.job, self.real, self.report, self.on_built = job, real, report, on_built
+        self.evidence = Evidence()
+        self.loading = Loading()
+        self.trainer: Any = None
+        self.tokenizers: list[Any] = []
+
+    def attach(self, *, compiles: bool) -> None:
+        self.loading.attach()
+        replace_everywhere("mindformers", "build_tokenizer", self._keeping_tokenizer)
+        _before(BaseTrainer, "set_train_dataset", self._see_steps)
+        _before(BaseTrainer, "count_parameters", self._see_model)
+        _before(mindspore.Model, "train", self._see_training)
+        _before(GenerationMixin, "generate", self._see_prediction)
+        if not compiles:
+            mindspore.Model.build = mindspore.Model.infer_predict_layout = self._instead_of_compiling
+            mindspore.nn.Cell.init_parameters_data = lambda *_, **__: {}
+
+    def _add(self, **parts: Any) -> None:
+        self.evidence = replace(self.evidence, **parts)
+        self.report(evidence=asdict(self.evidence))
+
+    def _see_steps(self, trainer: Any, dataset: Any) -> None:
+        if DATASET not in self.real or self.evidence.data:
+            return
+        batches = dataset.get_dataset_size()
+        batch, length = trainer.global_batch_size, self.job.model.sequence.if_known()
+        steps = int(batches * trainer.config.runner_config.epochs)
+        self._add(data=Data(batches * batch, steps, length and batch * length))
+        if not steps:
+            self.on_built(self.evidence)
+
+    def _see_model(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self._add(model=describe(trainer.network, self.job))
+        self.report(phase="building the optimizer, and loading the weights")
+
+    def _instead_of_compiling(self, *_: Any, **__: Any) -> None:
+        if self._loads_own_slices:
+            for parameter in self.trainer.network.get_parameters():
+                parameter.awaits_slicing = True
+        else:
+            compile_probe(self.trainer.network)
+
+    @property
+    def _loads_own_slices(self) -> bool:
+        """Whether each rank loads a file that a rank like it has saved."""
+        return self.job.checkpoints.in_rank_folders and not self.job.checkpoints.reshard.value
+
+    def _see_training(self, model: Any, _epochs: int, dataset: Any, **options: Any) -> None:
+        if self.trainer is None:
+            return
+        self.report(phase="reading the data")
+        if data := self.evidence.data:
+            self._add(data=with_first_batches(data, dataset, self._reading()))
+        self._add(weights=self._weights(), schedule=self._schedule(model, options.get("callbacks") or ()))
+        self.on_built(self.evidence)
+
+    def _see_prediction(self, network: Any, *_: Any, **__: Any) -> None:
+        self._add(model=self.evidence.model or describe(network, self.job), weights=self._weights())
+        self.on_built(self.evidence)
+
+    def _weights(self) -> Weights | None:
+        if CHECKPOINT not in self.real:
+            return None
+        network, job = self.trainer.network, self.job
+        parameters = list(network.get_parameters())
+        if self._loads_own_slices and job.mesh.pp > 1:
+            stage = job.mesh.index("pp", mindspore.communication.get_rank())
+            elsewhere = set(_of_other_stages(network, stage)) - self.loading.filled
+            parameters = [each for each in parameters if id(each) not in elsewhere]
+        return self.loading.weights(parameters, freezes=job.model.tuning.section.given or not job.task.trains)
+
+    def _schedule(self, model: Any, callbacks: Collection[Any]) -> Schedule:
+        rate = getattr(getattr(model._network, "optimizer", None), "learning_rate", None)
+        total, warmup = (getattr(rate, name, None) for name in ("total_steps", "warmup_steps"))
+        total = total if total is not None or not self.evidence.data else self.evidence.data.steps
+        schedule = Schedule(_whole(total), _whole(warmup), saves=None)
+        if DATASET not in self.real:  # the trainer worked these out from the made-up data's size
+            schedule = Schedule(None, _whole(self.job.schedule.warmup_steps.if_known()), saves=None)
+        if CALLBACKS not in self.real:
+            return schedule
+        saver = next((each._config for each in callbacks if isinstance(each, CheckpointMonitor)), None)
+        if saver is None:
+            has_own = any(not type(each).__module__.startswith(("mindformers", "mindspore")) for each in callbacks)
+            return replace(schedule, saves=None if has_own else False)
+        interval, seconds = saver.save_checkpoint_steps, saver.save_checkpoint_seconds
+        return replace(schedule, saves=True, save_interval=interval or None, save_seconds=seconds or None)
+
+    def _reading(self) -> Reading:
+        model = self.job.model
+        config = language_model(self.trainer.network).config
+        return Reading(
+            inputs=self.job.data.model_inputs.if_known() or (),
+            shifts_labels=model.code.shifts_labels and not model.sliced_inputs.value,
+            pad_id=getattr(config, "pad_token_id", None),
+            decode=self._decode,
+        )
+
+    def _decode(self, tokens: list[int]) -> str:
+        folder = next((each.path for each in self.job.inputs if each.content == "model" and each.path), Path(""))
+        if not self.tokenizers and (folder / "tokenizer.json").is_file():
+            self.tokenizers.append(Tokenizer.from_file(str(folder / "tokenizer.json")))
+        if not self.tokenizers or min(tokens) < 0:
+            return " ".join(map(str, tokens))
+        return str(self.tokenizers[0].decode(tokens, skip_special_tokens=False))
+
+    def _keeping_tokenizer(self, build: Callable[..., Any]) -> Callable[..., Any]:
+        def built(*args: Any, **kwargs: Any) -> Any:
+            tokenizer = build(*args, **kwargs)
+            self.tokenizers += [tokenizer] if hasattr(tokenizer, "decode") else []
+            return tokenizer
+
+        return built
+
+
+def _before(owner: type, name: str, observe: Callable[..., None]) -> None:
+    method = getattr(owner, name)
+
+    @wraps(method)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        observe(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    setattr(owner, name, observed)
+
+
+def _of_other_stages(network: Any, stage: int) -> Iterator[int]:
+    for _, cell in network.cells_and_names():
+        if cell.pipeline_stage not in (None, stage):
+            yield from map(id, cell.get_parameters())
+
+
+def _whole(number: Any) -> int | None:
+    return None if number is None else int(number)

@@ -1,0 +1,226 @@
+"""One rehearsed rank: starts its process, and turns what that leaves into a result."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from msctx.config import read_config
+from msctx.dialects.rehearsal import DATASET
+from msctx.dialects.script import ScriptCommand
+from msctx.files import write_json, write_text
+from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
+from msctx.job import Job
+from msctx.logs.exception import source_line, summarise
+from msctx.logs.failure import failure_in
+from msctx.logs.reader import last_lines, last_words
+from msctx.rehearsal.evidence import Data, Evidence, Model, Schedule, Weights, evidence_in
+from msctx.rehearsal.guard import refused_paths
+from msctx.rehearsal.keys import config_key
+from msctx.rehearsal.parts import Parts, parts_of, trainer_config
+from msctx.sizing.cluster import cluster_of, memory_cap_mib
+from msctx.system.processes import describe_status, user_command
+
+TRAINER_CONFIG, OBSERVED = "trainer.yaml", "observed.json"
+_QUANTISER = "mindspore_gs"
+# The compiler makes and frees millions of small nodes, and spends up to half of its time in malloc.
+_FASTER_MALLOC = "glibc.malloc.tcache_count=60000:glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
+
+
+@dataclass(frozen=True)
+class Result:
+    rank: int
+    passed: bool
+    error: str | None = None
+    peak_mib: int | None = None  # without fragments
+    reserved_mib: int | None = None  # with them
+    crashed: bool = False
+    key: str | None = None
+    source: str | None = None
+    note: str | None = None
+    graphs: int = 0
+    seconds: float = 0
+    slices: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # whole and local shapes
+    log: str | None = None
+    strategy_file: str | None = None
+    code: str | None = None  # of a failure that `msctx diagnose` knows
+    help: str | None = None
+    real: Sequence[str] = ()  # the parts of a MindFormers job that were its own
+    made_up: Mapping[str, str] = field(default_factory=dict)  # the others, each with the reason
+    weights: Weights | None = None  # the evidence; each part is None where it was not real
+    data: Data | None = None
+    model: Model | None = None
+    schedule: Schedule | None = None
+    warnings: Sequence[str] = ()
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence(self.weights, self.data, self.model, self.schedule)
+
+    def showing(self, evidence: Evidence) -> "Result":
+        return replace(self, **vars(evidence), warnings=tuple(evidence.warnings()))
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    job: Job
+    folder: Path
+    script: Sequence[str] = ()
+    memory: bool = False
+    steps: int = 2
+    time_limit: float = 3600
+    build_only: bool = False
+    whole_job: Job | None = None  # where `job` has been cut to fewer layers
+    ignored: Sequence[str] = ()  # the codes of faults that do not fail it
+    keep_builder: bool = False
+    command: ScriptCommand | None = None  # `script`, where that is run_mindformer.py
+
+    @property
+    def depth(self) -> dict[str, bool]:
+        return {"plans_memory": self.memory, "is_cut": bool(self.whole_job), "compiles": not self.build_only}
+
+    @property
+    def runs_trainer(self) -> bool:
+        return has_stand_ins(self.job) and (not self.script or bool(self.command))
+
+
+class Rank:
+    def __init__(self, rehearsal: Rehearsal, rank: int, script: list[str], environ: Mapping[str, str]) -> None:
+        self.rehearsal, self.rank = rehearsal, rank
+        self.folder = rehearsal.folder / f"rank_{rank}"
+        self.folder.mkdir()
+        self.log, self.report_path = self.folder / "rehearsal.log", self.folder / "report.json"
+        variables = {
+            "MS_SIMULATION_LEVEL": str(int(rehearsal.memory)),
+            "RANK_SIZE": str(rehearsal.job.world_size),
+            "RANK_ID": str(rank),
+            "GLOG_v": "2",
+            "GLOG_logtostderr": "1",
+            # The dry run cannot plan memory for inlined branches.
+            "MS_DEV_RUNTIME_CONF": ",".join(filter(None, (environ.get("MS_DEV_RUNTIME_CONF"), "switch_inline:False"))),
+            CONFIG_VARIABLE: str(rehearsal.folder / "config.yaml"),
+        }
+        variables["GLIBC_TUNABLES"] = ":".join(filter(None, (_FASTER_MALLOC, environ.get("GLIBC_TUNABLES"))))
+        writes_to = (REHEARSAL_VARIABLE, "LOCAL_DEFAULT_PATH", "MS_OM_PATH", "MS_COMPILER_CACHE_PATH")
+        variables |= dict.fromkeys((*writes_to, "LOG_MF_PATH", "ASCEND_PROCESS_LOG_PATH"), str(self.folder))
+        variables["SHARED_PATHS"] = str(self.folder)  # past 8 ranks, MindFormers wants a folder that all hosts share
+        script = self._with_stand_ins(script)
+        imports = [environ.get("PYTHONPATH"), *self._import_folders()]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, imports))
+        steps = 0 if rehearsal.build_only else rehearsal.steps
+        arguments = [str(self.report_path), cluster_of(rehearsal.job).device, str(steps), *script]
+        self.started = time.monotonic()
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "msctx.rehearsal.child", *arguments],
+                env={**environ, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _with_stand_ins(self, script: list[str]) -> list[str]:
+        """Writes the config that MindFormers' trainer gets. run_mindformer.py can take no made-up dataset."""
+        rehearsal, job, command = self.rehearsal, self.rehearsal.job, self.rehearsal.command
+        self.parts = Parts()
+        if script and not command:
+            return script
+        if command and not has_stand_ins(job):
+            return user_command(command.with_config(str(rehearsal.folder / "config.yaml")))
+        self.parts = parts_of(job, self.rank, **rehearsal.depth)
+        write_json(self.folder / OBSERVED, {"real": self.parts.real, "ignored": list(rehearsal.ignored)})
+        path = self.folder / TRAINER_CONFIG
+        write_text(path, read_config(trainer_config(job, self.parts, self.folder)).to_yaml())
+        has_input = command and (job.task.trains or command.flags.predict_data)
+        if command and has_input and DATASET in self.parts.real and not rehearsal.memory:
+            return user_command(command.with_config(str(path)))
+        if command:
+            self.parts.made_up["script"] = "its trainer was called directly, to give it the made-up parts"
+        return []
+
+    def _import_folders(self) -> Iterator[str]:
+        """A registered model imports from beside the script. MindFormers wants all that its files name installed."""
+        if command := self.rehearsal.command:
+            yield os.path.dirname(os.path.abspath(command.words[-1]))
+        sources = (file for folder in self.rehearsal.job.registry.sources for file in Path(folder).glob("*.py"))
+        if not find_spec(_QUANTISER) and any(_QUANTISER.encode() in file.read_bytes() for file in sources):
+            write_text(self.folder / f"python/{_QUANTISER}.py", "")
+            self.parts.made_up[_QUANTISER] = "it is not installed here; the real job needs it"
+            yield str(self.folder / "python")
+
+    def report(self) -> dict[str, Any]:
+        return dict(json.loads(self.report_path.read_text())) if self.report_path.exists() else {}
+
+    def result(self) -> Result | None:
+        seconds = time.monotonic() - self.started
+        status = self.process.poll()
+        if status is None and seconds < self.rehearsal.time_limit:
+            return None
+        self.process.kill()
+        self.process.wait()
+        report, log = self.report(), last_lines(self.log)
+        strategies = map(str, self.folder.glob("strategy/*.ckpt"))
+        result = Result(
+            self.rank,
+            passed=False,
+            note=report.get("note"),
+            graphs=report.get("graphs", 0),
+            seconds=round(seconds, 1),
+            slices=report.get("slices", {}),
+            log=str(self.log),
+            strategy_file=None if self.rehearsal.build_only else next(strategies, None),
+            real=self.parts.real,
+            made_up=self.parts.made_up,
+        )
+        phase = report.get("phase", "starting")
+        evidence = evidence_in(report.get("evidence", {}))
+        result = result.showing(evidence)
+        if refused := refused_paths(self.folder):
+            text = f"it tried to change {refused[0]}, which belongs to the real job; write under `ctx.output_dir`"
+            return replace(result, error=text, source=source_line("", report.get("frames", ())))
+        if faults := [each for each in evidence.faults() if each[0] not in self.rehearsal.ignored]:
+            code = faults[0][0]
+            help = f"see `msctx explain {code}`; if this is meant, add `--ignore {code}`"
+            return replace(result, error="\n".join(message for _, message in faults), code=code, help=help)
+        if error := report.get("error"):
+            text = summarise(error, log)
+            source = source_line(error, report["frames"])
+            if (
+                known := failure_in([f"[ERROR] {line}" for line in text.splitlines()])
+            ) and known.signature.role == "first":
+                result = replace(result, code=known.signature.code, help=known.signature.help)
+            return replace(result, error=text, source=source, key=config_key(text, self.rehearsal.job))
+        if phase == "done":
+            return self._with_memory(result, log) if self.rehearsal.memory else replace(result, passed=True)
+        if status is None:
+            return replace(result, error=f"the time limit of {self.rehearsal.time_limit:g} s ended while {phase}")
+        lines = [f"the process crashed while {phase}: it {describe_status(status)}", *last_words(log, most=12)]
+        return replace(result, error="\n".join(lines), crashed=True)
+
+    def _with_memory(self, result: Result, log: list[str]) -> Result:
+        figures = dict(re.findall(r"peak memory usage \((with|without) fragments\): (\d+)M", "\n".join(log)))
+        if len(figures) < 2:
+            return replace(result, error="MindSpore reported no peak: nothing ran on the simulated device")
+        peak, reserved = int(figures["without"]), int(figures["with"])
+        result = replace(result, peak_mib=peak, reserved_mib=reserved)
+        states = (local for name, (_, local) in result.slices.items() if name.startswith(("adam_m.", "adam_v.")))
+        if moments := sum(map(prod, states)) * 4 // 2**20:
+            note = f"a dry run holds Adam's moments only while it updates them: expect up to {moments:,} MiB more"
+            result = replace(result, note=note)
+        if reserved <= (cap := memory_cap_mib(self.rehearsal.job)):
+            return replace(result, passed=True)
+        error = f"out of memory: the peak with fragments is {reserved:,} MiB, and the limit {cap:,.0f} MiB"
+        return replace(result, error=error, key=self.rehearsal.job.device.max_memory.key)
+
+
+def has_stand_ins(job: Job) -> bool:
+    return job.is_mindformers and (job.task.trains or job.task.run_mode.value == "predict")
