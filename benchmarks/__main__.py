@@ -15,6 +15,7 @@ BENCHMARKS = {
     "state": training.files,
     "zero": training.zero,
     "step": training.step,
+    "build": speed.build,
     "rehearse": speed.rehearse,
 }
 ON_REQUEST = {"references": sizing.remake_references}

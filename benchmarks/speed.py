@@ -12,6 +12,8 @@ from pathlib import Path
 from statistics import median
 
 from msctx.config import load_config
+from tests.rehearsal.test_evidence import write_job
+from tests.search.folders import QWEN3_32B
 from tests.support import ROOT, SHARED, reference_environment, write_yaml
 
 QWEN_32B = SHARED / "mindformers-configs/r1.9.0/configs/qwen3/pretrain_qwen3_32b_4k.yaml"
@@ -105,3 +107,14 @@ def rehearse():
             compare(ours, theirs.result(), "the plain driver")
     seconds, memory = measure(*command, DEEPSEEK_671B, "--quick")
     print(f"DeepSeek-V3 671B, quick: {seconds:.0f} s, {memory:.0f} MiB")
+
+
+def build():
+    """`rehearse --build-only` of a fine-tune, with sparse files for the weights."""
+    peer = measure(*PYTHON, "-c", "import mindformers", runs=3)
+    for name, ranks, files, sizes in (("a small Qwen3", 8, 1, {}), ("Qwen3-32B", 16, 17, QWEN3_32B)):
+        with tempfile.TemporaryDirectory() as folder:
+            write_job(Path(folder), task="finetune", ranks=ranks, files=files, **sizes)
+            print(f"{name}:")
+            command = (*MSCTX, "rehearse", f"{folder}/job.yaml", "--build-only", "--output", "logs")
+            compare(measure(*command, runs=3), peer, "import mindformers")

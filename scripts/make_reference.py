@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import msctx
 from msctx import api
 from msctx.cli import main
+from msctx.rehearsal import evidence
 from msctx.rehearsal.runner import Result
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -93,7 +94,7 @@ FIELDS = {
     "comparison": "how the config's own layout compares with the first",
     "changed": "with `--write`: each value that changed",
     "ranks": "one entry for each rank",
-    "passed": "whether the rank compiled",
+    "passed": "whether the rank was built and compiled, and its evidence shows no fault",
     "reserved_mib": "the peak with fragments",
     "crashed": "whether the process died without an exception",
     "source": "the line of the script",
@@ -105,6 +106,34 @@ FIELDS = {
     "strategy_file": "the strategy checkpoint",
     "real": "the parts of the job that were its own",
     "made_up": "the other parts, each with the reason",
+    "unproven": "the parts that were not seen to work; with `--build-only`, also `compile`",
+    **dict.fromkeys(("weights", "data", "model", "schedule"), "null where this part was not real"),
+    "loaded": "the network's parameters that got a tensor",
+    "total": "the network's parameters, without counters and caches",
+    "missing": "the names of those that stay random",
+    "new": "the names of adapters that the checkpoint lacks",
+    "unused": "the names of the checkpoint's tensors that fill no parameter",
+    "samples": "in one epoch",
+    "rehearse steps": "in all epochs",
+    "tokens_per_step": "the global batch times the sequence length",
+    "sample": "the first one, decoded; what counts in the loss is in [[double brackets]]",
+    "batches_read": "the next four fields are of these batches",
+    "tokens": "in those batches",
+    "counted_tokens": "that count in the loss",
+    "next_token_labels": "the counted tokens whose label is the next token",
+    "largest_id": "of a token or a label",
+    "rehearse name": "the model's class",
+    "trainable": "the number of parameters that are trained",
+    "of_one_rank": "true if the numbers are of one rank's slices, as in a prediction",
+    "vocabulary": "its size",
+    "model_type": "from the config",
+    "is_of_its_type": "false if the class belongs to another `model_type`",
+    "differences": "for each key of config.json that differs: its value there, and in the model",
+    "total_steps": "of the whole job",
+    "warmup_steps": "of the learning rate",
+    "saves": "whether a callback saves; null if that is not known",
+    "save_interval": "in steps",
+    "save_seconds": "the interval, if it is one of time",
     "command": "the msrun command, as a list of words",
     "environment": "the variables that `launch` adds",
     "scheduler": "the one that was detected, or null",
@@ -155,7 +184,9 @@ def outputs():
         for command, words in examples(Path(folder)).items():
             result = CliRunner().invoke(main, [*command.split(), "--format", "json", *map(str, words)])
             yield command, json.loads(result.stdout)
-    yield "rehearse", {"ranks": [asdict(Result(0, True))]}
+    parts = (evidence.Weights(0, 0, [], [], []), evidence.Data(0, 0), evidence.Model("", 0, 0))
+    shown = evidence.Evidence(*parts, evidence.Schedule(0, 0, True))
+    yield "rehearse", {"ranks": [asdict(Result(0, True).showing(shown))], "unproven": []}
 
 
 def field_rows(command, value, prefix=""):

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Remake msctx/schema/mindformers.json from the MindFormers releases on PyPI: `python scripts/make_tables.py`.
+"""Remake the tables in msctx/schema from the MindFormers releases on PyPI: `python scripts/make_tables.py`.
 
 MindFormers' wheels are read as text. The classes that it registers from MindSpore come from the installed MindSpore.
 """
@@ -16,16 +16,19 @@ import zipfile
 from dataclasses import asdict
 from pathlib import Path
 
+from guards import UNKNOWN, Reader
 from mindspore import dataset, nn
 from mindspore.train import callback, metrics
 
 from msctx.schema.source import Classes, Signature, calls_of, last_name, literal, signature_of
 
 VERSIONS = ("1.0.2", "1.1.0", "1.2.0", "1.3.2", "1.6.0", "1.7.0", "1.8.0", "1.9.0", "2.0.0", "2.1.0")
-TABLE = Path(__file__).parents[1] / "msctx/schema/mindformers.json"
+FIRST_WITH_GUARDS = "1.6"
+SCHEMA = Path(__file__).parents[1] / "msctx/schema"
 
 ROLES_WITH_ARGUMENTS = ("trainer", "optimizer", "lr", "callback", "wrapper", "dataset_loader", "config", "mcore_config")
 OTHER_ROLES = ("dataset", "models", "mcore_models", "metric", "processor", "tokenizer", "data_handler")
+LAYERS = {"latent": ("MultiLatentAttention",), "experts": ("FFNGroupedGEMM", "TopKRouter")}
 FROM_MINDSPORE = {
     "optimizer": nn.optim,
     "lr": nn.learning_rate_schedule,
@@ -157,6 +160,7 @@ def conversion(classes, config_class, model_class):
         "renames": converter_renames(classes, converters[0]) if converters else None,
         "dropped": dropped_keys(classes, config_class),
         "has_template": has_template,
+        "architecture": model_class,
         "converts_weights": "convert_weight_dict" in own_methods,
     }
 
@@ -201,8 +205,53 @@ def model_facts(classes, registered):
     return facts
 
 
-def release_table(modules, from_mindspore, number_of):
-    classes = Classes(module for name, module in modules.items() if not name.startswith("pynative/"))
+def converted_fields(modules):
+    """Those that a function computes from their key, or that the trainer takes from other sections."""
+    mappings = [
+        node.value
+        for module in modules.values()
+        for node in ast.walk(module)
+        if isinstance(node, ast.Assign) and last_name(node.targets[0]).endswith("CONFIG_MAPPING")
+        if isinstance(node.value, ast.Dict)
+    ]
+    computed = {literal(each.elts[0]) for mapping in mappings for each in mapping.values if isinstance(each, ast.Tuple)}
+    renames = {key: field for mapping in mappings for key, field in renames_in(mapping).items()}
+    elsewhere = (sections(modules).get(name, ()) for name in ("parallel_config", "recompute_config", "swap_config"))
+    return computed | {renames.get(key, key) for keys in elsewhere for key in keys}
+
+
+def guards(modules, classes):
+    """By their subject: a class with its role, the `monitor_config` section, or a part of an mcore model."""
+    reader = Reader(classes, [module for name, module in modules.items() if not name.startswith("pynative/")])
+    for role, name, class_name in classes.registered():
+        if role in ROLES_WITH_ARGUMENTS:
+            yield (
+                f"{role} {name}",
+                [each for method in ("__new__", "__init__") for each in reader.read(class_name, method)[0]],
+            )
+    yield "monitor_config", reader.read("TrainingStateMonitor", "__init__", config={})[0]
+    unknown = dict.fromkeys(converted_fields(modules), UNKNOWN)
+    common, fields = reader.read("TransformerConfig", "__post_init__", attributes=unknown)
+    yield "model", common
+    layers = [module for name, module in modules.items() if name.startswith("parallel_core/training_graph/")]
+    layer_reader = Reader(Classes(layers), layers)
+    for part, names in LAYERS.items():
+        found = [each for name in names for each in layer_reader.read(name, "__init__", config=fields)[0]]
+        found += reader.read("MLATransformerConfig", "__post_init__", attributes=unknown)[0] if part == "latent" else []
+        yield part, [each for each in found if each.place not in {other.place for other in common}]
+
+
+def guard_table(modules, classes, number_of):
+    """The plain ones with their conditions, and the places of all that are plain nowhere."""
+    found = dict(guards(modules, classes))
+    plain = {name: [each for each in listed if each.is_plain] for name, listed in found.items()}
+    places = {each.place for listed in plain.values() for each in listed}
+    others = sorted({each.place for listed in found.values() for each in listed} - places)
+    conditions = {name: [[each.place, each.conditions] for each in listed] for name, listed in plain.items() if listed}
+    return {"plain": {name: number_of(listed) for name, listed in conditions.items()}, "others": others}
+
+
+def release_table(modules, classes, from_mindspore, number_of):
     registered = list(classes.registered())
     registry = {role: dict(from_mindspore.get(role, {})) for role in (*ROLES_WITH_ARGUMENTS, *OTHER_ROLES)}
     for role, name, class_name in registered:
@@ -211,6 +260,9 @@ def release_table(modules, from_mindspore, number_of):
             signature = model_config_signature(classes, class_name) if is_model else classes.signature(class_name)
             is_mindspores = class_name not in classes.definitions  # under another name
             registry[role][name] = registry[role].get(class_name, signature) if is_mindspores else signature
+    if handlers := modules.get("dataset/dataloader/hf_dataloader.py") and modules["dataset/handler/__init__.py"]:
+        exported = (each.name for node in handlers.body if isinstance(node, ast.ImportFrom) for each in node.names)
+        registry["data_handler"] = {name: Signature() for name in exported if name.endswith("Handler")}
     return {
         "classes": {
             role: {
@@ -229,21 +281,38 @@ def release_table(modules, from_mindspore, number_of):
     }
 
 
-def main():
+class Table:
     """Whatever several releases share stands once, in `shared`, and is named by its number."""
-    shared = {}
 
-    def number_of(value):
-        text = json.dumps(asdict(value) if isinstance(value, Signature) else value, separators=(",", ":"), default=str)
-        return shared.setdefault(text, len(shared))
+    def __init__(self):
+        self.shared, self.releases = {}, {}
 
-    from_mindspore, lines = mindspores_classes(), []
+    def number_of(self, value):
+        return self.shared.setdefault(
+            compact(asdict(value) if isinstance(value, Signature) else value), len(self.shared)
+        )
+
+    def write(self, path):
+        releases = ",\n".join(f'"{name}":{compact(table)}' for name, table in self.releases.items())
+        values = ",\n".join(self.shared)
+        path.write_text(f'{{"format":1,\n"releases":{{\n{releases}\n}},\n"shared":[\n{values}\n]}}\n')
+
+
+def compact(value):
+    return json.dumps(value, separators=(",", ":"), default=str)
+
+
+def main():
+    from_mindspore, names, conditions = mindspores_classes(), Table(), Table()
     with tempfile.TemporaryDirectory() as folder:
         for version in VERSIONS:
-            table = release_table(sources(version, folder), from_mindspore, number_of)
-            lines.append(f'"{version.rpartition(".")[0]}":{json.dumps(table, separators=(",", ":"))}')
-    releases, values = ",\n".join(lines), ",\n".join(shared)
-    TABLE.write_text(f'{{"format":1,\n"releases":{{\n{releases}\n}},\n"shared":[\n{values}\n]}}\n')
+            release, modules = version.rpartition(".")[0], sources(version, folder)
+            classes = Classes(module for name, module in modules.items() if not name.startswith("pynative/"))
+            names.releases[release] = release_table(modules, classes, from_mindspore, names.number_of)
+            if version >= FIRST_WITH_GUARDS:
+                conditions.releases[release] = guard_table(modules, classes, conditions.number_of)
+    names.write(SCHEMA / "mindformers.json")
+    conditions.write(SCHEMA / "guards.json")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import random
 
 import yaml
 
+from msctx.schema.guards import guards_of
 from tests.support import SHARED
 
 MODEL = "model.model_config"
@@ -123,6 +124,23 @@ ADDITIONS = {
         "pet_config.target_modules": [["linear_qkv"], "*linear_qkv", ".*q_proj", ".*linear_fc1", ".*word_embeddings"],
     }.items()},
 }
+OF_HUGGING_FACE = {f"{LOADER}.{name}": values for name, values in {
+    "load_func": ["load_from_disk", "load"], "path": ["parquet", "csv", "jsonl"], "split": ["test", "train[:50%]"],
+    "streaming": [True], "shuffle": [True, "yes"], "use_broadcast_data": [True], "seq_length": [256],
+    "create_attention_mask": [False], "create_compressed_eod_mask": [True], "packing": ["pack", True],
+    "handler.0.padding": [True], "handler.0.seq_length": [128, 512], "handler.0.tokenizer.padding_side": ["Left"],
+    "handler.0.type": ["CodeAlpacaInstructDataHandler", "AlpacaHandler", "map"],
+    "handler.1.pack_strategy": ["truncate", "concat"], "handler.1.seq_length": [128], "handler.1.type": ["take"],
+    "handler.2": [{"type": "take", "n": 32}, {"type": "take"}, {"type": "shuffle", "seed": 1}, {"n": 32}],
+}.items()}
+OF_DEEPSEEK = {f"{MODEL}.{name}": values for name, values in {
+    "n_group": [2, 3, 0], "topk_group": [2, 0], "first_k_dense_replace": [0, 2, 5], "moe_layer_freq": [2, [0, 1], [1]],
+    "num_nextn_predict_layers": [1, 2], "mtp_loss_scaling_factor": [0.3], "mla_qkv_concat": [True, False],
+    "q_lora_rank": [None, 0], "v_head_dim": [256, 128], "qk_rope_head_dim": [63, 32], "num_experts_per_tok": [1, 9],
+    "moe_router_score_function": ["softmax"], "moe_router_fusion": [False], "n_shared_experts": [0, 2],
+    "experimental_attention_variant": ["dsa"], "multi_latent_attention": [False], "use_shared_expert_gating": [True],
+    "moe_router_bias_update_rate": ["1e-3"], "norm_topk_prob": [False], "topk_method": ["greedy"],
+}.items()}
 # fmt: on
 
 
@@ -144,6 +162,7 @@ def bases():
     for name in ("num_experts", "num_key_value_heads", "head_dim", "moe_router_pre_softmax"):
         del latent["model"]["model_config"][name]
     latent["model"]["model_config"].update(LATENT)
+    found["hugging face"] = yaml.safe_load((SHARED / "feature-slips/hf-base.yaml").read_text())
     legacy = found["legacy"] = copy.deepcopy(found["dense"])
     legacy.update(use_legacy=True, model={"arch": {"type": "LlamaForCausalLM"}, "model_config": dict(LLAMA)})
     return found
@@ -179,13 +198,46 @@ def wrong_value(value, chance):
     return [value]
 
 
+def guarded(tree):
+    """For each argument that a guard in MindFormers' source looks at: the values that it names, and some near them."""
+    subjects = dict.fromkeys(("model", "latent", "experts"), MODEL) if tree["use_legacy"] is False else {}
+    subjects |= {
+        f"optimizer {tree['optimizer']['type']}": "optimizer",
+        f"lr {tree['lr_schedule']['type']}": "lr_schedule",
+    }
+    subjects |= {f"callback {each['type']}": f"callbacks.{number}" for number, each in enumerate(tree["callbacks"])}
+    subjects |= {f"wrapper {tree['runner_wrapper']['type']}": "runner_wrapper"}
+    return {
+        f"{section}.{name}": [True, 0, -1, 2, 0.5, "none", *dict.fromkeys(texts_in(guard.conditions))]
+        for subject, section in subjects.items()
+        for guard in guards_of("1.9", subject)
+        for name in guard.names()
+    }
+
+
+def texts_in(tree):
+    if tree and tree[0] == "value":
+        yield from (each for each in (tree[1] if isinstance(tree[1], list) else tree[1:]) if isinstance(each, str))
+    elif tree and tree[0] != "arg":
+        yield from (text for each in tree if isinstance(each, list) for text in texts_in(each))
+
+
+def additions(tree, kind):
+    model = tree["model"]["model_config"]
+    is_hugging_face = "handler" in tree["train_dataset"]["data_loader"]
+    if kind == "feature" and (is_hugging_face or "kv_lora_rank" in model):
+        return OF_HUGGING_FACE if is_hugging_face else OF_DEEPSEEK
+    if kind != "add":
+        return guarded(tree)
+    unfit = ["pet_config"] * ("pet_config" not in model) + [f"{LOADER}.config", f"{LOADER}.sizes"] * is_hugging_face
+    return {key: values for key, values in ADDITIONS.items() if not any(part in key for part in unfit)}
+
+
 def slip(tree, chance):
     """Changes `tree`, and says how."""
-    kind = chance.choices(["add", "value", "key", "delete"], [9, 7, 2, 2])[0]
-    if kind == "add":
-        is_lora = "pet_config" in tree["model"]["model_config"]
-        choices = [(k, v) for k, values in ADDITIONS.items() for v in values if is_lora or "pet_config" not in k]
-        key, value = chance.choice(choices)
+    kind = chance.choices(["add", "guarded", "feature", "value", "key", "delete"], [6, 3, 5, 4, 1, 1])[0]
+    if kind in ("add", "guarded", "feature"):
+        key, value = chance.choice([(k, v) for k, values in additions(tree, kind).items() for v in values])
         put(tree, key, copy.deepcopy(value))
         return f"{key} = {value!r}"
     key, parent, name = chance.choice([each for each in entries(tree) if kind == "value" or isinstance(each[2], str)])
@@ -256,9 +308,9 @@ def mix(tree, chance):
 def case(seed, number):
     """A description, the config, the world size and the rank to compile."""
     chance = random.Random(f"{seed}-{number}")
-    name = chance.choice(["dense", "dense", "dense", "moe-clean", "lora-clean", "latent", "legacy"])
+    name = chance.choice(["dense", "dense", "moe-clean", "lora-clean", "latent", "latent", "legacy", "hugging face"])
     tree = bases()[name]
-    if chance.random() < 0.12:
+    if chance.random() < 0.12 and name != "hugging face":
         world = mix(tree, chance)
         return f"{name}: a mix", tree, world, chance.choice([0, world - 1])
     return f"{name}: {slip(tree, chance)}", tree, 8, 0

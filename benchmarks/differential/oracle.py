@@ -18,7 +18,9 @@ def trainer(folder):
     environment = os.environ | reference_environment(folder / "standin")
     environment["PYTHONPATH"] += os.pathsep + str(ROOT)
     environment["PATH"] = os.path.dirname(sys.executable) + os.pathsep + environment["PATH"]  # the loader runs make
-    python(SHARED / "tools/make_corpus.py", folder / "data", check=True)
+    (folder / "inputs").mkdir(exist_ok=True)
+    python(SHARED / "tools/make_data.py", cwd=folder / "inputs", check=True)
+    python(SHARED / "tools/make_corpus.py", folder / "inputs/data", check=True)
     command = [sys.executable, Path(__file__).with_name("trainer.py"), SHARED / "tools/mindformers_dry_run.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, env=environment, cwd=folder, text=True, **pipes) as process:
@@ -27,7 +29,7 @@ def trainer(folder):
             case = folder / name
             if not (case / "verdict.json").exists():
                 shutil.rmtree(case, ignore_errors=True)
-                shutil.copytree(folder / "data", case / "data")
+                shutil.copytree(folder / "inputs", case)
                 write_yaml(case / "job.yaml", tree)
                 print(json.dumps([str(case), world_size, rank]), file=process.stdin, flush=True)
                 while "VERDICT" not in process.stdout.readline():

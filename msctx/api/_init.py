@@ -67,7 +67,8 @@ def init(
         rules.check(output, world_size=world_size, mindformers=starter.release.name),
     )
     script = f"run_mindformer.py --config {name}" + " --predict_data Hello" * (task == "predict")
-    commands = (f"msctx check {name}", f"msctx rehearse {name} --quick", f"msctx launch -- {script}")
+    rehearsals = (f"msctx rehearse {name} --{depth}" for depth in ("build-only", "quick"))
+    commands = (f"msctx check {name}", *rehearsals, f"msctx launch -- {script}")
     return Started(str(output), begun.ranking.candidates[0], report.diagnostics, tuple(left_out), commands)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, require_counts
+from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, require_counts, rule_names
 from msctx.api._target import Target, checked_job, read_target
 from msctx.config import Source
 from msctx.diagnostics import ConfigError, Diagnostic, SetupError, UsageError
@@ -70,6 +70,7 @@ def launch(
     tail: int | None = None,
     skip_host_checks: bool = False,
     keep_builder: bool = False,
+    prove: bool = False,
     dry_run: bool = False,
     progress: Progress = None,
 ) -> Launched:
@@ -91,6 +92,8 @@ def launch(
         job = _checked(
             target, size, ignore, messenger, dry_run=dry_run, may_go_unchecked=bool(world_size) and not is_resolved
         )
+    if prove:
+        _prove(job, target, script, rule_names(ignore), messenger)
     workers = job.world_size if job else world_size or 1
     table = prepare.table_for(workers, table, messenger.warn)
 
@@ -169,6 +172,30 @@ def _checked(
             messenger.warn(replace(diagnostic, severity="warning"))
         messenger.warn("MindFormers takes this config, so the job starts with its own build_context")
         return None
+
+
+def _prove(
+    job: Job | None, target: Target | None, script: Sequence[str], ignore: Sequence[str], messenger: Messenger
+) -> None:
+    """Only run_mindformer.py is run in the rehearsal. Another script may do anything before it builds its trainer."""
+    from msctx.api._rehearse import run_rehearsal
+
+    if not job or not target or not job.task.trainer.given:
+        raise UsageError("--prove needs a whole MindFormers config; for a script of your own, use `msctx rehearse`")
+    options: dict[str, Any] = {"script": script if target.command else (), "command": target.command}
+    (result,) = run_rehearsal(job, messenger, build_only=True, ignored=(*job.config.ignored, *ignore), **options)
+    if not result.passed:
+        lines = [
+            "the job fails in a rehearsal, so it was not started:",
+            result.error,
+            result.help,
+            f"log: {result.log}",
+        ]
+        raise SetupError("\n".join(filter(None, lines)))
+    for warning in result.warnings:
+        messenger.warn(warning)
+    unproven = f"; unproven: {', '.join(result.made_up)}" if result.made_up else ""
+    messenger.note(f"the trainer builds this job{unproven}")
 
 
 def _only_we_refuse(error: Diagnostic) -> bool:

@@ -57,6 +57,7 @@ from msctx.diagnostics import printable
 )
 @click.option("--skip-host-checks", is_flag=True, help="Start even if the checks of this host fail.")
 @common.keep_builder_option
+@click.option("--prove", is_flag=True, help="First run `rehearse --build-only`, and refuse a job that fails it.")
 @click.option("--dry-run", is_flag=True, help="Print the msrun command, and start nothing.")
 def launch(words: tuple[str, ...], format: str, **options: Any) -> None:
     """Check a config, then run a script on its cluster through msrun.

@@ -35,7 +35,7 @@ from msctx.sections.setting import fixed
 if TYPE_CHECKING:
     from msctx.job import Job
 
-_MODEL = "model.model_config"
+_MODEL, _GROUPED = "model.model_config", "grouped_lr_schedule"
 
 
 class Graph(Dialect):
@@ -78,6 +78,7 @@ class Graph(Dialect):
         yield from ((name, name, None) for name in plain)
         if self.trains:
             yield from (("optimizer", "optimizer", "type"), ("lr", "lr_schedule", "type"))
+            yield from (("lr", f"{_GROUPED}.default", "type"), *self._listed("lr", f"{_GROUPED}.grouped"))
             yield "wrapper", "runner_wrapper", "type"
             if isinstance(self.written("runner_wrapper.scale_sense"), Mapping):
                 yield "wrapper", "runner_wrapper.scale_sense", "type"
@@ -120,6 +121,8 @@ class Graph(Dialect):
             use_legacy=self.read("use_legacy", FLAG),
             evaluates=self.read("do_eval", BOOLEAN, False),
             epochs=self.read("runner_config.epochs", COUNT, 1),
+            skips_spikes=self.read("use_skip_data_by_global_norm", BOOLEAN, False),
+            stops_at_spikes=self.read("monitor_config.check_for_global_norm", BOOLEAN, False),
             trainer_seeds=self.has_trainer,
             is_whole=trainer.given,
         )
@@ -188,8 +191,9 @@ class Graph(Dialect):
 
     def schedule(self) -> Schedule:
         schedule = next((each for each in self.components if each.role == "lr"), None)
+        groups = tuple(each for each in self.components if each.key.startswith(f"{_GROUPED}.grouped"))
         if schedule is None or not self.registry.is_built_in(schedule):
-            return Schedule()
+            return Schedule(groups=groups)
         defaults = self.registry.release.signature(schedule.role, schedule.class_name).defaults
         starts = ("decay_start_steps", "decay_start_ratio")
         return Schedule(
@@ -199,6 +203,7 @@ class Graph(Dialect):
             warmup_ratio=schedule["warmup_ratio"],
             warmup_epochs=schedule["warmup_epochs"],
             needs_warmup="warmup_ratio" in defaults and defaults.get("warmup_steps") is None,
+            groups=groups,
             decay_starts=tuple(schedule[name] for name in starts if defaults.get(name, 0) is None),
         )
 

@@ -63,7 +63,9 @@ def _hugging_face(dialect: Dialect, loader: Component, *, is_legacy: bool) -> Lo
     tokenizers = [each["tokenizer"].otherwise(None) for each in handlers.values()]
     found = Loader(
         mask_length=dialect.read(f"{loader.key}.compressed_eod_mask_length", COUNT, 128),
-        needs=((loader, ("path", "dataset_path")),),
+        needs=tuple(_needs_of_hugging_face(loader, alpaca, packing)),
+        handlers=tuple(_handlers(dialect, loader)),
+        options=loader,
         label_shifts=(alpaca.whole,) if alpaca else (),
         takes_models_tokenizer=not is_legacy
         and any(each and "pretrained_model_dir" not in str(each) for each in tokenizers),
@@ -76,12 +78,23 @@ def _hugging_face(dialect: Dialect, loader: Component, *, is_legacy: bool) -> Lo
     elif alpaca:
         is_padded = alpaca["padding"].otherwise(True) and not alpaca["is_dynamic"].otherwise(False)
         length = dialect.read(f"{alpaca.key}.seq_length", COUNT) if is_padded else absent()
-        found = replace(found, length=length, extra_tokens=int(is_legacy))
+        unpadded = alpaca["padding"] if alpaca["padding"].otherwise(True) is False else None
+        found = replace(found, length=length, extra_tokens=int(is_legacy), unpadded=unpadded)
     found = _with_mask(dialect, found, loader.key, always=bool(packing))
     if found.mask_column:
         return found
     ends_with_alpaca = alpaca and list(handlers)[-1] in (ALPACA, "take", "shuffle", "select")
     return replace(found, columns=TOKEN_COLUMNS[:2] if ends_with_alpaca else ())
+
+
+def _needs_of_hugging_face(loader: Component, alpaca: Component | None, packing: Component | None) -> Iterator[Need]:
+    yield loader, ("path", "dataset_path")
+    if loader["streaming"].otherwise(False) is True:
+        yield from ((loader, (name,)) for name in ("size", "dataset_state_dir"))
+    if alpaca:
+        yield from ((alpaca, (name,)) for name in ("seq_length", "tokenizer"))
+    if packing:
+        yield packing, ("seq_length",)
 
 
 def _mindrecord(dialect: Dialect, loader: Component) -> Loader:

@@ -133,6 +133,7 @@ class ModelReader(ABC):
             family=self.family,
             code=self._code(),
             stored=stored,
+            field=lambda name: field(name, ANYTHING, reports=False),
             layers=layers,
             hidden=hidden,
             heads=heads,

@@ -120,7 +120,7 @@ def _run(
 
 def _script(rehearsal: Rehearsal) -> list[str]:
     job = rehearsal.job
-    if rehearsal.memory and job.is_mindformers and job.task.predicts and (rehearsal.command or not rehearsal.script):
+    if rehearsal.memory and rehearsal.runs_trainer and job.task.predicts:
         raise SetupError(
             "a dry run cannot plan a prediction's memory: its shapes depend on values that are never computed; "
             "rehearse it without --memory"

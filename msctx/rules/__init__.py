@@ -35,9 +35,10 @@ FAMILIES = (
         "mixes",
     ),
     *("inference", "data", "files", "weights", "checkpoints", "pynative", "sharding", "memory", "overrides"),
+    *("patterns", "guards"),
 )
 # No layout mends or breaks what these find.
-BESIDE_THE_LAYOUT = ("classes", "values", "model", "folder", "data", "files", "weights")
+BESIDE_THE_LAYOUT = ("classes", "values", "model", "folder", "data", "files", "weights", "patterns", "guards")
 for _family in FAMILIES:
     import_module(f"{__name__}.{_family}")
 

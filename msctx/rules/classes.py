@@ -152,7 +152,11 @@ def unknown_argument(job: Job) -> Findings:
             signature = replace(signature, defaults={**signature.defaults, **dict.fromkeys(more)}, takes_more=False)
         unused = [name for name in signature.defaults if name not in part.settings and name not in _supplied(part)]
         for name, setting in part.arguments.items():
-            if name in signature.defaults or name == "warmup_epochs":
+            if (
+                name in signature.defaults
+                or name == "warmup_epochs"
+                or (name == "params" and part in job.schedule.groups)
+            ):
                 continue
             message = f"{part.class_name} takes no `{name}`"
             if near := nearest(name, _of_its_form(setting.value, unused, signature), cutoff=0.8):

@@ -1,10 +1,11 @@
 """What the loader yields, and where that must agree with the model and the batch."""
 
-from msctx.diagnostics import nearest
+from msctx.diagnostics import nearest, spell
 from msctx.dialects import GRAPH_TRAINER
 from msctx.job import Job
-from msctx.rules.examples import ALPACA, CORPUS, HANDLERS, LOADER, MODEL, PACKING
+from msctx.rules.examples import ALPACA, CORPUS, HANDLERS, LOADER, MODEL, PACKING, RECORDS
 from msctx.rules.rule import Finding, Findings, renaming, rule
+from msctx.schema.values import HUGGING_FACE_OPTIONS
 from msctx.sections import Changes
 
 
@@ -27,6 +28,37 @@ def dataset_incomplete(job: Job) -> Findings:
         yield from _lacking_sections(job)
     if job.task.trains and job.task.evaluates.if_known() and not job.data.evaluation.given:
         yield Finding(job.task.evaluates, "`do_eval` needs an `eval_dataset`", {job.task.evaluates: False})
+
+
+@rule(
+    "error",
+    bad={**RECORDS, HANDLERS: [ALPACA | {"type": "AdgenInstructDataHandler"}]},
+    good={HANDLERS: [ALPACA]},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def data_handlers(job: Job) -> Findings:
+    """Hugging Face's loader runs MindFormers' own handlers, or methods of `datasets` such as `take`.
+
+    The samples must end up with one length, and a tokenizer must come from `pretrained_model_dir`.
+    """
+    loader, release = job.data.loader, job.registry.release
+    known = release.names("data_handler")
+    for handler in loader.handlers:
+        if not handler.class_name.islower() and handler.class_name not in known:
+            near = nearest(handler.class_name, known, cutoff=0.9)
+            place, fix = (handler.class_setting, {handler.class_setting: near}) if near else (handler.whole, {})
+            message = f"MindFormers {release.name} has no handler called {spell(handler.class_name)}"
+            yield Finding(place, message, fix, f"did you mean {near}?" if near else f"choose from {', '.join(known)}")
+    if loader.unpadded and not job.data.dynamic_batch.if_known():
+        message = "without padding or packing, the samples have different lengths"
+        yield Finding(loader.unpadded, message, {loader.unpadded: True})
+    if loader.takes_models_tokenizer and not job.checkpoints.model_folder.if_known():
+        advice = "set `pretrained_model_dir`, at the top level or under the handler's `tokenizer`"
+        yield Finding(loader.handlers[0].whole, "nothing names the folder of this handler's tokenizer", advice=advice)
+    for name, setting in loader.options.arguments.items() if loader.options else ():
+        if name not in HUGGING_FACE_OPTIONS and (near := nearest(name, HUGGING_FACE_OPTIONS, cutoff=0.8)):
+            yield renaming(setting, near, f"the loader takes no `{name}`", among=HUGGING_FACE_OPTIONS)
 
 
 def _cuts_labels(job: Job) -> bool:
@@ -75,7 +107,7 @@ def sequence_lengths(job: Job) -> Findings:
 
 @rule(
     "warning",
-    bad={f"{LOADER}.type": "HFDataLoader", f"{LOADER}.path": "json", HANDLERS: [ALPACA | {"padding": False}, PACKING]},
+    bad={**RECORDS, HANDLERS: [ALPACA | {"padding": False}, PACKING]},
     good={HANDLERS: [ALPACA]},
     dialects=GRAPH_TRAINER,
 )

@@ -43,10 +43,6 @@ READING_CODES: dict[str, tuple[Severity, str]] = {
         "`rehearse` found that the job has 0 steps, that no token counts in the loss, or that a token's id is past "
         "the vocabulary. Look at the number of records, the handlers' `seq_length`, and the tokenizer.",
     ),
-    "model-class": (
-        "error",
-        "`architectures` names a class of another family than `model_type`, so the model ignores part of its config.",
-    ),
 }
 _SEVERITIES = ("error", "warning", "note")
 _MOST_FOLLOW_UPS = 4
@@ -127,10 +123,16 @@ def _run_rules(job: Job, ignored: tuple[str, ...]) -> tuple[list[Diagnostic], li
             continue
         try:
             for finding in rule.find(job):
-                found.append(_diagnostic(code, rule, finding, job))
+                is_explained = rule.is_last_resort and _has_error(key_of(finding.key), (*job.problems, *found))
+                if finding.code not in ignored and not is_explained:
+                    found.append(_diagnostic(finding.code or code, rule, finding, job))
         except UnknownValue as missing:
             not_checked.setdefault(code, NotChecked(code, str(missing)))
     return found, list(not_checked.values())
+
+
+def _has_error(key: str, found: Iterable[Diagnostic]) -> bool:
+    return any(each.severity == "error" and (key == each.key or key in each.fix) for each in found)
 
 
 def _diagnostic(code: str, rule: Rule, finding: Finding, job: Job) -> Diagnostic:

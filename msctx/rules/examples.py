@@ -49,8 +49,10 @@ CORPUS = {
     "train_dataset.input_columns": ["input_ids", "labels", "loss_mask", "position_ids"],
 }
 HANDLERS = f"{LOADER}.handler"
-ALPACA = {"type": "AlpacaInstructDataHandler", "seq_length": 256}
+ALPACA = {"type": "AlpacaInstructDataHandler", "seq_length": 256, "tokenizer": {"padding_side": "right"}}
 PACKING = {"type": "PackingHandler", "seq_length": 256, "pack_strategy": "pack"}
 LORA = {"pet_type": "lora", "lora_rank": 8, "lora_alpha": 16, "lora_dropout": 0.0, "target_modules": ".*linear_qkv"}
 FROZEN = {"freeze_include": ["*"], "freeze_exclude": ["*lora*"]}
 RESHARDS = {"load_ckpt_format": "safetensors", "auto_trans_ckpt": True}
+RATE = {"type": "ConstantWarmUpLR", "learning_rate": 1.0e-5, "warmup_steps": 1}
+RECORDS = {f"{LOADER}.type": "HFDataLoader", f"{LOADER}.path": "json", "pretrained_model_dir": "with_tokenizer"}

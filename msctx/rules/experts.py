@@ -47,7 +47,7 @@ def expert_degree(job: Job) -> Findings:
         description = f"the {ranks} ranks that share a copy"
     if ranks % mesh.ep:
         fix = {setting: nearest_divisors(gcd(ranks, job.model.experts.count.otherwise(0)), mesh.ep)[0]}
-        confirmed = job.is_mcore or job.parallel_mode is ParallelMode.STAND_ALONE
+        confirmed = job.task.use_legacy.if_known() is False or job.parallel_mode is ParallelMode.STAND_ALONE
         message = f"expert_parallel {mesh.ep} does not divide {description}"
         yield Finding(setting, message, fix, confirmed=confirmed)
 
@@ -59,12 +59,12 @@ def experts_per_rank(job: Job) -> Findings:
     if ep == 1:
         return
     experts = job.model.expert_count
-    if not experts and job.is_mcore:
+    if not experts and job.model.code.conversion:
         yield Finding(setting, f"expert_parallel is {ep}, but the model has no experts", {setting: 1})
     elif experts % ep:
         fix = {setting: nearest_divisors(gcd(experts, job.mesh.dp * job.mesh.mp), ep)[0]}
         message = f"{experts} experts do not split over {ep} ranks"
-        yield Finding(setting, message, fix, confirmed=job.is_mcore)
+        yield Finding(setting, message, fix, confirmed=bool(job.model.code.conversion))
 
 
 @rule(
@@ -139,12 +139,15 @@ def expert_layers(job: Job) -> Findings:
     dialects=(Mcore,),
 )
 def expert_balancing(job: Job) -> Findings:
-    """Expert relocation and `print_expert_load` work only with AdamW and without optimizer sharding."""
-    is_plain_adamw = not job.optimizer.sharded.value and job.optimizer.name.value == "AdamW"
-    for setting in job.model.experts.load_balancing:
-        if not is_plain_adamw and not job.task.infers and setting.value:
-            message = f"`{setting.name}` needs AdamW without optimizer sharding"
-            yield Finding(setting, message, {setting: False})
+    """Expert relocation and `print_expert_load` need AdamW, `n_group: 1`, no optimizer sharding and no saving."""
+    needs = {
+        "AdamW without optimizer sharding": not job.optimizer.sharded.value and job.optimizer.name.value == "AdamW",
+        f"`{job.model.experts.groups.name}: 1`": job.model.experts.groups.otherwise(None) in (0, 1),
+        "a job without a CheckpointMonitor": all(each.class_name != "CheckpointMonitor" for each in job.components),
+    }
+    for setting in (each for each in job.model.experts.load_balancing if each.value and not job.task.infers):
+        if unmet := [need for need, is_met in needs.items() if not is_met]:
+            yield Finding(setting, f"`{setting.name}` needs {', and '.join(unmet)}", {setting: False})
 
 
 @rule(

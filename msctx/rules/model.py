@@ -1,6 +1,5 @@
 """The model's own keys, and what its family can do."""
 
-import re
 from collections.abc import Iterator
 
 from msctx.config import ParallelMode
@@ -8,29 +7,10 @@ from msctx.config.tree import thaw
 from msctx.diagnostics import Fix, nearest, spell
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.job import Job
-from msctx.rules.examples import FROZEN, LORA, MODEL
+from msctx.rules.examples import MODEL
 from msctx.rules.rule import Finding, Findings, renaming, rule
 from msctx.schema.releases import RELEASES, span
 from msctx.sections import Setting
-
-_MCORE_LAYERS: tuple[str, ...] = ("output_layer", "linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
-_MCORE_LAYERS += ("experts", "gating", "eh_proj", "linear_q", "linear_k", "linear_v")
-_LATENT_LAYERS: tuple[str, ...] = ("linear_qb", "linear_kvb", "linear_q_proj", "linear_q_down_proj", "linear_q_up_proj")
-_LATENT_LAYERS += ("linear_kv_down_proj", "linear_kv_up_proj")
-_LORA_WEIGHTS = ("mindpet_delta_lora_a", "mindpet_delta_lora_b", "weight", "bias")
-_LEGACY_LAYERS: tuple[str, ...] = (
-    "tok_embeddings",
-    "lm_head",
-    "wq",
-    "wk",
-    "wv",
-    "wo",
-    "w_qkv",
-    "w1",
-    "w2",
-    "w3",
-    "w_gate_hidden",
-)
 
 
 def _is_built_in(job: Job) -> bool:
@@ -84,11 +64,13 @@ def model_keys_conflict(job: Job) -> Findings:
     defaults = job.registry.release.signature(part.role, job.model.family.name).defaults
     is_strict = job.model.code.conversion.refuses_others_in_training
     own_names = {targets[name]: name for name, value in defaults.items() if value is not None and targets.get(name)}
+    own_names |= {name: name for name in part.arguments if targets.get(name) == name and name not in own_names}
     for name, setting in part.arguments.items():
         own = own_names.get(targets.get(name), name)
         if own == name or name in defaults or not (name == targets[name] or is_strict):
             continue
-        message = f"`{name}` and `{own}` set the same thing, and {job.model.family.name} always has `{own}`"
+        message = f"`{name}` and `{own}` set the same thing"
+        message += f", and {job.model.family.name} always has `{own}`" if own in defaults else ""
         if own in part.settings:
             yield Finding(setting, message, {setting: None}, "remove it", safe=part[own].value == setting.value)
         else:
@@ -120,6 +102,25 @@ def cannot_train(job: Job) -> Findings:
         able = [each for each in RELEASES.values() if each.is_exact and each.model_inputs("mcore", name)]
         advice = f"use MindFormers {span(able)}" if able else "write a legacy config for it, or choose another family"
         yield Finding(setting, f"the mcore {name} of MindFormers {release.name} can only predict", advice=advice)
+
+
+@rule(
+    "warning",
+    bad={f"{MODEL}.architectures": ["Qwen3ForCausalLM"]},
+    good={f"{MODEL}.architectures": ["Qwen3MoeForCausalLM"]},
+    example="moe",
+    dialects=(Mcore,),
+)
+def model_class(job: Job) -> Findings:
+    """`architectures` names a class of another family than `model_type`, so the model ignores part of its config.
+
+    A dense class with the config of a mixture of experts runs, and trains no expert. It fails a rehearsal.
+    """
+    code = job.model.code
+    own = code.conversion.architecture if code.conversion else ""
+    if own and code.architecture.class_name not in ("", own) and job.registry.is_built_in(code.architecture):
+        setting = code.architecture.class_setting
+        yield Finding(setting, f"{code.name} is not the class of {job.model.family.name}", {setting: own})
 
 
 @rule("error", bad={f"{MODEL}.head_dim": 63}, good={f"{MODEL}.head_dim": 64}, dialects=GRAPH_TRAINER, after_setup=True)
@@ -193,16 +194,14 @@ def _unsupported(job: Job) -> Iterator[tuple[Setting[object], object, str]]:
     model = job.model
     yield model.rope.kind, "learned_absolute", "in mcore's training"
     yield model.compute_dtype, "int8", "in training"
-    if model.latent.enabled.value:
-        yield model.rope.fused, True, "with latent attention (MLA)"
-    else:
+    if not model.latent.enabled.value:
         yield model.rope.kind, "yarn", "without latent attention (MLA)"
-    if model.family.has_experts:
-        yield model.linear_bias, True, "in a model with experts"
-    elif "swiglu" in str(model.activation.if_known()).lower():
+    if not model.family.has_experts and "swiglu" in str(model.activation.if_known()).lower():
         yield model.gated, False, "with SwiGLU"
     if model.experts.score_function.if_known() == "softmax":
         yield model.experts.has_bias, True, "without sigmoid scores"
+        if not model.field("moe_router_pre_softmax").if_known():
+            yield model.experts.per_token, 1, "with softmax scores, unless `moe_router_pre_softmax` is on"
 
 
 @rule(
@@ -216,46 +215,3 @@ def muon_needs_latent(job: Job) -> Findings:
             yield Finding(name, "Muon needs a model with latent attention (MLA)", advice="use AdamW")
         elif (dtype := job.model.parameter_dtype).value in ("bfloat16", "bf16"):
             yield Finding(dtype, "Muon cannot update bfloat16 weights", {dtype: "float32"})
-
-
-@rule(
-    "error",
-    bad={f"{MODEL}.pet_config": LORA},
-    good={f"{MODEL}.pet_config": LORA | FROZEN},
-    dialects=GRAPH_TRAINER,
-    after_setup=True,
-)
-def lora(job: Job) -> Findings:
-    """LoRA's `target_modules` is a regular expression that must match a layer. mcore must be told what to freeze."""
-    tuning, model = job.model.tuning, job.model
-    if not tuning.is_lora or not _is_built_in(job) or not model.code.is_tested or not job.task.trains:
-        return
-    frozen, kept, targets = tuning.frozen, tuning.unfrozen, tuning.targets
-    layers, example = _LEGACY_LAYERS, ".*wq|.*wk|.*wv"
-    if not tuning.freezes_by_itself:
-        may_be_latent = model.latent.enabled.value or not model.hidden.is_known
-        layers, example = _MCORE_LAYERS + (_LATENT_LAYERS if may_be_latent else ()), ".*linear_qkv|.*linear_proj"
-        if not frozen.otherwise(()) and not kept.otherwise(()):
-            fix = {frozen: ["*"], kept: ["*lora*"]}
-            yield Finding(tuning.section, "LoRA needs `freeze_include` or `freeze_exclude`", fix)
-        if frozen.otherwise(()) == ("*",) and not _spares_adapters(kept.otherwise(())):
-            yield Finding(kept if kept.given else tuning.section, "every weight would be frozen", {kept: ["*lora*"]})
-    advice = f"write one such as '{example}'"
-    if targets.state == "absent":
-        yield Finding(tuning.section, "LoRA needs `target_modules`", advice=advice)
-    elif not _matches_any(targets.value, layers):
-        yield Finding(targets, f"{spell(targets.value)} matches no layer of this model", advice=advice)
-
-
-def _spares_adapters(patterns: tuple[str, ...]) -> bool:
-    """Whether any pattern could name a weight."""
-    names = [f"decoder.layers.0.self_attention.mlp.{layer}.{end}" for layer in _MCORE_LAYERS for end in _LORA_WEIGHTS]
-    words = [word for pattern in patterns for word in re.findall("[a-z_]+", pattern)]
-    return any(word in name for word in words for name in names) or any("norm" in w or "embed" in w for w in words)
-
-
-def _matches_any(pattern: str, names: tuple[str, ...]) -> bool:
-    try:
-        return any(re.match(pattern, name) for name in names)
-    except (re.error, RecursionError, OverflowError):
-        return False

@@ -33,14 +33,17 @@ def shard_size(job: Job) -> Findings:
 
 
 @rule(
-    "warning",
+    "error",
     bad={"optimizer.type": "Muon", SHARD_OPTIMIZER: True},
     good={SHARD_SIZE: 8},
     example="latent",
     dialects=(Mcore,),
 )
 def muon_sharding(job: Job) -> Findings:
-    """With Muon, `optimizer_weight_shard_size` must be at most dp, and must divide the experts of one rank."""
+    """With Muon, `optimizer_weight_shard_size` must be set, and be at most dp.
+
+    It should also divide the experts of one rank; that is a warning.
+    """
     if not _shards(job) or job.optimizer.name.value != "Muon":
         return
     setting, mesh = job.optimizer.shard_size, job.mesh
@@ -49,4 +52,4 @@ def muon_sharding(job: Job) -> Findings:
     holders = max(mesh.dp * mesh.mp // mesh.ep, 1)
     if not 1 <= size <= mesh.dp or experts_here % min(size, holders):
         message = f"Muon cannot use a shard size of {size} here"
-        yield Finding(setting, message, {setting: gcd(mesh.dp, experts_here)})
+        yield Finding(setting, message, {setting: gcd(mesh.dp, experts_here)}, confirmed=not 1 <= size <= mesh.dp)

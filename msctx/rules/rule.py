@@ -24,6 +24,7 @@ class Finding:
     label: str = ""
     confirmed: bool = True  # False lowers an error to a warning: this case has not been seen to fail
     safe: bool = False  # whether the fix is the one possible reading of the file; it counts only for an error
+    code: str | None = None  # where it is not the rule's
 
     def edits(self, job: Job) -> Fix:
         if isinstance(self.fix, Fix):
@@ -52,6 +53,7 @@ class Rule:
     dialects: tuple[type[Dialect], ...]
     other_codes: Mapping[type[Dialect], str]  # under which some dialects report it
     after_setup: bool  # it fails only after `build_context`, in a step that the job's script may never take
+    is_last_resort: bool = False  # it is silent once another rule has found an error in the same key
 
     @property
     def family(self) -> str:
@@ -70,6 +72,7 @@ def rule(
     dialects: tuple[type[Dialect], ...] = DIALECTS,
     also: Mapping[type[Dialect], str] | None = None,
     after_setup: bool = False,
+    is_last_resort: bool = False,
     **facts: Any,
 ) -> Callable[[Find], Find]:
     """Register a function as a rule. Its name is the rule's, and its docstring the explanation.
@@ -80,7 +83,8 @@ def rule(
     def register(find: Find) -> Find:
         code, explanation = find.__name__.replace("_", "-"), cleandoc(find.__doc__ or "")
         scope = (*dialects, *(also or {}))
-        RULES[code] = Rule(code, severity, explanation, find, bad, good, example, facts, scope, also or {}, after_setup)
+        flags = after_setup, is_last_resort
+        RULES[code] = Rule(code, severity, explanation, find, bad, good, example, facts, scope, also or {}, *flags)
         return find
 
     return register

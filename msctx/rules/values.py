@@ -278,6 +278,19 @@ def fused_optimizer(job: Job) -> Findings:
 
 
 @rule(
+    "warning",
+    bad={"use_skip_data_by_global_norm": True, "monitor_config": {"monitor_on": True, "check_for_global_norm": True}},
+    good={"monitor_config.check_for_global_norm": False},
+    dialects=GRAPH_TRAINER,
+)
+def norm_spikes(job: Job) -> Findings:
+    """At a spike of the gradients' norm the monitor skips the step or stops the job. With both on, it raises."""
+    skips, stops = job.task.skips_spikes, job.task.stops_at_spikes
+    if job.task.trains and skips.if_known() and stops.if_known():
+        yield Finding(stops, f"`{stops.name}` and `{skips.name}` cannot both be on", {stops: False})
+
+
+@rule(
     "error",
     bad={"swap_config": {"swap": True, "layer_swap": [{"layers": [0]}]}},
     good={"swap_config.layer_swap": [{"layers": [0], "backward_prefetch": 1}]},

@@ -56,7 +56,8 @@ def checkpoint_files(job: Job) -> Findings:
             yield Finding(weights.setting, message, {setting: found[0]}, confirmed=setting.given, safe=True)
         else:  # a job that restarts by itself first runs with an empty folder
             advice = "name the folder that holds the weights, or the `rank_*` folders"
-            yield Finding(weights.setting, message, advice=advice, confirmed=not job.checkpoints.resumes)
+            is_new = weights.path.is_dir() and all(each.name.startswith("rank_") for each in weights.path.iterdir())
+            yield Finding(weights.setting, message, advice=advice, confirmed=not (job.checkpoints.resumes and is_new))
     elif damage := _damage(weights.path):
         is_loaded = weights.content == "weights" or not job.task.trains or job.task.run_mode.value == "finetune"
         yield Finding(weights.setting, damage, advice="copy or download it again", confirmed=is_loaded)

@@ -45,6 +45,7 @@ class Conversion:
     refuses_others: bool = False  # any key that is not among the release's `model_keys`
     refuses_others_in_training: bool = False
     converts_weights: bool = False  # whether its trainer can load Hugging Face's weights
+    architecture: str = ""  # the family's own model class
 
     def refuses(self, *, trains: bool) -> bool:
         return self.refuses_others_in_training if trains else self.refuses_others
@@ -143,7 +144,8 @@ def _conversion(release: MindFormers, family: str) -> Conversion:
     fields = common if own["renames"] is None else {name: name for name in defaults} | own["renames"]
     dropped, is_common = tuple(own["dropped"]), own["renames"] is None
     kept = {key: field for key, field in fields.items() if key not in dropped}
-    return Conversion(kept, defaults, dropped, is_common, is_common or own["has_template"], own["converts_weights"])
+    is_strict = is_common or own["has_template"]
+    return Conversion(kept, defaults, dropped, is_common, is_strict, own["converts_weights"], own["architecture"])
 
 
 RELEASES = {name: MindFormers(name) for name in MINDFORMERS_RELEASES}

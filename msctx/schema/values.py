@@ -188,3 +188,11 @@ SUPPLIED = {
 
 # Classes whose signature takes any further argument, but whose code refuses all except these.
 ONLY_MORE = {"optimizer Adam": ("use_lazy", "use_offload")}
+
+# Those of HFDataLoader itself, and the usual ones that it passes on to `datasets`.
+HUGGING_FACE_OPTIONS = (
+    *("load_func", "handler", "shuffle", "create_attention_mask", "create_compressed_eod_mask", "use_broadcast_data"),
+    *("compressed_eod_mask_length", "streaming", "size", "dataset_state_dir", "save_step", "resume_step", "batch_size"),
+    *("packing", "adaptor_config", "dataset_dir", "column_names", "python_multiprocessing", "num_parallel_workers"),
+    *("path", "dataset_path", "name", "names", "data_files", "data_dir", "split", "cache_dir", "field", "token"),
+)

@@ -27,6 +27,8 @@ class Task:
     use_legacy: Setting[bool] = fixed(False)
     evaluates: Setting[bool] = fixed(False)  # during training
     epochs: Setting[int] = fixed(1)
+    skips_spikes: Setting[bool] = fixed(False)  # of the gradients' norm
+    stops_at_spikes: Setting[bool] = fixed(False)
     trainer_seeds: bool = True  # False: `build_context` does
     is_whole: bool = False  # whether a trainer will read every section and file, whatever script starts it
 
@@ -159,6 +161,7 @@ class Schedule:
     warmup_epochs: Setting[object] = absent()
     needs_warmup: bool = False
     decay_starts: tuple[Setting[object], ...] = ()  # the class needs one of these
+    groups: tuple[Component, ...] = ()  # of weights, each with a schedule of its own
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,9 @@ class Loader:
     splits_batch: bool = False  # the trainer then sets a dataset strategy by itself
     is_megatron: bool = False
     takes_models_tokenizer: bool = False
+    handlers: tuple[Component, ...] = ()
+    unpadded: Setting[object] | None = None  # what leaves its samples of different lengths
+    options: Component | None = None  # where those that it does not know go to Hugging Face's `datasets`
     is_own: bool = False  # the user's class, which may need no file
 
     def unmet_needs(self) -> list[Need]:

@@ -1,6 +1,6 @@
 """A model's hyperparameters, under one name each, whichever names its config uses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from msctx.models import Family
@@ -98,6 +98,7 @@ class Model:
     family: Family
     code: Code
     stored: Mapping[str, Setting[object]]  # the config.json of its folder
+    field: Callable[[str], Setting[object]]  # any field of mcore's TransformerConfig, for the generated tables
     layers: Setting[int]
     hidden: Setting[int]
     heads: Setting[int]

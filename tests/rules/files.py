@@ -30,7 +30,11 @@ def write_example_files(folder):
     write_safetensors(folder / "same_model/model.safetensors", {"model.embed_tokens.weight": (1024, 512)})
     stored = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
     newer = {"rope_parameters": {"rope_theta": 1000000, "rope_type": "default"}}
-    for name, keys in (("saved_by_transformers_5", newer), ("with_sliding_window", {"use_sliding_window": True})):
+    for name, keys in (
+        ("saved_by_transformers_5", newer),
+        ("with_sliding_window", {"use_sliding_window": True}),
+        ("with_tokenizer", {}),
+    ):
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(stored | keys))
         (folder / name / "tokenizer.json").write_text("{}")

@@ -23,6 +23,7 @@ BEYOND_THE_DRIVER = {
     "frozen-weights-not-loaded": "the job runs, with random weights; see tests/rehearsal/test_evidence.py",
     **dict.fromkeys(("folder-key", "checkpoint-wiped", "weights-need-concat"), "needs real files"),
     "mindformers-cannot-read": "its example is bytes, not settings; see tests/rules/test_reading_faults.py",
+    **dict.fromkeys(("data-handlers", "wrong-path"), "needs real files; see tests/rules/test_features.py"),
     "memory-limit": "a simulated card grows to any limit, which a real one cannot",
     **dict.fromkeys(("too-many-ranks", "cluster-nodes", "sharding-policy"), "these settings are msctx's own"),
     **dict.fromkeys(("checkpoint-files", "checkpoint-ranks", "weight-shapes", "data-format"), "needs real files"),

@@ -2,6 +2,8 @@
 
 import json
 
+from tests.rules.files import write_safetensors
+
 DENSE = {
     "hidden_size": 512,
     "intermediate_size": 1024,
@@ -34,6 +36,8 @@ MODELS = {
     "glm4": ("Glm4ForCausalLM", DENSE | {"head_dim": 64, "pad_token_id": 0}),
     "glm4_moe": ("Glm4MoeForCausalLM", DENSE | SHARED_EXPERTS | {"head_dim": 64}),
 }
+QWEN3_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
+QWEN3_32B |= {"num_key_value_heads": 8, "vocab_size": 151936, "tie_word_embeddings": False}
 ONLY_PREDICT = ("telechat", "glm4", "glm4_moe")
 NEED_CONVERTED_WEIGHTS = ("deepseek_v3", "telechat3", "telechat3_moe")
 OFFERED = [
@@ -82,6 +86,17 @@ def write_weights(folder):
     tensors = {name: np.full(shape, numbers[name], np.float32) for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return numbers
+
+
+def write_sparse_weights(folder, files):
+    """The same tensors in several files, with an index. They are holes, so that any size costs nothing."""
+    shapes = list(_shapes(json.loads((folder / "config.json").read_text())))
+    size, index = -(-len(shapes) // files), {}
+    for number in range(files):
+        name, part = f"model-{number + 1:05}-of-{files:05}.safetensors", dict(shapes[number * size :][:size])
+        write_safetensors(folder / name, part)
+        index |= dict.fromkeys(part, name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
 
 
 def _shapes(model):

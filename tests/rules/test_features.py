@@ -1,0 +1,40 @@
+"""Configs that were written without sight of the rules, with the verdict of MindFormers' trainer on each."""
+
+import csv
+
+import pytest
+
+from msctx import check
+from tests.support import SHARED, needs_mindformers, needs_shared, python, rehearse
+
+pytestmark = needs_shared
+FOLDER = SHARED / "feature-slips"
+CASES = list(csv.DictReader((FOLDER / "expected.tsv").open(), delimiter="\t")) if FOLDER.is_dir() else []
+FAILS_IN_THE_COMPILE = ("fp16-dynamic-scale",)
+FAILS_ON_ITS_EVIDENCE = ("hf-architectures-mismatch",)
+
+
+@pytest.fixture
+def case(request, tmp_path, monkeypatch):
+    python(SHARED / "tools/make_data.py", cwd=tmp_path, check=True)
+    monkeypatch.chdir(tmp_path)
+    return request.param
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"], indirect=True)
+def test_check_agrees_with_the_trainer(case):
+    report = check(FOLDER / f"{case['name']}.yaml", world_size=int(case["world_size"]), mindformers="1.9")
+    if case["verdict"] == "suspect":
+        assert [each for each in report.diagnostics if each.severity != "note"] != []
+    else:
+        assert report.ok == (case["verdict"] == "passes"), report.diagnostics
+
+
+@pytest.mark.slow
+@needs_mindformers
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"], indirect=True)
+def test_building_finds_it_with_no_rule_of_ours(case, tmp_path):
+    (rank,) = rehearse(tmp_path, FOLDER / f"{case['name']}.yaml", "--build-only", "--no-check", "--world-size", 8)
+    fails = case["verdict"] == "fails" and case["name"] not in FAILS_IN_THE_COMPILE
+    if case["name"] != "hf-llama3-rope":
+        assert rank["passed"] == (not fails and case["name"] not in FAILS_ON_ITS_EVIDENCE), rank
