@@ -15,6 +15,7 @@ BENCHMARKS = {
     "state": training.files,
     "zero": training.zero,
     "step": training.step,
+    "checks": training.checks,
     "build": speed.build,
     "rehearse": speed.rehearse,
 }

@@ -43,3 +43,9 @@ def step():
             ours, theirs = reports_of(Path(folder), RANK, "step", blocking=blocking, **options)[0].values()
         print(f"pynative_synchronize: {blocking}")
         print(f"  a step: {ours:.3f} s, and {theirs:.3f} s with DistributedGradReducer: {ours / theirs:.2f}")
+
+
+def checks():
+    with tempfile.TemporaryDirectory() as folder:
+        checked, unchecked = reports_of(Path(folder), RANK, "checks", dp=2)[0].values()
+    print(f"a ZeRO-3 step: {checked:.4f} s, and {unchecked:.4f} s unchecked: {checked / unchecked - 1:+.1%}")

@@ -1,4 +1,4 @@
-"""One rank of a benchmark of PyNative training: training_rank.py files | step | peak STATE."""
+"""One rank of a benchmark of PyNative training: training_rank.py files | step | checks | peak STATE."""
 
 import json
 import re
@@ -6,12 +6,15 @@ import sys
 import time
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import mindspore as ms
 from mindspore import nn, ops
 from mindspore.nn.utils import no_init_parameters
 
 import msctx
+from msctx.sharding import gathering
+from msctx.sharding.tags import Tags
 
 MIB = 2**20
 
@@ -60,6 +63,25 @@ def step():
     for _ in range(8):
         for name, call in steps.items():
             seconds[name] += [seconds_of(call) for _ in range(8)][1:]  # the other's threads still spin in the first
+    return {name: median(times) for name, times in seconds.items()}
+
+
+def checks():
+    """A ZeRO-3 step, and the same without the checks that the ranks run the same units and batches."""
+    x, net = ops.ones((64, 512)), ctx.shard(network(512, 12), msctx.Policy(state="zero3"))
+    gradient = ms.grad(net, None, net.trainable_params())
+
+    def unchecked():
+        with (
+            patch.object(gathering, "roll_call", lambda _: None),
+            patch.object(Tags, "joined", lambda tags, parts, _, cast: tags._axis.join(cast(ops.cat(parts, 1)), 0)),
+        ):
+            return gradient(x)
+
+    seconds = {"checked": [], "unchecked": []}
+    for _ in range(60):
+        seconds["checked"].append(seconds_of(lambda: gradient(x)))
+        seconds["unchecked"].append(seconds_of(unchecked))
     return {name: median(times) for name, times in seconds.items()}
 
 

@@ -26,6 +26,8 @@ def pad(x, widths, mode="constant", value=0.0):
         if width:
             dim = x.ndim - 1 - number // 2
             filling = ops.full((*x.shape[:dim], width, *x.shape[dim + 1 :]), value or 0, dtype=x.dtype)
+            if mode == "replicate":
+                filling = ops.gather(x, ms.Tensor([(x.shape[dim] - 1) * (number % 2)] * width), dim)
             x = ops.cat([x, filling] if number % 2 else [filling, x], dim)
     return x
 
@@ -48,7 +50,15 @@ def arange(start=0, end=None, step=1, *, dtype=None):
 
 
 def repeat_interleave(x, repeats, dim=None, output_size=None):
+    x, dim = (x.reshape(-1), 0) if dim is None else (x, dim)
     return ops.gather(x, ms.Tensor(np.arange(x.shape[dim]).repeat(repeats)), dim)
+
+
+def interpolate_nearest(x, scale_factor, mode="nearest"):
+    factors = scale_factor if isinstance(scale_factor, tuple) else [scale_factor] * (x.ndim - 2)
+    for dim, factor in enumerate(factors, 2):
+        x = repeat_interleave(x, int(factor), dim)
+    return x
 
 
 def clone(x):
@@ -79,10 +89,15 @@ def install():
     mint.nn.GELU.construct = lambda self, x: ops.gelu(x)
     mint.nn.LayerNorm.construct = lambda self, x: layer_norm(x, None, self.weight, self.bias, self.eps)
     mint.addmm = lambda bias, x, weight: x @ weight + bias
+    mint.baddbmm = lambda bias, left, right, beta=1, alpha=1: (left @ right) * alpha + (bias * beta if beta else 0)
+    mint.bmm = ops.matmul
     mint.multinomial = lambda weights, num_samples, **_: ops.multinomial(weights, num_samples)
     mint.outer = lambda column, row: column[:, None] * row[None]
     mint.randn = lambda *shape, dtype=None, generator=None: ops.randn(*shape, dtype=dtype)
     mint.stack = lambda tensors, dim=0: ops.cat([each.unsqueeze(dim) for each in tensors], dim)
+    mint.meshgrid = lambda *rows, indexing: [
+        ms.Tensor(each) for each in np.meshgrid(*map(ms.Tensor.asnumpy, rows), indexing=indexing)
+    ]
     mint.arange, ops.rms_norm = arange, rms_norm
     mint.clone = ms.Tensor.clone = clone
     ms.Tensor.repeat_interleave = repeat_interleave

@@ -113,11 +113,13 @@ def test_the_shell_completes(line, completion):
 
 
 def test_a_terminal_gets_colour_and_progress():
-    code = "import time; from msctx.cli.progress import working\nwith working('searching'): time.sleep(2.5)"
+    code = "import time; from msctx.cli.progress import Message, working\n"
+    code += "with working() as terminal: terminal(Message('status', 'searching')); time.sleep(2.5)"
     bad = ["-m", "msctx", "check", ROOT / "configs/ascend_8.yaml", "--world-size", "3"]
-    for arguments, expected in ((["-c", code], b"searching: 2 s"), (bad, b"\x1b[31m")):
+    for arguments, expected in ((["-c", code], b"2 s  searching"), (bad, b"\x1b[31m")):
         ours, theirs = pty.openpty()
         subprocess.run([sys.executable, *arguments], stdout=theirs, stderr=theirs, check=False)
+        os.set_blocking(ours, False)
         assert expected in os.read(ours, 1 << 16)
         os.close(ours)
         os.close(theirs)

@@ -177,7 +177,9 @@ class _Watch:
         waiting = [rank for rank, entered in self.events.barriers.items() if entered > barriers]
         if not waiting:
             return None
-        return self.narrator.left_early(leaver, f"while rank {format_list(waiting)} waited for it in a barrier")
+        return self.narrator.left_early(
+            leaver, f"while rank {format_list(waiting)} waited for it in a barrier or a collective"
+        )
 
     def _all_have_started(self) -> bool:
         return self.events.wrappers.keys() >= set(self.ranks)

@@ -1,4 +1,4 @@
-"""A barrier that tells `msctx launch` who waits in it, so that a rank which leaves early is named at once."""
+"""Tells `msctx launch` how often this rank has waited for all others, so that one which leaves early is named."""
 
 import atexit
 import json
@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 
 from msctx.host.process import CHANNEL_VARIABLE
-from msctx.runtime.collectives import sum_over_ranks
+from msctx.sharding.roll_call import ON_WAITING, Step, roll_call
 
 
 class Barrier:
@@ -17,11 +17,14 @@ class Barrier:
         with suppress(KeyError, OSError):
             self._channel = os.open(os.environ[CHANNEL_VARIABLE], os.O_WRONLY | os.O_NONBLOCK)
         atexit.register(self._tell, "left_after")
+        ON_WAITING[:] = [self._enter]
 
     def wait(self) -> None:
+        roll_call(Step.BARRIER)
+
+    def _enter(self) -> None:
         self._entered += 1
         self._tell("entered")
-        sum_over_ranks([0])
 
     def _tell(self, what: str) -> None:
         if self._channel is not None and os.getpid() == self._pid:

@@ -7,6 +7,8 @@ import numpy as np
 from mindspore import ops
 from mindspore.communication import GlobalComm
 
+from msctx.sharding.roll_call import roll_call
+
 
 def sum_over_ranks(values: Sequence[float]) -> list[float]:
     total = ops.AllReduce(group=GlobalComm.WORLD_COMM_GROUP)(ms.Tensor(values, ms.float32))
@@ -15,8 +17,8 @@ def sum_over_ranks(values: Sequence[float]) -> list[float]:
 
 def gather_bytes(data: bytes) -> list[bytes]:
     """Each rank's bytes, in the order of the ranks."""
-    gather = ops.AllGather(group=GlobalComm.WORLD_COMM_GROUP)
-    lengths = gather(ms.Tensor([len(data)], ms.float32)).asnumpy().astype(int)
-    padded = np.frombuffer(data.ljust(max(lengths.max(), 1)), np.uint8)
-    rows = gather(ms.Tensor(padded, ms.float32)).asnumpy().astype(np.uint8).reshape(len(lengths), -1)
+    lengths = roll_call(len(data))
+    padded = np.frombuffer(data.ljust(max(*lengths, 1)), np.uint8)
+    gathered = ops.AllGather(group=GlobalComm.WORLD_COMM_GROUP)(ms.Tensor(padded, ms.float32))
+    rows = gathered.asnumpy().astype(np.uint8).reshape(len(lengths), -1)
     return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]

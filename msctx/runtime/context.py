@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, TypeVar
 
 import mindspore as ms
-import numpy as np
+from mindspore import ops
 from mindspore.communication import GlobalComm, create_group
 
 from msctx.config import Config, Mode, ParallelMode
@@ -19,11 +19,15 @@ from msctx.plan import Plan
 from msctx.runtime import data, policies, state
 from msctx.runtime.affinity import Binding
 from msctx.runtime.barrier import Barrier
+from msctx.runtime.callback import SaveState
 from msctx.runtime.log import logger
 from msctx.runtime.ranks import Ranks
+from msctx.runtime.stopping import StopRequest
 from msctx.sharding import Policy, PolicyError, checkpoint, network
 from msctx.sharding.axis import Place, Tensor, is_simulated
+from msctx.sharding.cells import tensors_in
 from msctx.sharding.gradients import deferring, global_norm
+from msctx.sharding.whole import whole_weights
 
 Net = TypeVar("Net")
 
@@ -44,6 +48,7 @@ class Context:
         self.shard_summary = ""  # of the last call of `shard`
         self._groups: dict[tuple[str, tuple[int, ...]], str] = {}
         self._rehearsed_states: dict[Path, Any] = {}
+        self._stop_request: StopRequest | None = None
         leaders = tuple(self.mesh.group("dp", 0))
         self._ranks = Ranks(self.rank_id, self.coordinates["dp"], self.mesh.dp, leaders, self._has_peers)
         self._barrier = Barrier(self.rank_id) if self._has_peers else None
@@ -151,31 +156,94 @@ class Context:
         """This rank's part of a batch or a dataset: a list, an array, a dict of them, or anything read by index."""
         return data.part_of(samples, self._ranks, drop_remainder)
 
-    def gather(self, value: Any) -> Tensor:
-        """The values of all data-parallel ranks, end to end in the order of `split_data`. Every rank must call this."""
-        return ms.Tensor(np.concatenate([np.atleast_1d(each) for each in data.of_each_replica(value, self._ranks)]))
+    def gather(self, value: Any, *, total: int | None = None) -> Any:
+        """The values of all data-parallel ranks, end to end in the order of `split_data`. Every rank must call this.
 
-    def mean(self, value: Any) -> Tensor:
-        """The mean of a value over the data-parallel ranks. Every rank must call this."""
-        return ms.Tensor(np.mean(data.of_each_replica(value, self._ranks), 0))
+        A dict or a tuple is gathered member by member. Texts, and samples of different shapes, come back as a list.
+        `total` is the size of a dataset made with `data_shard`: its padding is dropped, and its order restored.
+        """
+        return data.gathered(value, self._ranks, total)
 
-    def save_state(self, folder: str | os.PathLike[str], net: Any, optimizer: Any = None, *, extra: Any = None) -> None:
+    def mean(self, value: Any, *, total: int | None = None) -> Any:
+        """The mean of a value over the data-parallel ranks, member by member. Every rank must call this.
+
+        With `total`, it is the mean over the samples that `gather` would give.
+        """
+        return data.mean_of(value, self._ranks, total)
+
+    def all_finite(self, gradients: Any) -> Tensor:
+        """Whether the gradients are finite on every rank. Every rank must call this, and gets the same answer."""
+        flags = [ops.isfinite(each.astype(ms.float32)).all() for each in tensors_in(gradients)]
+        is_finite = is_simulated() or not flags or bool(ops.stack(flags).all())
+        return ms.Tensor(all(self._ranks.share(is_finite)))
+
+    def full_parameters(self, net: Any) -> AbstractContextManager[None]:
+        """Inside the block `net` has its whole weights, to decode or to change them. Every rank must enter it.
+
+        Changes are kept, so make the same ones on every rank. Under ZeRO alone, a rank may then run `net` by itself.
+        """
+        self._refuse_under_the_compiler("full_parameters", "save_full_checkpoint")
+        self.barrier()
+        return whole_weights(net)
+
+    def should_stop(self) -> bool:
+        """Whether any rank has got SIGTERM or SIGUSR1. Every rank must call this, and gets the same answer.
+
+        From the first call on, those signals no longer end the process: save, and leave the loop.
+        """
+        self._stop_request = self._stop_request or StopRequest()
+        return any(self._ranks.share(self._stop_request.was_made))
+
+    def save_state(
+        self,
+        folder: str | os.PathLike[str],
+        net: Any,
+        optimizer: Any = None,
+        *,
+        extra: Any = None,
+        others: Mapping[str, Any] | None = None,
+        trainable_only: bool = False,
+    ) -> None:
         """Save weights, optimizer state, random state and rank 0's `extra`. Every rank must call this.
 
-        However the save ends, the folder holds the new state or the one before it.
+        `others` are more objects by name, such as a loss scaler or an average of the weights. `trainable_only` leaves
+        frozen weights out. However the save ends, the folder holds the new state or the one before it.
         """
         self._refuse_under_the_compiler("save_state", "save_full_checkpoint")
         extra = {} if extra is None else extra
         if is_simulated():  # one rank of a dry run must not replace a real state
             self._rehearsed_states[Path(folder)] = state.as_json(extra)
         else:
-            state.save(Path(folder), net, optimizer, extra, self._ranks)
+            subjects = state.Subjects(net, optimizer, others or {})
+            state.save(Path(folder), subjects, extra, self._ranks, trainable_only=trainable_only)
+
+    def checkpoint_callback(
+        self, folder: str | os.PathLike[str], net: Any, optimizer: Any = None, *, every: int, **options: Any
+    ) -> Any:
+        """For `Model.train`, on every rank: `save_state` every so many steps, at the end, and when `should_stop`.
+
+        Its `extra` has `step`, and the number of finished epochs as `epoch`. `options` go to `save_state`.
+        """
+        if type(every) is not int or every < 1:
+            raise ValueError(f"every is {every!r}; expected a number of steps, of at least 1")
+
+        def save(progress: dict[str, int]) -> None:
+            self.save_state(folder, net, optimizer, **{**options, "extra": {**options.get("extra", {}), **progress}})
+
+        return SaveState(save, every, self.should_stop)
 
     def has_state(self, folder: str | os.PathLike[str]) -> bool:
         """Whether a save to this folder has ever been completed."""
         return Path(folder) in self._rehearsed_states or Path(folder, state.INDEX).exists()
 
-    def load_state(self, folder: str | os.PathLike[str], net: Any, optimizer: Any = None) -> Any:
+    def load_state(
+        self,
+        folder: str | os.PathLike[str],
+        net: Any,
+        optimizer: Any = None,
+        *,
+        others: Mapping[str, Any] | None = None,
+    ) -> Any:
         """Load what `save_state` wrote on any layout, and return its `extra`. Every rank must call this.
 
         A state that is damaged, or is another network's, raises SetupError before any change.
@@ -183,11 +251,12 @@ class Context:
         self._refuse_under_the_compiler("load_state", "mindspore.load_checkpoint before `shard`")
         if Path(folder) in self._rehearsed_states:
             return self._rehearsed_states[Path(folder)]
-        return state.load(Path(folder), net, optimizer, self._ranks)
+        return state.load(Path(folder), state.Subjects(net, optimizer, others or {}), self._ranks)
 
     def save_full_checkpoint(self, net: object, path: str | os.PathLike[str]) -> None:
         """Write the unsharded parameters as one .safetensors or .ckpt file. Every rank must call this.
 
+        `net` may be a list of parameters, such as a LoRA's `net.trainable_params()`.
         The file is whole, or the old one is untouched, and every rank learns which.
         """
         checkpoint.format_of(path)

@@ -8,8 +8,8 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -20,17 +20,21 @@ import numpy as np
 
 from msctx.diagnostics import SetupError
 from msctx.files import replacing
+from msctx.runtime.log import logger
+from msctx.runtime.others import Others
 from msctx.runtime.ranks import Ranks
 from msctx.sharding import randomness, tensor_files
 from msctx.sharding.axis import Tensor
-from msctx.sharding.cells import Cell, walk
-from msctx.sharding.placement import Placement, is_counted_here, overlaps, placements_with_optimizer_state, shape_of
+from msctx.sharding.cells import Cell, named_buffers
+from msctx.sharding.placement import Placement, is_counted_here, is_placed, overlaps, shape_of
 from msctx.sharding.pretrained import some
+from msctx.sharding.slices import placements_of, sliced_shapes, unknown_split
 from msctx.sharding.tensor_files import Piece
 from msctx.system import headers
 
 INDEX = "msctx_state.json"
 VERSION = 1
+_RUNNING = re.compile(r"moving_|running_|num_batches")
 _RANK_FILE = re.compile(r"rank_\d+-[0-9a-f]{12}\.safetensors")
 
 
@@ -40,12 +44,26 @@ class _Entry:
     placement: Placement
 
 
-def save(folder: Path, net: Cell, optimizer: Cell | None, extra: Any, ranks: Ranks) -> None:
+@dataclass(frozen=True)
+class Subjects:
+    """What a state is of."""
+
+    net: Cell
+    optimizer: Cell | None = None
+    others: Mapping[str, Any] = field(default_factory=dict)
+
+
+def save(folder: Path, subjects: Subjects, extra: Any, ranks: Ranks, *, trainable_only: bool = False) -> None:
     name = f"rank_{ranks.rank}-{ranks.share(uuid4().hex[:12])[0]}.safetensors"
     try:
         with ranks.together():
-            extra = as_json(extra)
-            entries = _entries(net, optimizer)
+            entries, others = _entries(subjects, trainable_only=trainable_only)
+            values = {each.key: as_json(each.value) for each in others.leaves if each.key not in entries}
+            facts = {"extra": as_json(extra), "replicas": ranks.replicas}
+            facts |= {"values": values} if values else {}
+            facts |= {"trainable_only": True} if trainable_only else {}
+        _refuse_unknown_slices(entries, ranks)
+        with ranks.together():
             written = _write_own(folder / name, entries, ranks)
         every_ranks = ranks.share([name, written])
     except BaseException:
@@ -54,14 +72,19 @@ def save(folder: Path, net: Cell, optimizer: Cell | None, extra: Any, ranks: Ran
         raise
     with ranks.together():
         if ranks.rank == 0:
-            _commit(folder, dict(each for each in every_ranks if each[1]), extra, ranks.replicas)
+            _commit(folder, dict(each for each in every_ranks if each[1]), facts)
 
 
-def load(folder: Path, net: Cell, optimizer: Cell | None, ranks: Ranks) -> Any:
+def load(folder: Path, subjects: Subjects, ranks: Ranks) -> Any:
     """Every rank checks all that it will read before any rank changes anything."""
     with ranks.together():
-        index, entries = _read_index(folder), _entries(net, optimizer)
-        _refuse_if_unlike(folder, index["tensors"], entries, has_optimizer=optimizer is not None)
+        index = _read_index(folder)
+        values = index.get("values", {})
+        entries, others = _entries(subjects, trainable_only=index.get("trainable_only", False))
+        saved = {*index["tensors"], *values}
+        wanted = _without_unsaved_schedulers([*entries, *(each.key for each in others.leaves)], saved)
+        entries = {key: entry for key, entry in entries.items() if key in wanted}
+        _refuse_if_unlike(folder, index, entries, wanted, subjects)
         files = _Files(folder, index["tensors"])
         pieces = {key: files.pieces(key, entry.placement) for key, entry in entries.items()}
         replica = ranks.replica if ranks.replica < index["replicas"] else 0
@@ -70,6 +93,12 @@ def load(folder: Path, net: Cell, optimizer: Cell | None, ranks: Ranks) -> Any:
     for key, entry in entries.items():
         part = tensor_files.read(pieces[key], entry.placement.held, entry.tensor.dtype)
         entry.tensor.assign_value(part)
+    for leaf in (each for each in others.leaves if each.key in wanted):
+        if isinstance(leaf.value, np.ndarray):
+            leaf.value[...] = entries[leaf.key].tensor.asnumpy()
+        elif leaf.key in values:
+            leaf.assign(tuple(values[leaf.key]) if isinstance(leaf.value, tuple) else values[leaf.key])
+    others.finish_loading()
     randomness.set_state(json.loads(random_state.mapped().tobytes()))
     if replica != ranks.replica:
         randomness.branch(ranks.replica, randomness.state()["mindspore"])
@@ -89,19 +118,49 @@ def as_json(extra: Any) -> Any:
     raise SetupError(f"`extra` cannot hold {extra!r:.60}; use numbers, text, lists, and dicts whose keys are text")
 
 
-def _entries(net: Cell, optimizer: Cell | None) -> dict[str, _Entry]:
+def _entries(subjects: Subjects, *, trainable_only: bool) -> tuple[dict[str, _Entry], Others]:
+    net, optimizer = subjects.net, subjects.optimizer
     named = {f"model/{path}": parameter for path, parameter in net.parameters_and_names()}
     known = set(map(id, named.values()))
+    if trainable_only:  # a layer may write to a frozen parameter, such as a running mean
+        named = {key: each for key, each in named.items() if each.requires_grad or _RUNNING.search(key)}
     for parameter in _parameters_of(optimizer) if optimizer is not None else ():
         if id(parameter) not in known and named.setdefault(f"optimizer/{parameter.name}", parameter) is not parameter:
             raise SetupError(f"the optimizer has two parameters called {parameter.name}; give each its own name")
-    placements = placements_with_optimizer_state(named.values())
-    entries = {key: _Entry(named[key].init_data(), each) for key, each in zip(named, placements, strict=True)}
-    for path, cell in walk(net):
-        for name, buffer in cell._buffers.items():
-            if buffer is not None and name not in cell._non_persistent_buffers_set:
-                entries["model/" + f"{path}.{name}".lstrip(".")] = _Entry(buffer, Placement.whole(buffer.shape))
-    return entries
+    named |= {f"model/{name}": buffer for name, buffer in named_buffers(net).items()}
+    known |= {id(net), id(optimizer), *map(id, named.values())}
+    others = Others(subjects.others, known, list(net.get_parameters()))
+    if optimizer is not None:
+        others.add_schedulers_of(optimizer)
+    named |= {each.key: each.value for each in others.leaves if isinstance(each.value, ms.Tensor)}
+    named |= {each.key: ms.Tensor(each.value) for each in others.leaves if isinstance(each.value, np.ndarray)}
+    named = {key: each.init_data() if isinstance(each, ms.Parameter) else each for key, each in named.items()}
+    return {key: _Entry(named[key], placement) for key, placement in placements_of(named).items()}, others
+
+
+def _refuse_unknown_slices(entries: dict[str, _Entry], ranks: Ranks) -> None:
+    """One rank saves a tensor that is taken to be whole. If it has a slice's shape, all ranks must hold the same."""
+    shapes = sliced_shapes()
+    suspects = {
+        key: each.tensor for key, each in entries.items() if not is_placed(each.tensor) and not each.placement.cuts
+    }
+    sums = {
+        key: zlib.crc32(tensor_files.to_array(each).tobytes()) for key, each in suspects.items() if each.shape in shapes
+    }
+    every_ranks = ranks.share(sums)
+    for key in sorted(set().union(*every_ranks)):
+        if len({theirs[key] for theirs in every_ranks if key in theirs}) > 1:
+            raise SetupError(unknown_split(key))
+
+
+def _without_unsaved_schedulers(keys: list[str], saved: set[str]) -> set[str]:
+    """A scheduler that nobody named may be new, or be made only after the load."""
+    here, there = ({key.split("/")[1] for key in each if key.startswith("schedulers/")} for each in (keys, saved))
+    for name in here - there:
+        logger.warning("the state holds no %s, so that scheduler starts from its beginning", name)
+    for name in there - here if any(key.startswith("optimizer/") for key in keys) else ():
+        logger.warning("the state of a %s is not loaded; make the scheduler before `load_state`", name)
+    return {key for key in keys if not key.startswith("schedulers/") or key.split("/")[1] in there}
 
 
 def _parameters_of(optimizer: Cell) -> Iterator[Any]:
@@ -134,7 +193,7 @@ def _write_own(path: Path, entries: dict[str, _Entry], ranks: Ranks) -> dict[str
     }
 
 
-def _commit(folder: Path, files: dict[str, dict[str, Any]], extra: Any, replicas: int) -> None:
+def _commit(folder: Path, files: dict[str, dict[str, Any]], facts: dict[str, Any]) -> None:
     tensors: dict[str, Any] = {}
     for name, written in files.items():
         if not (folder / name).is_file():
@@ -142,7 +201,7 @@ def _commit(folder: Path, files: dict[str, dict[str, Any]], extra: Any, replicas
         for key, each in written.items():
             tensor = tensors.setdefault(key, {"dtype": each["dtype"], "shape": each["shape"], "pieces": []})
             tensor["pieces"].append({"file": name, "held": each["held"], "crc32": each["crc32"]})
-    index = {"version": VERSION, "extra": extra, "replicas": replicas, "tensors": tensors}
+    index = {"version": VERSION, **facts, "tensors": tensors}
     with replacing(folder / INDEX) as draft, draft.open("w") as file:
         json.dump(index | {"crc32": _checksum(index)}, file)
         file.flush()
@@ -174,11 +233,17 @@ def _read_index(folder: Path) -> dict[str, Any]:
     return index
 
 
-def _refuse_if_unlike(folder: Path, saved: dict[str, Any], entries: dict[str, _Entry], *, has_optimizer: bool) -> None:
-    kinds = ("model/", "optimizer/") if has_optimizer else ("model/",)
+def _refuse_if_unlike(
+    folder: Path, index: dict[str, Any], entries: dict[str, _Entry], wanted: set[str], subjects: Subjects
+) -> None:
+    saved, values = index["tensors"], index.get("values", {})
+    kinds = ["model/", *(f"others/{name}/" for name in subjects.others)]
+    kinds += ["optimizer/"] if subjects.optimizer is not None else []
     problems = [
-        f"{key} was saved, but is not used here" for key in saved if key.startswith(kinds) and key not in entries
+        f"{key} was saved, but is not used here" for key in {*saved, *values} - wanted if key.startswith(tuple(kinds))
     ]
+    problems += [f"{key} was not saved" for key in wanted - {*entries, *values}]
+    problems.sort()
     for key, entry in entries.items():
         here = f"{tensor_files.dtype_name(entry.tensor)} {list(entry.placement.shape)}"
         if key not in saved:

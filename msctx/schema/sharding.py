@@ -24,6 +24,10 @@ STYLE_OPTIONS = {
 # For mindone's models: the styles of the cells that each has, and of those that only some variants have.
 SHIPPED_POLICIES: dict[str, tuple[dict[Any, Any], dict[Any, Any]]] = {
     "autoencoder_kl": ({"**.conv1": "column", "**.norm2": "group_norm", "**.conv2": "row"}, {}),
+    "hunyuan_video_vae": (
+        {"**.conv1.conv": "column", "**.norm2": "group_norm", "**.conv2.conv": "row"},
+        {"**.mid_block.attentions.*": "sequence"},
+    ),
     "wan_vae": ({"**.conv1": "column", "**.norm2": {"style": "norm", "dim": 1}, "**.conv2": "row"}, {}),
     "wan_transformer": (
         {

@@ -13,6 +13,7 @@ from msctx.sharding import attention
 from msctx.sharding.cells import Cell, own_parameters, walk
 from msctx.sharding.placement import placement_of
 from msctx.sharding.policy import Policy, PolicyError, Selector
+from msctx.sharding.sequence_parallel import SequenceOverTensorRanks, SplitSequence
 from msctx.sharding.style import Style
 
 DONE = "msctx_sharded"  # set on a cell that has its styles
@@ -36,7 +37,7 @@ def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, Cell
 
     def selected(selector: Selector) -> list[str]:
         paths = selector.select(cells)
-        problems.extend([] if paths or selector.is_optional else [_no_match(selector, cells)])
+        problems.extend([] if paths or selector.may_match_nothing(cells) else [_no_match(selector, cells)])
         return paths
 
     for selector, style in policy.styles:
@@ -54,6 +55,7 @@ def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, Cell
         problems += _assign_stages(lists, plans, policy, mesh, engine)
 
     plans = _by_first_path(plans)
+    _lend_tensor_ranks(plans, mesh, engine)
     problems += _cell_problems(plans, mesh, engine)
     if not problems and engine == "eager" and mesh.mp > 1:
         problems += _sharing_problems(plans)
@@ -61,6 +63,20 @@ def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, Cell
     if problems:
         raise PolicyError("\n  ".join(["the policy cannot be applied:", *dict.fromkeys(problems)]))
     return plans
+
+
+def _lend_tensor_ranks(plans: Mapping[str, CellPlan], mesh: Mesh, engine: str) -> None:
+    """Without context parallelism, attention that no other style splits takes the tensor-parallel ranks."""
+    if engine != "eager" or mesh.cp > 1 or mesh.mp == 1:
+        return
+    for plan in plans.values():
+        if [type(style) for style in plan.styles] != [SplitSequence]:
+            continue
+        style = SequenceOverTensorRanks(**vars(plan.styles[0]))
+        inside = {id(cell) for _, cell in walk(plan.cell)} - {id(plan.cell)}
+        is_alone = not any(other.styles for other in plans.values() if id(other.cell) in inside)
+        if is_alone and style.attentions(plan.cell) and not any(style.problems(plan.cell, mesh.mp)):
+            plan.styles = [style]
 
 
 def _by_first_path(plans: Mapping[str, CellPlan]) -> dict[str, CellPlan]:
@@ -71,6 +87,9 @@ def _by_first_path(plans: Mapping[str, CellPlan]) -> dict[str, CellPlan]:
 
 def _cell_problems(plans: Mapping[str, CellPlan], mesh: Mesh, engine: str) -> Iterator[str]:
     for path, plan in plans.items():
+        is_sparse = isinstance(plan.cell, nn.EmbeddingLookup) and plan.cell.sparse and plan.cell.trainable_params()
+        if is_sparse and engine == "eager" and mesh.dp > 1:
+            yield f"{path or 'the network'}: sparse gradients cannot be averaged; use nn.Embedding"
         yield from (f"{path or 'the network'}: {problem}" for problem in _style_problems(plan, mesh, engine))
 
 

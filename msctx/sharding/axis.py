@@ -17,8 +17,13 @@ from msctx.sharding.placement import Cut, placement_of
 
 Tensor = Any
 
+# HCCL adds none of these. A sum of flags is true where any is.
+_SUMMED_AS = {ms.float64: ms.float32, **dict.fromkeys((ms.bool_, ms.uint8, ms.uint16), ms.int32), ms.uint32: ms.int64}
+
 
 class _WithGradient(_Function):  # type: ignore[misc]
+    was_used = False
+
     @staticmethod
     def forward(saved: Any, forward: Callable[..., Any], backward: Callable[..., Any], *tensors: Tensor) -> Any:
         saved.gradient_of = backward
@@ -32,7 +37,16 @@ class _WithGradient(_Function):  # type: ignore[misc]
 
 def with_gradient(forward: Callable[..., Any], backward: Callable[..., Any], *tensors: Tensor) -> Any:
     """`forward(*tensors)`, whose gradients are `backward` of the results' gradients."""
+    note_collectives_in_backward()
     return _WithGradient.apply(forward, backward, *tensors)
+
+
+def has_collectives_in_backward() -> bool:
+    return _WithGradient.was_used
+
+
+def note_collectives_in_backward() -> None:
+    _WithGradient.was_used = True
 
 
 @dataclass(frozen=True)
@@ -70,14 +84,19 @@ class Axis:
     # Those below carry no gradient of their own. Within a group the CPU can only sum, so the rest is made of that.
 
     def sum(self, tensor: Tensor) -> Tensor:
-        return tensor if self.size == 1 else _collective(ops.AllReduce(group=self.group), tensor)
+        if self.size == 1:
+            return tensor
+        summed = _collective(
+            ops.AllReduce(group=self.group), tensor.astype(_SUMMED_AS.get(tensor.dtype, tensor.dtype), copy=False)
+        )
+        return summed.astype(tensor.dtype, copy=False)
 
     def slice(self, tensor: Tensor, dim: int) -> Tensor:
         length = tensor.shape[dim] // self.size
         return _same(tensor.narrow(dim, self.index * length, length))  # a copy, so that the whole can be freed
 
     def join(self, tensor: Tensor, dim: int) -> Tensor:
-        if _on_cpu() and self.group != GlobalComm.WORLD_COMM_GROUP:
+        if on_cpu() and self.group != GlobalComm.WORLD_COMM_GROUP:
             zeros = ops.zeros_like(tensor)
             return self.sum(ops.cat([tensor if index == self.index else zeros for index in range(self.size)], dim))
         rows = _collective(ops.AllGather(group=self.group), tensor)
@@ -85,12 +104,12 @@ class Axis:
 
     def sum_and_slice(self, tensor: Tensor) -> Tensor:
         """Reduce-scatter, along the first dim."""
-        if _on_cpu():
+        if on_cpu():
             return self.slice(self.sum(tensor), 0)
         return ops.ReduceScatter(group=self.group)(tensor.contiguous())
 
     def _all_to_all(self, tensor: Tensor, split: int, join: int) -> Tensor:
-        if _on_cpu():
+        if on_cpu():
             return self.slice(self.join(tensor, join), split)
         return ops.AlltoAll(self.size, split % tensor.ndim, join % tensor.ndim, self.group)(tensor.contiguous())
 
@@ -120,7 +139,7 @@ def unpacked(packed: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
 
 def unpacked_means(sums: Tensor, parts: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
     """New tensors, each with its part's shape and type. A view would not do as a gradient: `ops.assign` refuses it."""
-    if _on_cpu():  # where each operator on a view makes MindSpore's threads wait for one another
+    if on_cpu():  # where each operator on a view makes MindSpore's threads wait for one another
         arrays = np.split(sums.asnumpy().ravel() / count, np.cumsum([part.size for part in parts[:-1]], dtype=int))
         means = [ms.Tensor(array.reshape(part.shape)) for array, part in zip(arrays, parts, strict=True)]
     else:
@@ -134,7 +153,7 @@ def is_simulated() -> bool:
 
 
 def _collective(operator: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    if _on_cpu():  # whose collectives take only float32
+    if on_cpu():  # whose collectives take only float32
         return operator(tensor.astype(ms.float32, copy=False).contiguous()).astype(tensor.dtype, copy=False)
     return operator(tensor.contiguous())
 
@@ -143,5 +162,5 @@ def _same(tensor: Tensor) -> Tensor:
     return ops.logical_and(tensor, tensor) if tensor.dtype == ms.bool_ else tensor * 1  # a new tensor
 
 
-def _on_cpu() -> bool:
+def on_cpu() -> bool:
     return bool(ms.get_context("device_target") == "CPU")

@@ -5,7 +5,7 @@ import logging
 import mindspore as ms
 from mindspore import nn, ops
 
-from msctx.sharding.axis import Axis, Tensor
+from msctx.sharding.axis import Axis, Tensor, note_collectives_in_backward
 from msctx.sharding.cells import Cell, override
 
 
@@ -15,6 +15,7 @@ def is_batch_norm(cell: Cell) -> bool:
 
 def synchronise(path: str, cell: Cell, axis: Axis) -> None:
     if isinstance(cell, nn.BatchNorm1d | nn.BatchNorm2d) and cell.format == "NCHW":
+        note_collectives_in_backward()
         override(cell, "bn_train", _over_all_ranks(axis, cell.eps, cell.momentum))
     elif is_batch_norm(cell) and "Sync" not in type(cell).__name__ and not cell._cells:
         logging.getLogger("msctx").warning(

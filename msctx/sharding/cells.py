@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from functools import wraps
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import mindspore as ms
@@ -22,6 +22,25 @@ def walk(cell: Cell, path: str = "", ancestors: tuple[int, ...] = ()) -> Iterato
 
 def own_parameters(cell: Cell) -> dict[str, Any]:
     return {name: parameter for name, parameter in cell._params.items() if parameter is not None}
+
+
+def stored_buffers(cell: Cell) -> dict[str, Any]:
+    """Those that belong in a checkpoint."""
+    buffers = cell._buffers.items()
+    return {name: each for name, each in buffers if each is not None and name not in cell._non_persistent_buffers_set}
+
+
+def named_buffers(net: Cell) -> dict[str, Any]:
+    return {
+        f"{path}.{name}".lstrip("."): each for path, cell in walk(net) for name, each in stored_buffers(cell).items()
+    }
+
+
+def own_methods(cell: Cell) -> list[str]:
+    """Those that its class has beyond MindSpore's, other than `construct`."""
+    kinds = (kind for kind in type(cell).__mro__ if not kind.__module__.startswith(("mindspore.", "builtins")))
+    names = {name for kind in kinds for name, each in vars(kind).items() if isinstance(each, FunctionType)}
+    return sorted(name for name in names if not name.startswith("__") and not hasattr(ms.nn.Cell, name))
 
 
 def override(cell: Cell, name: str, value: object) -> None:
@@ -45,12 +64,18 @@ def overriding(cell: Cell, values: Mapping[str, object]) -> Iterator[None]:
 
 @contextmanager
 def evaluating(net: Cell) -> Iterator[None]:
-    """No dropout and no gradients. Each cell gets its own mode back."""
+    """No dropout and no gradients."""
+    with in_evaluation_mode(net), ms._no_grad():
+        yield
+
+
+@contextmanager
+def in_evaluation_mode(net: Cell) -> Iterator[None]:
+    """Each cell gets its own mode back."""
     modes = [(cell, cell.training) for _, cell in walk(net)]
     net.set_train(False)
     try:
-        with ms._no_grad():
-            yield
+        yield
     finally:
         for cell, training in modes:  # parents come first, and would set their children's
             if cell.training != training:

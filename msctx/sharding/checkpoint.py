@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import mindspore as ms
-from mindspore import ops
+from mindspore import nn, ops
 from mindspore.nn.cell import _cell_graph_executor
 from mindspore.parallel._tensor import _reshape_param_data
 
 from msctx.diagnostics import SetupError
 from msctx.files import replacing
 from msctx.sharding.axis import Axis, Tensor
-from msctx.sharding.cells import Cell
-from msctx.sharding.placement import placements_with_optimizer_state
+from msctx.sharding.cells import Cell, named_buffers
+from msctx.sharding.slices import placements_of
 from msctx.sharding.tensor_files import dtype_name, write
 from msctx.system import headers
 
@@ -29,13 +29,16 @@ def format_of(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
-def whole_parameters(net: Cell) -> tuple[dict[str, headers.Tensor], Iterator[Tensor]]:
-    """What they will be, and then each in turn. `net` may be an optimizer, or hold one."""
-    net.check_names_and_refresh_name()
-    parameters = list(net.get_parameters())
-    placed = list(zip(parameters, placements_with_optimizer_state(parameters), strict=True))
-    entries = {each.name: headers.Tensor(dtype_name(each), placement.shape) for each, placement in placed}
-    return entries, (placement.joined(each.init_data()) for each, placement in placed)
+def whole_parameters(net: Any) -> tuple[dict[str, headers.Tensor], Iterator[Tensor]]:
+    """What they will be, and then each in turn. `net` may be an optimizer, hold one, or be a list of parameters."""
+    if isinstance(net, nn.Cell):
+        net.check_names_and_refresh_name()
+        named = {each.name: each.init_data() for each in net.get_parameters()} | named_buffers(net)
+    elif len(named := {each.name: each.init_data() for each in net}) < len(set(map(id, net))):
+        raise SetupError("two of these parameters have one name; call `update_parameters_name` on their network")
+    placements = placements_of(named)
+    entries = {name: headers.Tensor(dtype_name(each), placements[name].shape) for name, each in named.items()}
+    return entries, (placements[name].joined(each) for name, each in named.items())
 
 
 def merged_parameters(

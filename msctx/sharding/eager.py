@@ -4,22 +4,26 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import nn, ops
+from mindspore import ops
 
 from msctx.sharding import batch_norm, dropout, misuse, tensor_files
 from msctx.sharding.assignment import CellPlan
 from msctx.sharding.axis import Place, Tensor, is_simulated
-from msctx.sharding.cells import Cell, is_float, own_parameters
+from msctx.sharding.cells import Cell, around, is_float, own_parameters
 from msctx.sharding.gathering import Gatherer
-from msctx.sharding.gradients import Reducer, sum_over_copies, watch
+from msctx.sharding.gradients import Reducer, add_hook, sum_over_copies
+from msctx.sharding.holders import held_parameters, rebind
 from msctx.sharding.placement import Cut, Parameter, Placement, is_placed, overlaps, placement_of
 from msctx.sharding.policy import Policy, PolicyError
 from msctx.sharding.recompute import recompute
-from msctx.sharding.style import Replace, Style
+from msctx.sharding.roll_call import announce_waiting
+from msctx.sharding.style import Style
 from msctx.sharding.tensor_files import Piece
+from msctx.sharding.units import units_of
 
 _WEIGHT_NAMES = ("weight", "bias", "gamma", "beta", "embedding_table")
 
@@ -29,7 +33,8 @@ class Weight:
     """A parameter, and what is to become of it."""
 
     parameter: Parameter
-    users: list[tuple[Cell, str]] = field(default_factory=list)  # each cell and attribute that holds it
+    users: list[tuple[Cell, str]] = field(default_factory=list)  # each cell and attribute that names it
+    holders: list[Cell] = field(default_factory=list)  # also those that have it in a tuple, a list or a dict
     cuts: dict[str, Cut] = field(default_factory=dict)  # by axis
     summed_over: set[str] = field(default_factory=set)  # the axes whose ranks each see a part of its gradient
     is_gathered: bool = False
@@ -43,10 +48,7 @@ class Weight:
 
 def decide(plans: Mapping[str, CellPlan], policy: Policy, place: Place) -> list[Weight]:
     """Changes nothing. Parameters that an earlier call has taken are left out, unless a style now splits them."""
-    weights: dict[int, Weight] = {}
-    for plan in plans.values():
-        for name, parameter in own_parameters(plan.cell).items():
-            weights.setdefault(id(parameter), Weight(parameter)).users.append((plan.cell, name))
+    weights = _weights_in(plans, place)
     for cell, style in _active_styles(plans, place):
         for name, cut in style.cuts(cell, place.mesh.degree(style.axis)).items():
             weights[id(getattr(cell, name))].cuts[style.axis] = cut
@@ -73,11 +75,12 @@ def fill(weights: list[Weight], place: Place, *, sliced: bool = True) -> None:
         if weight.stored:
             part = tensor_files.read([weight.stored], placement.held, old.dtype)
         else:
-            part = _part_of(_from_rank_0(old, place), placement)
+            part = part_of(from_rank_0(old.init_data(), place), placement)
         if is_new:
             weight.parameter = placement.parameter(part, like=old)
-            for cell, name in weight.users:
-                setattr(cell, name, weight.parameter)
+            for cell in weight.holders:
+                rebind(cell, {id(old): weight.parameter})
+            misuse.retire(old)
         elif part is not old:
             old.set_data(part)
 
@@ -115,16 +118,21 @@ def gather_on_use(plans: Mapping[str, CellPlan], weights: list[Weight], policy: 
         logging.getLogger("msctx").warning(
             "this MindSpore cannot free gathered weights, so %s acts as zero2", policy.state
         )
-    gatherer, units = Gatherer(place.axis("dp"), dims, dtype, frees=frees), _units(plans, policy)
+    gatherer, units = Gatherer(place.axis("dp"), dims, dtype, frees=frees), units_of(plans, policy)
     for path, plan in plans.items():
-        if any(id(each) in dims for each in plan.cell.get_parameters()):
-            gatherer.serve(plan.cell, [each for each in units.get(path, ()) if id(each) in dims])
+        if any(id(each) in dims for each in (*plan.cell.get_parameters(), *held_parameters(plan.cell))):
+            gatherer.serve(plan.cell, [each for each in units.get(path, ()) if id(each) in dims], path)
 
 
 def reduce_gradients(net: Cell, weights: list[Weight], place: Place) -> None:
     """Once for each parameter, whether by `ms.grad` or in a training cell."""
-    reducers: dict[tuple[str, ...], Reducer] = {}
+    reducers: dict[tuple[tuple[str, ...], ...], Reducer] = {}
     inspect = _inspector(net, [each.parameter for each in weights if each.may_be_state])
+
+    def inspected(gradient: Tensor) -> Tensor:
+        inspect()
+        return gradient
+
     for weight in weights:
         parameter = placement_of(weight.parameter).mark(weight.parameter)
         if not is_float(parameter) or place.mesh.size == 1 or weight.may_be_state:  # `ms.jit` cannot hook state
@@ -134,13 +142,26 @@ def reduce_gradients(net: Cell, weights: list[Weight], place: Place) -> None:
             sum_over_copies(parameter, place.axis("mp"), weight.cuts["mp"].copies)
         averaged = ("dp",) if place.mesh.dp > 1 and "dp" not in weight.cuts else ()
         axes = (*averaged, *sorted(weight.summed_over))
-        if not axes:
-            watch(parameter, inspect)
+        sliced_over = tuple(sorted(weight.cuts))
+        if not axes and not sliced_over:
+            add_hook(parameter, inspected)
             continue
-        if axes not in reducers:
+        if (axes, sliced_over) not in reducers:
             replicas = place.mesh.dp if averaged else 1
-            reducers[axes] = Reducer([place.axis(name) for name in axes], replicas, inspect)
-        reducers[axes].add(parameter)
+            summed, sliced = ([place.axis(name) for name in names] for names in (axes, sliced_over))
+            reducers[axes, sliced_over] = Reducer(summed, replicas, inspect, sliced)
+        reducers[axes, sliced_over].add(parameter)
+
+
+def announce_calls(net: Cell, place: Place) -> None:
+    """Where all ranks work on the same data, none may run the network more often than another."""
+
+    def run(construct: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        announce_waiting()
+        return construct(*args, **kwargs)
+
+    if place.mesh.dp == 1 and place.mesh.size > 1:
+        around(net, run)
 
 
 def recompute_cells(plans: Mapping[str, CellPlan]) -> None:
@@ -149,11 +170,25 @@ def recompute_cells(plans: Mapping[str, CellPlan]) -> None:
             recompute(plan.cell)
 
 
+def _weights_in(plans: Mapping[str, CellPlan], place: Place) -> dict[int, Weight]:
+    weights: dict[int, Weight] = {}
+    for plan in plans.values():
+        for name, parameter in own_parameters(plan.cell).items():
+            weights.setdefault(id(parameter), Weight(parameter)).users.append((plan.cell, name))
+    for path, plan in plans.items():
+        for parameter in held_parameters(plan.cell):
+            if id(parameter) in weights:
+                weights[id(parameter)].holders.append(plan.cell)
+            elif place.mesh.size > 1:
+                misuse.refuse_unlisted(parameter, path)
+    return weights
+
+
 def _active_styles(plans: Mapping[str, CellPlan], place: Place) -> Iterator[tuple[Cell, Style]]:
     """Inner cells first, so that an outer style wraps what they have become."""
     for plan in reversed(list(plans.values())):
         for style in sorted(plan.styles, key=lambda style: style.exclusive):
-            if isinstance(style, Replace) or place.mesh.degree(style.axis) > 1:
+            if style.acts_in(place.mesh):
                 yield plan.cell, style
 
 
@@ -166,7 +201,7 @@ def _slice_state(weight: Weight, place: Place) -> None:
     """Along the first dim that divides. A parameter that has none stays whole."""
     for dim, length in enumerate(_placement(weight, place).local_shape):
         if length % place.mesh.dp == 0:
-            weight.cuts["dp"] = Cut(dim)
+            weight.cuts["dp"] = Cut(dim, is_of_state=True)
             return
 
 
@@ -180,15 +215,18 @@ def _placement(weight: Weight, place: Place) -> Placement:
     return replace(placement, is_first_copy=is_first)
 
 
-def _from_rank_0(parameter: Parameter, place: Place) -> Tensor:
+def from_rank_0(tensor: Tensor, place: Place) -> Tensor:
     """Slices and copies must come from one network, however each rank was seeded."""
-    parameter.init_data()
-    if place.mesh.size == 1 or is_simulated() or not is_float(parameter):
-        return parameter
-    return ops.Broadcast(0)((parameter.astype(ms.float32),))[0].astype(parameter.dtype)
+    if place.mesh.size == 1 or is_simulated() or not tensor.size:
+        return tensor
+    if is_float(tensor) and tensor.dtype != ms.float64:
+        return ops.Broadcast(0)((tensor.astype(ms.float32),))[0].astype(tensor.dtype)
+    values = tensor.asnumpy()  # byte by byte, since float32 would round them
+    octets = ops.Broadcast(0)((ms.Tensor(np.frombuffer(values.tobytes(), np.uint8), ms.float32),))[0]
+    return ms.Tensor(octets.asnumpy().astype(np.uint8).view(values.dtype).reshape(values.shape))
 
 
-def _part_of(whole: Tensor, placement: Placement) -> Tensor:
+def part_of(whole: Tensor, placement: Placement) -> Tensor:
     if not placement.cuts:
         return whole
     values = tensor_files.to_array(whole)
@@ -198,47 +236,18 @@ def _part_of(whole: Tensor, placement: Placement) -> Tensor:
     return ms.Tensor(part, whole.dtype)
 
 
-def _units(plans: Mapping[str, CellPlan], policy: Policy) -> dict[str, list[Parameter]]:
-    """By path, the parameters that are gathered together. Outside the units, each layer gathers its own."""
-    paths = {path for path, plan in plans.items() if plan.is_unit} or _default_units(plans, policy)
-    for path in plans:  # a list is never called, so its members stand for it
-        if path and path.rpartition(".")[0] in paths and _is_list(plans[path.rpartition(".")[0]].cell):
-            paths.add(path)
-    units: dict[str, dict[int, Parameter]] = {}
-    for path, plan in plans.items():
-        inside = (unit for unit in _ancestors(path) if unit in paths or plans[unit].recomputed)
-        unit = units.setdefault(next(inside, path), {})
-        unit.update((id(each), each) for each in own_parameters(plan.cell).values())
-    return {path: list(unit.values()) for path, unit in units.items()}
-
-
-def _default_units(plans: Mapping[str, CellPlan], policy: Policy) -> set[str]:
-    """For `model` the top-level cells; otherwise the members of each list of layers."""
-    if policy.state == "model":
-        return {path for path in plans if path and "." not in path}
-    lists = {path for path, plan in plans.items() if isinstance(plan.cell, nn.CellList | nn.SequentialCell)}
-    return {path for path in plans if path and path.rpartition(".")[0] in lists}
-
-
-def _is_list(cell: Cell) -> bool:
-    return isinstance(cell, nn.CellList | nn.CellDict)
-
-
-def _ancestors(path: str) -> Iterator[str]:
-    """From the cell itself up to the network."""
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-    yield ""
-
-
 def _inspector(net: Cell, without_hooks: list[Parameter]) -> Callable[[], None]:
     """Looks for misuse in the backward pass. The optimizer is looked for only in the first."""
-    pending = [weakref.ref(net)]
+    reference, is_first = weakref.ref(net), True
 
     def inspect() -> None:
+        nonlocal is_first
         misuse.refuse_if_unfrozen(without_hooks)
-        if pending and (net := pending.pop()()) is not None:
+        if (net := reference()) is None or misuse.VERIFYING in vars(net):
+            return
+        misuse.refuse_if_whole(net)
+        if is_first:
+            is_first = False
             misuse.refuse_later_parameters(net)
             misuse.refuse_unsuited_optimizers(net)
 

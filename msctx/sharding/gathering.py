@@ -7,49 +7,91 @@ finds the gradients of the slices, in any training loop.
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, wraps
 from itertools import groupby
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import ops
 from mindspore.common.api import _pynative_executor
 
 from msctx.sharding.axis import Axis, Tensor, unpacked, unpacked_means, with_gradient
-from msctx.sharding.cells import Cell, around, is_float, map_tensors, override, own_parameters
+from msctx.sharding.cells import Cell, around, is_float, map_tensors, override, own_methods, tensors_in
+from msctx.sharding.holders import containers, held_parameters, mapped
 from msctx.sharding.placement import Parameter
+from msctx.sharding.roll_call import Step, roll_call
+from msctx.sharding.tags import Tags
 
 
 class Gatherer:
     """One for a network. `dims` has, by id, each parameter that it serves and the dim of its slices, or None."""
 
     def __init__(self, axis: Axis, dims: Mapping[int, int | None], dtype: Any, *, frees: bool) -> None:
-        self._axis, self._dims, self._dtype, self._frees = axis, dims, dtype, frees
+        self._axis, self._dims, self._dtype, self._frees = axis, dict(dims), dtype, frees
         self._gathered: dict[int, Tensor] = {}
         self._running_cells = 0
+        self._tags = Tags(axis)
+        self.is_suspended = False
 
-    def serve(self, cell: Cell, unit: Sequence[Parameter]) -> None:
+    def serve(self, cell: Cell, unit: Sequence[Parameter], path: str) -> None:
         """`unit` holds the parameters that are gathered together whenever this cell runs."""
-        is_served = any(id(parameter) in self._dims for parameter in own_parameters(cell).values())
+        is_served = any(id(parameter) in self._dims for parameter in held_parameters(cell))
         casts_inputs = is_served and self._dtype is not None and not cell._cells
         if is_served:
-            override(cell, "_params", _Parameters(cell._params, self._as_seen))
+            lists = {name: cell.__dict__.pop(name, each) for name, each in containers(cell).items()}
+            override(cell, "_params_list", _AsSeen({**cell._params_list, **lists}, self, {}))
+            override(cell, "_params", _AsSeen(cell._params, self, cell._params_list))
+        for parameter in held_parameters(cell):
+            self._tags.name(parameter, path)
+        calls_roll = not path and any(dim is not None for dim in self._dims.values())
 
         def run(construct: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if calls_roll and not self.is_suspended:
+                roll_call(Step.FORWARD)
             if casts_inputs:
                 args, kwargs = map_tensors(self._cast, (args, kwargs))
-            with self._running([each for each in unit if id(each) not in self._gathered]):
+            with self._running([each for each in unit if id(each) not in self._gathered and not self.is_suspended]):
                 return construct(*args, **kwargs)
 
         around(cell, run)
+        for name in own_methods(cell):
+            override(cell, name, self._computing(getattr(cell, name)))
 
-    def _as_seen(self, parameter: Parameter) -> Tensor:
+    @contextmanager
+    def suspended(self, wholes: Mapping[int, Parameter]) -> Iterator[None]:
+        """While the cells hold `wholes`, by the ids of the slices that they replace, those are only cast."""
+        stand_ins = [id(whole) for sliced, whole in wholes.items() if sliced in self._dims]
+        self._dims |= dict.fromkeys(stand_ins)
+        self.is_suspended = True
+        try:
+            yield
+        finally:
+            self.is_suspended = False
+            for each in stand_ins:
+                del self._dims[each]
+
+    def as_seen(self, parameter: Parameter) -> Tensor:
         """Outside a computation it is the parameter itself, so that a script can freeze or inspect it."""
         if id(parameter) in self._gathered:
             return self._gathered[id(parameter)]
         if id(parameter) in self._dims and (self._running_cells or _pynative_executor.grad_flag()):
             return self._wholes([parameter])[0]  # such as a tied weight, outside its unit
         return parameter
+
+    def _computing(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """A method that is given data computes, as `construct` does. Any other only looks at the weights."""
+
+        @wraps(method)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            data = (*tensors_in((args, kwargs)), *args, *kwargs.values())
+            has_data = any(
+                isinstance(each, ms.Tensor | np.ndarray) and not isinstance(each, ms.Parameter) for each in data
+            )
+            with self._running([]) if has_data else nullcontext():
+                return method(*args, **kwargs)
+
+        return run
 
     @contextmanager
     def _running(self, unit: list[Parameter]) -> Iterator[None]:
@@ -64,6 +106,8 @@ class Gatherer:
             self._running_cells -= 1
             for parameter in unit:
                 del self._gathered[id(parameter)]
+        if not self._running_cells:
+            self._tags.compare()
 
     def _not_saved(self, unit: list[Parameter], wholes: list[Tensor]) -> AbstractContextManager[Any]:
         """Where the backward pass needs a whole weight, it keeps only a way to gather it again."""
@@ -107,7 +151,7 @@ class Gatherer:
 
     def _joiner(self, parameters: list[Parameter]) -> Callable[..., tuple[Tensor, ...]]:
         def join(*parts: Tensor) -> tuple[Tensor, ...]:
-            rows = self._axis.join(self._cast(ops.cat([part.reshape(1, -1) for part in parts], 1)), 0)
+            rows = self._tags.joined([part.reshape(1, -1) for part in parts], parameters[0], self._cast)
             wholes = []
             for part, parameter, columns in zip(parts, parameters, unpacked(rows, parts), strict=True):
                 dim = self._dims[id(parameter)] or 0
@@ -129,15 +173,21 @@ class Gatherer:
         return scatter
 
 
-class _Parameters(OrderedDict[str, Any]):
-    """A cell's table of parameters. `cell.weight` looks one up, while `get_parameters` goes through the items."""
+class _AsSeen(OrderedDict[str, Any]):
+    """A cell's table of parameters, or of their containers. `cell.weight` looks one up, and `items` does not."""
 
-    def __init__(self, parameters: Mapping[str, Any], as_seen: Callable[[Parameter], Tensor]) -> None:
-        super().__init__(parameters)
-        self._as_seen = as_seen
+    def __init__(self, entries: Mapping[str, Any], gatherer: Gatherer, first: Mapping[str, Any]) -> None:
+        super().__init__(entries.items())
+        self.gatherer, self._first = gatherer, first
 
-    def __getitem__(self, name: str) -> Tensor:
-        return self._as_seen(super().__getitem__(name))
+    def __getitem__(self, name: str) -> Any:
+        if name in self._first:  # a ParameterTuple may have the name of one of its members
+            return self._first[name]
+        return mapped(self.gatherer.as_seen, super().__getitem__(name))
+
+
+def gatherer_of(cell: Cell) -> Gatherer | None:
+    return cell._params.gatherer if isinstance(cell._params, _AsSeen) else None
 
 
 class _Again:

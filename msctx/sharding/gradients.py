@@ -1,4 +1,4 @@
-"""Adds up gradients over the ranks, in buckets, when a backward pass ends."""
+"""Adds up gradients over the ranks, in buckets, during and after a backward pass."""
 
 import logging
 import weakref
@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import mindspore as ms
-from mindspore import ops
+from mindspore import mint, ops
 from mindspore.common.api import _pynative_executor
 from mindspore.ops import constexpr
 
-from msctx.sharding.axis import Axis, Tensor, unpacked_means
+from msctx.sharding.axis import Axis, Tensor, has_collectives_in_backward, unpacked_means
 from msctx.sharding.placement import Parameter, is_counted_here, placement_of
+from msctx.sharding.roll_call import Step, roll_call
 
 BUCKET_ELEMENTS = 1 << 23  # 32 MiB of float32
 _CAN_WAIT = hasattr(_pynative_executor, "queue_backward_final_callback")  # not in MindSpore 2.7.0
@@ -21,19 +22,29 @@ _CAN_WAIT = hasattr(_pynative_executor, "queue_backward_final_callback")  # not 
 
 @dataclass
 class _Slot:
+    parameter: Callable[[], Parameter]  # a weak reference, since the garbage collector does not see what a hook holds
     arrived: Tensor = None  # what this backward pass will return; it gets its value when the pass ends
     deferred: Tensor = None  # the sum over the micro batches under `no_sync`
 
 
 class Reducer:
-    """For parameters whose gradients are summed over the same axes, and divided by `replicas`."""
+    """For parameters whose gradients are summed over the same axes, and divided by `replicas`.
+
+    `sliced_over` are the axes along which ranks hold other parts of them.
+    """
 
     defers = False
+    _made = 0
 
-    def __init__(self, axes: Sequence[Axis], replicas: int, inspect: Callable[[], None]) -> None:
-        self._axes, self._replicas, self._inspect = axes, replicas, inspect
+    def __init__(
+        self, axes: Sequence[Axis], replicas: int, inspect: Callable[[], None], sliced_over: Sequence[Axis] = ()
+    ) -> None:
+        self._axes, self._replicas, self._inspect, self._sliced_over = axes, replicas, inspect, sliced_over
         self._slots: list[_Slot] = []
-        if not _CAN_WAIT:
+        self._waiting: list[list[_Slot]] | None = None  # the buckets of the running pass that have not started
+        self._started: list[tuple[list[Tensor], Tensor, Any]] = []
+        Reducer._made += 1
+        if not _CAN_WAIT and axes:
             logging.getLogger("msctx").warning(
                 "on this MindSpore, gradients are wrong unless every rank uses the same weights; use 2.7.1 or later"
             )
@@ -41,8 +52,8 @@ class Reducer:
     def add(self, parameter: Parameter) -> None:
         number, replicas, arrive = len(self._slots), self._replicas, self._arrive
         reducers = tuple(ops.AllReduce(group=axis.group) for axis in self._axes)
-        self._slots.append(_Slot())
-        weak_parameter = weakref.ref(parameter)  # the garbage collector does not see what a hook holds
+        weak_parameter = weakref.ref(parameter)
+        self._slots.append(_Slot(weak_parameter))
 
         def at_once(gradient: Tensor) -> Tensor:
             total = ops.cast(gradient, ms.float32)
@@ -62,35 +73,74 @@ class Reducer:
             owner = weak_parameter()
             return owner is None or owner.hooks()[-1] is in_buckets
 
-        _add_hook(parameter, in_buckets if _CAN_WAIT else at_once)
+        add_hook(parameter, in_buckets if _CAN_WAIT else at_once)
 
     def _arrive(self, number: int, gradient: Tensor) -> Tensor:
         slot = self._slots[number]
         total = ms.Tensor(gradient) if slot.deferred is None else gradient + slot.deferred
-        if Reducer.defers:
+        if Reducer.defers and self._axes:
             slot.deferred = total
             return ops.zeros_like(gradient)
+        if self._waiting is None:
+            if self._replicas > 1 and not self._sliced_over:
+                roll_call(Step.BACKWARD)
+            self._waiting = list(_buckets(self._slots))
+            _pynative_executor.queue_backward_final_callback(self._finish)
         slot.arrived, slot.deferred = total, None
-        _pynative_executor.queue_backward_final_callback(self._finish)
+        while self._may_start_early() and all(each.arrived is not None for each in self._waiting[0]):
+            self._start(self._waiting.pop(0))
         return total
+
+    def _may_start_early(self) -> bool:
+        """Ranks that take other branches fill a bucket at other moments, so no other collective may come between."""
+        is_alone = Reducer._made == 1 and len(self._axes) == 1 and not has_collectives_in_backward()
+        return is_alone and len(self._waiting or ()) > 1
+
+    def _start(self, bucket: list[_Slot]) -> None:
+        gradients = _arrived(bucket)
+        flat = _flat(gradients)
+        handle = mint.distributed.all_reduce(flat, group=self._axes[0].group, async_op=True)
+        self._started.append((gradients, flat, handle))
 
     def _finish(self) -> None:
         """MindSpore calls the hook of each weight that was asked for, used or not, so all ranks have the same ones."""
-        arrived = [slot.arrived for slot in self._slots if slot.arrived is not None]
+        arrived, buckets = _arrived(self._slots), list(map(_arrived, self._waiting or ()))
+        started, self._started, self._waiting = self._started, [], None
         for slot in self._slots:
             slot.arrived = None
-        if arrived:
-            self._inspect()
-            for bucket in _buckets(arrived):
-                self._reduce(bucket)
+        self._inspect()
+        for gradients, flat, handle in started:
+            handle.wait()
+            self._assign_means(gradients, flat)
+        for gradients in filter(None, buckets if self._axes else ()):
+            flat = _flat(gradients)
+            for axis in self._axes:
+                flat = axis.sum(flat)
+            self._assign_means(gradients, flat)
+        if self._sliced_over:
+            _spread_overflow(arrived, self._sliced_over)
 
-    def _reduce(self, bucket: list[Tensor]) -> None:
-        flat = ops.cat([gradient.reshape(-1).astype(ms.float32, copy=False) for gradient in bucket])
-        for axis in self._axes:
-            flat = axis.sum(flat)
+    def _assign_means(self, gradients: list[Tensor], sums: Tensor) -> None:
         # An assignment waits for MindSpore's queue, so all means are made before the first.
-        for gradient, mean in zip(bucket, unpacked_means(flat, bucket, self._replicas), strict=True):
+        for gradient, mean in zip(gradients, unpacked_means(sums, gradients, self._replicas), strict=True):
             gradient.assign_value(mean)
+
+
+def _arrived(slots: Sequence[_Slot]) -> list[Tensor]:
+    return [slot.arrived for slot in slots if slot.arrived is not None]
+
+
+def _flat(gradients: list[Tensor]) -> Tensor:
+    return ops.cat([gradient.reshape(-1).astype(ms.float32, copy=False) for gradient in gradients])
+
+
+def _spread_overflow(slices: list[Tensor], axes: Sequence[Axis]) -> None:
+    """If any rank's slices are not finite, one on each rank becomes NaN. So any loss scaler decides alike on all."""
+    mark = ops.stack([each.astype(ms.float32, copy=False).sum() for each in slices]).sum().reshape(1) * 0
+    for axis in axes:
+        mark = axis.sum(mark)
+    smallest = min(slices, key=lambda each: each.size)
+    smallest.assign_value(smallest + mark.reshape(()).astype(smallest.dtype))
 
 
 @contextmanager
@@ -102,20 +152,10 @@ def deferring(enabled: bool) -> Iterator[None]:
         Reducer.defers = before
 
 
-def watch(parameter: Parameter, inspect: Callable[[], None]) -> None:
-    """For a parameter that no Reducer has."""
-
-    def hook(gradient: Tensor) -> Tensor:
-        inspect()
-        return gradient
-
-    _add_hook(parameter, hook)
-
-
 def sum_over_copies(parameter: Parameter, axis: Axis, copies: int) -> None:
     """Neighbours that hold the same key-value head each see the gradient from their own queries."""
     first = axis.index // copies * copies
-    _add_hook(parameter, lambda gradient: axis.join(gradient.expand_dims(0), 0).narrow(0, first, copies).sum(0))
+    add_hook(parameter, lambda gradient: axis.join(gradient.expand_dims(0), 0).narrow(0, first, copies).sum(0))
 
 
 def global_norm(parameters: Sequence[Parameter], gradients: Sequence[Tensor], world: Axis) -> Tensor:
@@ -132,22 +172,26 @@ def global_norm(parameters: Sequence[Parameter], gradients: Sequence[Tensor], wo
     return (whole + split).sqrt().reshape(())
 
 
-def _add_hook(parameter: Parameter, hook: Callable[[Tensor], Tensor]) -> None:
+def add_hook(parameter: Parameter, hook: Callable[[Tensor], Tensor]) -> None:
     """A frozen parameter gets it too, since it may be unfrozen later."""
     is_trained, parameter.requires_grad = parameter.requires_grad, True
     parameter.register_hook(hook)
     parameter.requires_grad = is_trained
 
 
-def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
+def _buckets(slots: list[_Slot]) -> Iterator[list[_Slot]]:
+    """Of the trained weights, the last first, which is how a backward pass usually reaches them."""
+    bucket: list[_Slot] = []
     elements = 0
-    for gradient in gradients:
-        if bucket and elements + gradient.size > BUCKET_ELEMENTS:
+    for slot in reversed(slots):
+        parameter = slot.parameter()
+        if parameter is None or not parameter.requires_grad:
+            continue
+        if bucket and elements + parameter.size > BUCKET_ELEMENTS:
             yield bucket
             bucket, elements = [], 0
-        bucket.append(gradient)
-        elements += gradient.size
+        bucket.append(slot)
+        elements += parameter.size
     yield bucket
 
 

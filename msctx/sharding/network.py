@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from msctx.sharding import compiler, eager, misuse, pretrained, tensor_files
+from msctx.sharding import compiler, eager, misuse, pretrained, slices, tensor_files
 from msctx.sharding.assignment import DONE, CellPlan, assign
 from msctx.sharding.axis import Place
-from msctx.sharding.cells import Cell, override
+from msctx.sharding.cells import Cell, override, stored_buffers
+from msctx.sharding.gathering import gatherer_of
 from msctx.sharding.policy import Policy, PolicyError
 from msctx.sharding.summary import split_shapes, summary
 from msctx.sharding.verification import Reference
@@ -22,11 +23,13 @@ def shard_eagerly(net: Cell, policy: Policy, place: Place, source: Source, input
     shapes = split_shapes(plans, place.mesh)
     weights = eager.decide(plans, policy, place)
     misuse.refuse_earlier_optimizers(each.parameter for each in weights if each.cuts)
+    misuse.refuse_other_holders(net, (each.parameter for each in weights if each.cuts))
     _find_stored(net, plans, weights, source)
+    _send_buffers(plans, place)
     reference = None
     if inputs is not None:
         eager.fill(weights, place, sliced=False)
-        reference = Reference(net, plans, inputs)
+        reference = Reference(net, plans, inputs, place)
     eager.fill(weights, place)
     before = list(net.get_parameters())
     eager.apply_styles(plans, place)
@@ -34,10 +37,14 @@ def shard_eagerly(net: Cell, policy: Policy, place: Place, source: Source, input
     eager.gather_on_use(plans, weights, policy, place)
     eager.reduce_gradients(net, weights, place)
     eager.recompute_cells(plans)
+    if any(each.cuts or each.summed_over for each in weights):
+        eager.announce_calls(net, place)
+        slices.watch_for_misuse(net)
     _mark_done(plans)
+    _refuse_copies(plans, place)
     if reference:
-        reference.compare(place)
-    return summary(plans, shapes)
+        reference.compare()
+    return summary(plans, shapes, place.mesh)
 
 
 def shard_graph(net: Cell, policy: Policy, place: Place, source: Source, inputs: Any, *, compiler_shards: bool) -> str:
@@ -52,7 +59,7 @@ def shard_graph(net: Cell, policy: Policy, place: Place, source: Source, inputs:
     eager.fill(weights, place)
     eager.reduce_gradients(net, weights, place)
     _mark_done(plans)
-    return summary(plans, shapes)
+    return summary(plans, shapes, place.mesh)
 
 
 def _find_stored(net: Cell, plans: Mapping[str, CellPlan], weights: list[eager.Weight], source: Source) -> None:
@@ -67,6 +74,20 @@ def _find_stored(net: Cell, plans: Mapping[str, CellPlan], weights: list[eager.W
     for buffer in (buffer for plan in plans.values() for buffer in plan.cell._buffers.values()):
         if piece := stored.get(id(buffer)):
             buffer.assign_value(tensor_files.read([piece], piece.held, buffer.dtype))
+
+
+def _send_buffers(plans: Mapping[str, CellPlan], place: Place) -> None:
+    for plan in plans.values():
+        for buffer in stored_buffers(plan.cell).values():
+            if (first := eager.from_rank_0(buffer, place)) is not buffer:
+                buffer.assign_value(first)
+
+
+def _refuse_copies(plans: Mapping[str, CellPlan], place: Place) -> None:
+    for plan in plans.values():
+        is_split = any(place.mesh.degree(style.axis) > 1 for style in plan.styles)
+        if is_split or plan.recomputed or gatherer_of(plan.cell):
+            misuse.refuse_copying(plan.cell)
 
 
 def _mark_done(plans: Mapping[str, CellPlan]) -> None:

@@ -8,8 +8,6 @@ from typing import Any, Protocol
 import mindspore as ms
 from mindspore import ops
 
-from msctx.diagnostics import SetupError
-
 Tensor = Any
 Parameter = Any
 Ranges = tuple[tuple[int, int], ...]  # of one dim: each start and stop
@@ -37,6 +35,7 @@ class Cut:
     dim: int
     sections: tuple[int, ...] = ()
     copies: int = 1
+    is_of_state: bool = False  # ZeRO's, which the layer's code never sees
 
     def ranges(self, length: int, axis: Ranks) -> Ranges:
         sections, parts, part = self.sections or (length,), axis.size // self.copies, axis.index // self.copies
@@ -89,6 +88,12 @@ class Placement:
         held = (*self.held[: cut.dim], left, *self.held[cut.dim + 1 :])
         return replace(self, held=held, cuts=(*self.cuts, (axis, cut)))
 
+    def without_state_sharding(self) -> "Placement":
+        placement = Placement.whole(self.shape)
+        for axis, cut in self.cuts:
+            placement = placement if cut.is_of_state else placement.cut(axis, cut)
+        return placement
+
     def joined(self, part: Tensor) -> Tensor:
         """The whole tensor. Every rank must call this."""
         for axis, cut in reversed(self.cuts):
@@ -115,33 +120,6 @@ def placement_of(parameter: Parameter) -> Placement:
 def is_counted_here(placement: Placement, rank: int) -> bool:
     """Of the ranks that hold the same elements, one writes them and counts them in a norm."""
     return placement.is_first_copy if placement.cuts else rank == 0
-
-
-def placements_with_optimizer_state(parameters: Iterable[Parameter]) -> list[Placement]:
-    """An optimizer names each state after its weight, as in `moment1.head.weight`, and it is split as that is."""
-    parameters = list(parameters)
-    weights = {each.name: each for each in parameters if is_placed(each)}
-    sliced_shapes = {each.shape for each in weights.values() if placement_of(each).cuts and each.size > 1}
-    placements = []
-    for parameter in parameters:
-        weight = parameter if is_placed(parameter) else _named_after(parameter, weights)
-        if weight is not None and weight.shape == parameter.shape:
-            placements.append(placement_of(weight))
-        elif parameter.size > 1 and (
-            placement_of(weight).cuts if weight is not None else parameter.shape in sliced_shapes
-        ):
-            raise SetupError(
-                f"cannot tell how {parameter.name} is split; an optimizer's state must have the shape of its "
-                "weight, and a name that ends in the weight's"
-            )
-        else:
-            placements.append(placement_of(parameter))
-    return placements
-
-
-def _named_after(state: Parameter, weights: dict[str, Parameter]) -> Parameter | None:
-    endings = (state.name[at + 1 :] for at, letter in enumerate(state.name) if letter in "._")
-    return next((weights[ending] for ending in endings if ending in weights), None)
 
 
 def shape_of(held: Held) -> tuple[int, ...]:

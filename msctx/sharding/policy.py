@@ -32,10 +32,14 @@ class Selector:
     target: Target
     prefix: str = ""
     is_optional: bool = False
+    beside: tuple[Target, ...] = ()  # the other classes of its list, of which one is enough
 
     def __str__(self) -> str:
         name = self.target if isinstance(self.target, str) else self.target.__name__
         return f"{self.prefix}.{name}".strip(".")
+
+    def may_match_nothing(self, cells: Mapping[str, Any]) -> bool:
+        return self.is_optional or any(replace(self, target=other).select(cells) for other in self.beside)
 
     def select(self, cells: Mapping[str, Any]) -> list[str]:
         """The paths of the matching cells. `*` stands for one level, and `**` for any number."""
@@ -64,7 +68,7 @@ class Policy:
 
     def __init__(
         self,
-        styles: Mapping[Target, Any] | None = None,
+        styles: Mapping[Any, Any] | None = None,
         *,
         recompute: Target | Iterable[Target] = (),
         stages: str | None = None,
@@ -83,8 +87,9 @@ class Policy:
         if state not in (None, *STATE_MODES):
             raise PolicyError(f"state is {state!r}; expected one of {', '.join(STATE_MODES)}")
         self.styles = [
-            (_selector(target), _style(each, target))
-            for target, style in (styles or {}).items()
+            (selector, _style(each, selector.target))
+            for targets, style in (styles or {}).items()
+            for selector in _selectors(targets)
             for each in (style if isinstance(style, list | tuple) else [style])
         ]
         self.recompute, self.units = _selectors(recompute), _selectors(units)
@@ -167,7 +172,13 @@ def _selector(target: object) -> Selector:
 
 
 def _selectors(targets: object) -> list[Selector]:
-    return [_selector(target) for target in (targets if isinstance(targets, list | tuple | set) else [targets])]
+    selectors = [_selector(target) for target in (targets if isinstance(targets, list | tuple | set) else [targets])]
+    classes = tuple(each.target for each in selectors if _is_class(each.target))
+    return [replace(each, beside=classes) if _is_class(each.target) else each for each in selectors]
+
+
+def _is_class(target: Target) -> bool:
+    return not isinstance(target, str) or (target.isidentifier() and target.lstrip("_")[:1].isupper())
 
 
 def _levels(path: str) -> list[str]:

@@ -31,8 +31,9 @@ class SplitSequence(Style):
     The cell's first argument is the tokens, with the sequence on `dim`, as is its output. `per_token` names other
     arguments that are split with it. Attention to keys from another argument needs nothing more; there the arguments
     in `masks`, or else any with `mask` or `bias` in the name, are split along their second-last dim.
-    Self-attention in the cell is computed as in Ulysses: all tokens, for a share of the heads. `projections` names
-    its query, key, value and output layers, where they have no usual names.
+    Self-attention in the cell is computed as in Ulysses: all tokens, for a share of the heads. With a single head, each
+    rank takes a share of the queries. `projections` names its query, key, value and output layers, where they have no
+    usual names.
     """
 
     dim: int = -2
@@ -82,6 +83,10 @@ class SplitSequence(Style):
         return not (is_other or self.is_mask(name) or name in self.per_token)
 
 
+class SequenceOverTensorRanks(SplitSequence):
+    axis = "mp"
+
+
 class _Region:
     """The cell that has the style."""
 
@@ -112,6 +117,8 @@ class _Region:
         first, tokens = next(iter(bound.arguments.items()))
         dim = self.style.dim % tokens.ndim
         length = tokens.shape[dim]
+        if length % axis.size and isinstance(self.style, SequenceOverTensorRanks):
+            return self._shared_call(construct, args, kwargs)
         if length % axis.size:
             raise SetupError(f"{length} queries do not split over {axis.size} context-parallel ranks; pad them")
         for name, value in bound.arguments.items():
@@ -125,6 +132,16 @@ class _Region:
         with randomness.splitting(axis, True) if self._cell.training else nullcontext():
             output = construct(*bound.args, **bound.kwargs)
         return _with_first(output, lambda part: axis.gather(part, self.style.dim))
+
+    def _shared_call(self, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The tokens do not divide, so each rank computes all of them, and answers for a share of the gradient."""
+        axis = self.axis
+        args, kwargs = map_tensors(lambda each: axis.enter(each) if is_float(each) else each, (args, kwargs))
+        self.is_bypassed = True
+        try:
+            return _with_first(construct(*args, **kwargs), lambda whole: axis.leave(whole / axis.size))
+        finally:
+            self.is_bypassed = False
 
     def _check(self, construct: Callable[..., Any], args: Any, kwargs: Any) -> None:
         """Code that mixes tokens in a way that we cannot see would be wrong in silence, so one call is compared."""
@@ -158,10 +175,15 @@ class _Attention:
         heads = heads_of(cell)
         assert heads
         self._head_size = heads.size or widths(layers[0])[1] // heads.query
-        for layer, norms in zip(layers, _NORMS, strict=False):
-            self._wrap(layer, before=self._once)
-            self._wrap(_norm_across_heads(cell, norms, layer) or layer, after=self._to_heads)
-        self._wrap(layers[3], before=self._to_tokens, after=self._repeated)
+        self._has_one_head = heads.query == 1
+        if self._has_one_head:
+            self._wrap(layers[0], before=self._own_tokens)
+            self._wrap(layers[3], after=self._repeated)
+        else:
+            for layer, norms in zip(layers, _NORMS, strict=False):
+                self._wrap(layer, before=self._once)
+                self._wrap(_norm_across_heads(cell, norms, layer) or layer, after=self._to_heads)
+            self._wrap(layers[3], before=self._to_tokens, after=self._repeated)
         around(cell, self._run)
 
     def _run(self, construct: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -172,6 +194,8 @@ class _Attention:
         if any(self._are_keys(name, value, tokens) for name, value in bound.arguments.items()):
             self._region.cut_masks(bound.arguments, tokens.shape[self._dim] * self._axis.size)
             return construct(*bound.args, **bound.kwargs)
+        if self._has_one_head:
+            return self._with_own_queries(construct, bound, tokens)
         for problem in _undivided_heads(self._cell, self._axis.size):
             raise SetupError(f"{type(self._cell).__name__}: {problem}")
         repeated = self._repeated(tokens)
@@ -182,6 +206,21 @@ class _Attention:
                 return _with_first(construct(*args, **kwargs), self._once)
         finally:
             self._attends_to_itself = False
+
+    def _with_own_queries(self, construct: Callable[..., Any], bound: inspect.BoundArguments, tokens: Tensor) -> Any:
+        """The cell's code gets all the tokens, for its keys and for any norm across them."""
+        whole = self._axis.enter(self._axis.gather(tokens, self._dim))
+        self._region.cut_masks(bound.arguments, whole.shape[self._dim])
+        args, kwargs = map_tensors(lambda each: whole if each is tokens else each, (bound.args, bound.kwargs))
+        self._attends_to_itself = True
+        try:
+            return _with_first(construct(*args, **kwargs), self._own_tokens)
+        finally:
+            self._attends_to_itself = False
+
+    def _own_tokens(self, whole: Tensor) -> Tensor:
+        share = whole.shape[self._dim] // self._axis.size
+        return whole.narrow(self._dim, self._axis.index * share, share).contiguous()
 
     def _are_keys(self, name: str, value: Any, tokens: Tensor) -> bool:
         """Whether the cell attends to this argument. A rotary embedding is at most as wide as a head."""
@@ -214,6 +253,8 @@ class _Attention:
 def _undivided_heads(attention: Cell, degree: int) -> Iterator[str]:
     heads = heads_of(attention)
     assert heads
+    if heads.query == 1:
+        return
     yield from indivisible("the number of heads", heads.query, degree)
     yield from indivisible("the number of key-value heads", heads.key_value, degree)
 

@@ -27,6 +27,9 @@ class Style:
     exclusive: ClassVar[bool] = True  # a cell takes one such style, and any number of the others
     sums_gradients: ClassVar[bool] = False  # whether each rank sees only a part of its whole weights' gradients
 
+    def acts_in(self, mesh: Mesh) -> bool:
+        return mesh.degree(self.axis) > 1
+
     def problems(self, cell: Cell, degree: int) -> Iterator[str]:
         """Why this cell cannot be split so. Asked of every cell before any is changed."""
         return iter(())
@@ -96,6 +99,9 @@ class Replace(Style):
     method: str
     function: Callable[..., Any]
     exclusive = False
+
+    def acts_in(self, mesh: Mesh) -> bool:
+        return True
 
     def problems(self, cell: Cell, degree: int) -> Iterator[str]:
         if not callable(getattr(cell, self.method, None)):

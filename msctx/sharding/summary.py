@@ -20,10 +20,10 @@ def split_shapes(plans: Mapping[str, CellPlan], mesh: Mesh) -> dict[str, str]:
     return shapes
 
 
-def summary(plans: Mapping[str, CellPlan], shapes: Mapping[str, str]) -> str:
+def summary(plans: Mapping[str, CellPlan], shapes: Mapping[str, str], mesh: Mesh) -> str:
     rows = []
     for path, plan in plans.items():
-        done = [style.name for style in plan.styles]
+        done = [style.name for style in plan.styles if style.acts_in(mesh)]
         done += ["recomputed"] * plan.recomputed + ["unit"] * plan.is_unit
         done += [] if plan.stage is None else [f"stage {plan.stage}"]
         if done:

@@ -1,5 +1,6 @@
-"""Runs a network before and after it is sharded, and names the first cell whose results differ."""
+"""Runs a network before and after it is sharded, and names the first cell or gradient that differs."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -13,8 +14,11 @@ from msctx.diagnostics import MsctxError
 from msctx.sharding import comparison
 from msctx.sharding.assignment import CellPlan
 from msctx.sharding.axis import Place, is_simulated
-from msctx.sharding.cells import Cell, evaluating, overriding, tensors_in
+from msctx.sharding.cells import Cell, evaluating, in_evaluation_mode, is_float, overriding, tensors_in
+from msctx.sharding.misuse import VERIFYING
+from msctx.sharding.placement import placement_of
 from msctx.sharding.policy import PolicyError
+from msctx.sharding.pretrained import some
 from msctx.sharding.randomness import Moment
 from msctx.sharding.tensor_parallel import Column
 
@@ -30,17 +34,19 @@ class _Call:
 class Reference:
     """What each cell of the whole network took and gave. `inputs` are its arguments: a tuple, or a dict by name."""
 
-    def __init__(self, net: Cell, plans: Mapping[str, CellPlan], inputs: Any) -> None:
-        self._net, self._plans, self._moment = net, plans, Moment()
+    def __init__(self, net: Cell, plans: Mapping[str, CellPlan], inputs: Any, place: Place) -> None:
+        self._net, self._plans, self._place, self._moment = net, plans, place, Moment()
         self._kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
         self._args = () if self._kwargs else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
         self._running: list[str] = []
         self._calls = self._record()
         if not self._calls["", 0].outputs:
             raise PolicyError("`verify` found no tensor in the network's output; make it return a tuple or a dict")
+        self._gradients = self._whole_gradients()
 
-    def compare(self, place: Place) -> None:
+    def compare(self) -> None:
         """With the network as it is now. Every rank raises, or none."""
+        place = self._place
         try:
             self._record()  # some styles test themselves in their first call
             calls = self._record()
@@ -55,6 +61,58 @@ class Reference:
                 f"{at_fault} gives other results when it is sharded. A layer with several projections needs "
                 "Column(fused=...), and a norm across split channels the style norm. Build the network again"
             )
+        is_whole = [each.shape for each, _ in calls["", 0].outputs] == [
+            each.shape for each, _ in self._calls["", 0].outputs
+        ]
+        if self._gradients and is_whole:
+            self._compare_gradients(self._gradients, max(each for call in calls.values() for _, each in call.outputs))
+
+    def _whole_gradients(self) -> dict[str, Any]:
+        """Averaged over the data-parallel ranks, as they will be. A network that only predicts may have none."""
+        replicas = self._place.axis("dp")
+        try:
+            gradients = {} if is_simulated() else self._gradients_now()
+            for gradient in gradients.values():
+                gradient.asnumpy()  # MindSpore raises only now
+        except (RuntimeError, TypeError, ValueError, StopIteration) as error:
+            cause = str(error).strip().partition("\n")[0]
+            logging.getLogger("msctx").warning("`verify` compares no gradients, since there are none here: %s", cause)
+            return {}
+        return {
+            path: comparison.values(replicas.sum(each.astype(ms.float32))) / replicas.size
+            for path, each in gradients.items()
+        }
+
+    def _compare_gradients(self, wholes: Mapping[str, Any], rounding: float) -> None:
+        parameters = dict(self._net.parameters_and_names())
+        # A gradient that is zero by symmetry, as that of the keys' bias, is all rounding.
+        floor = max(float(np.linalg.norm(each)) for each in wholes.values()) * 1e-2
+        wrong = []
+        for path, part in self._gradients_now().items():
+            gradient = comparison.values(placement_of(parameters[path]).joined(part))
+            if path in wholes and gradient.shape == wholes[path].shape:
+                size = max(float(np.linalg.norm(wholes[path])), floor)
+                wrong += [path] if np.linalg.norm(gradient - wholes[path]) > 10 * rounding * size else []
+        if self._place.world.sum(ms.Tensor([float(bool(wrong))], ms.float32)).asnumpy().item():
+            raise PolicyError(
+                f"the outputs agree, but {some(wrong) or 'on another rank, a weight'} got another gradient. "
+                "A weight that meets split tensors needs a style, such as per_head. Build the network again"
+            )
+
+    def _gradients_now(self) -> dict[str, Any]:
+        """Of a fixed, random mix of the first output."""
+        trained = {
+            path: each for path, each in self._net.parameters_and_names() if each.requires_grad and is_float(each)
+        }
+
+        def loss() -> Any:
+            output = next(filter(is_float, tensors_in(self._net(*self._args, **self._kwargs))))
+            mix = ms.Tensor(np.random.default_rng(0).normal(size=output.shape), ms.float32)
+            return (output.astype(ms.float32) * mix).sum()
+
+        with overriding(self._net, {VERIFYING: True}), in_evaluation_mode(self._net), self._moment.replayed():
+            gradients = ms.grad(loss, None, list(trained.values()))() if trained else ()
+        return dict(zip(trained, gradients, strict=True))
 
     def _first_at_fault(self, calls: Mapping[tuple[str, int], _Call], place: Place) -> str:
         """The first to get the same inputs and give other outputs. A fused column's outputs are in another order."""

@@ -161,7 +161,7 @@ def test_a_rank_table_gives_the_nodes(job):
     path = table(job, {0: 0}, {1: 0})
     words = shlex.split(dry_run(job, "--rank-table", path, "--node-rank", 1).stdout)
     assert {"--local_worker_num=1", "--master_addr=192.0.2.0", f"--rank_table_file={path}"} < set(words)
-    assert "table has 1 ranks" in dry_run(job, "--rank-table", table(job, {0: 0})).stderr
+    assert "table.json has 1 ranks" in dry_run(job, "--rank-table", table(job, {0: 0})).stderr
 
 
 @pytest.mark.parametrize(

@@ -99,8 +99,9 @@ def test_hugging_faces_weights_cannot_train_deepseek(tmp_path):
         ("legacy", {keys.HANDLERS: [keys.ALPACA], f"{MODEL}.input_sliced_sig": False}, ["labels-shifted-twice"]),
     ],
 )
-def test_hugging_faces_handlers_against_the_model(kind, changes, codes):
-    assert list(found(HANDLED, changes, kind=kind)) == codes
+def test_hugging_faces_handlers_against_the_model(kind, changes, codes, tmp_path):
+    folder = {"pretrained_model_dir": str(write_folder(tmp_path, "qwen3"))} if kind == "dense" else {}
+    assert list(found(HANDLED, folder, changes, kind=kind)) == codes
 
 
 def test_a_mindrecord_folder_of_shards_and_its_columns(tmp_path):

@@ -8,6 +8,7 @@ import mindspore as ms
 from mindspore import nn, ops
 
 import msctx
+from msctx.sharding import Axis
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 import transformer
@@ -30,6 +31,11 @@ net = ctx.shard(transformer.Transformer(), policy)
 optimizer, tokens = nn.SGD(net.trainable_params()), ms.Tensor(transformer.batch(0))
 output, gradients = ms.value_and_grad(net, None, optimizer.parameters)(tokens)
 optimizer(ctx.clip_grad_norm(optimizer.parameters, gradients, 1.0)[0])
+assert ctx.all_finite(gradients)
+with ctx.full_parameters(net):
+    net(tokens)
+for dtype in (ms.float64, ms.uint8, ms.bool_):
+    assert Axis(ctx.device_num, 0, ms.communication.GlobalComm.WORLD_COMM_GROUP).sum(ops.ones(2, dtype)).dtype == dtype
 ctx.save_state("state", net, optimizer, extra={"step": 1})
 assert ctx.load_state("state", net, optimizer) == {"step": 1}
 assert not Path("state").exists()

@@ -8,14 +8,15 @@ from tests.support import ROOT, msctx, output_of, reports
 _FEW_THREADS = ("context.runtime_num_threads=1", "context.inter_op_parallel_num=1")
 
 
-def launch(folder, script, *arguments, dp=1, mp=1, cp=1, settings=(), jit=False, blocking=True, **options):
+def launch(folder, script, *arguments, dp=1, mp=1, cp=1, settings=(), jit=False, blocking=True, env=(), **options):
     """With `blocking`, MindSpore's three queue threads do not spin, and a step takes a tenth of the time."""
     settings = (f"context.pynative_synchronize={blocking}", *settings)
     degrees = f"parallel_config={{data_parallel: {dp}, model_parallel: {mp}, context_parallel: {cp}}}"
     flags = [word for setting in (degrees, *_FEW_THREADS, *settings) for word in ("--set", setting)]
     command = (ROOT / "configs/cpu_sharded.yaml", *flags, "--", Path(__file__).parent / script, *arguments)
     # MindSpore's optimizers would each take seconds to compile.
-    return msctx("launch", *command, cwd=folder, env={"MS_JIT": str(int(jit)), "OMP_NUM_THREADS": "1"}, **options)
+    env = {"MS_JIT": str(int(jit)), "OMP_NUM_THREADS": "1", **dict(env)}
+    return msctx("launch", *command, cwd=folder, env=env, **options)
 
 
 def reports_of(folder, script, *arguments, dp=1, mp=1, cp=1, **options):

@@ -76,6 +76,19 @@ def video_autoencoder():
     return AutoencoderKLWan(base_dim=4, z_dim=4, dim_mult=[1], num_res_blocks=1, temperal_downsample=[])
 
 
+def hunyuan_video_autoencoder():
+    from mindone.diffusers import AutoencoderKLHunyuanVideo
+    from mindone.diffusers.models.attention_processor import AttnProcessor
+
+    blocks = {"down_block_types": ("HunyuanVideoDownBlock3D",) * 2, "up_block_types": ("HunyuanVideoUpBlock3D",) * 2}
+    sizes = {"block_out_channels": (8, 8), "layers_per_block": 1, "norm_num_groups": 4, "latent_channels": 4}
+    net = AutoencoderKLHunyuanVideo(**blocks, **sizes, spatial_compression_ratio=2)
+    net.use_framewise_encoding = net.use_framewise_decoding = False
+    for block in (net.encoder.mid_block, net.decoder.mid_block) if is_simulated() else ():
+        block.attentions[0].set_processor(AttnProcessor())  # on Ascend, the default one cannot compute in float32
+    return net
+
+
 def wan(**options):
     from mindone.diffusers import WanTransformer3DModel
 
@@ -124,6 +137,7 @@ CASES = {
     "vit_as_it_is": (vit, policy(VIT | {"attn": "heads"}, "blocks.*"), {"x": noise(2, 3, 8, 8)}),
     "autoencoder": (autoencoder, SHIPPED("autoencoder_kl"), {"sample": noise(1, 3, 8, 8)}),
     "video_autoencoder": (video_autoencoder, SHIPPED("wan_vae"), {"sample": noise(1, 3, 5, 4, 4)}),
+    "hunyuan_video": (hunyuan_video_autoencoder, SHIPPED("hunyuan_video_vae"), {"sample": noise(1, 3, 5, 4, 4)}),
     "wan": (wan, SHIPPED("wan_transformer"), VIDEO),
     "wan_attention": (wan, policy({"blocks.*.attn?": "sequence"}), VIDEO),
     "wan_per_token": (wan, SHIPPED("wan_transformer"), VIDEO | {"timestep": noise(1, 8)}),
@@ -182,7 +196,8 @@ def compare(make, policy, inputs):
     if is_simulated():
         return {"shapes": [each.shape for each in results(net, inputs)] == [each.shape for each in expected]}
     gaps = [float(np.abs(a - b).max() / np.abs(b).max()) for a, b in zip(results(net, inputs), expected, strict=True)]
-    return {"output": gaps[0], "gradient": gaps[1], "share": sum(each.size for each in net.get_parameters()) / size}
+    share = sum(each.size for each in net.get_parameters()) / size
+    return {"output": gaps[0], "gradient": gaps[1], "share": share, "splits_tokens": "sequence" in ctx.shard_summary}
 
 
 report = {name: compare(*CASES[name]) if name in CASES else globals()[name]() for name in sys.argv[1:]}

@@ -25,7 +25,7 @@ LANGUAGE = ("llama", "llama_one_kv_head", "qwen2", "qwen3", "phi3", "phi3_fused"
     ("degrees", "cases"),
     [
         ({"mp": 2}, (*LANGUAGE, *REFUSALS)),
-        ({"mp": 2}, ("autoencoder", "video_autoencoder", "wan")),
+        ({"mp": 2}, ("autoencoder", "video_autoencoder", "hunyuan_video", "wan")),
         ({"cp": 2}, ("llama_sequence", "wan", "wan_attention", "wan_per_token")),
         ({"mp": 2, "cp": 2}, ("wan",)),
         ({"dp": 2, "cp": 2}, ("wan_zero3",)),
@@ -40,6 +40,7 @@ def test_outputs_and_gradients_are_those_of_the_whole_model(tmp_path, degrees, c
             else:
                 assert max(result["output"], result["gradient"]) < 1e-4, name
                 assert result["share"] < 0.9 or degrees == {"cp": 2}, name
+                assert result["splits_tokens"] == ("cp" in degrees or name == "hunyuan_video"), name
 
 
 def test_two_ranks_sample_the_tokens_that_one_does(tmp_path):
@@ -53,7 +54,7 @@ def test_untouched_models_run_in_the_ascend_dry_run(tmp_path):
     degrees = {"data_parallel": 2, "model_parallel": 2, "context_parallel": 2}
     job = {"use_parallel": True, "context": {"mode": 1}, "parallel_config": degrees}
     path = write_yaml(tmp_path / "job.yaml", job | {"parallel": {"parallel_mode": "STAND_ALONE"}})
-    cases = ("llama", "gpt2", "autoencoder", "video_autoencoder", "wan_zero3")
+    cases = ("llama", "gpt2", "autoencoder", "video_autoencoder", "hunyuan_video", "wan_zero3")
     (rank,) = rehearse(tmp_path, path, "--memory", "--", Path(__file__).with_name("models_rank.py"), *cases)
     assert rank["passed"], rank
     assert reports(tmp_path) == [{name: {"shapes": True} for name in cases}]
