@@ -68,7 +68,7 @@ def step():
 
 def checks():
     """A ZeRO-3 step, and the same without the checks that the ranks run the same units and batches."""
-    x, net = ops.ones((64, 512)), ctx.shard(network(512, 12), msctx.Policy(state="zero3"))
+    x, net = ops.ones((8, 256)), ctx.shard(network(256, 24), msctx.Policy(state="zero3"))
     gradient = ms.grad(net, None, net.trainable_params())
 
     def unchecked():
@@ -78,10 +78,9 @@ def checks():
         ):
             return gradient(x)
 
-    seconds = {"checked": [], "unchecked": []}
-    for _ in range(60):
-        seconds["checked"].append(seconds_of(lambda: gradient(x)))
-        seconds["unchecked"].append(seconds_of(unchecked))
+    steps, seconds = {"checked": lambda: gradient(x), "unchecked": unchecked}, {"checked": [], "unchecked": []}
+    for name in ("checked", "unchecked", "unchecked", "checked") * 20:
+        seconds[name].append(seconds_of(steps[name]))
     return {name: median(times) for name, times in seconds.items()}
 
 

@@ -141,9 +141,11 @@ def _entries(subjects: Subjects, *, trainable_only: bool) -> tuple[dict[str, _En
 def _refuse_unknown_slices(entries: dict[str, _Entry], ranks: Ranks) -> None:
     """One rank saves a tensor that is taken to be whole. If it has a slice's shape, all ranks must hold the same."""
     shapes = sliced_shapes()
-    suspects = {
+    is_sharded = any(is_placed(each.tensor) for key, each in entries.items() if key.startswith("model/"))
+    unplaced = {
         key: each.tensor for key, each in entries.items() if not is_placed(each.tensor) and not each.placement.cuts
     }
+    suspects = {key: each for key, each in unplaced.items() if not (is_sharded and key.startswith("model/"))}
     sums = {
         key: zlib.crc32(tensor_files.to_array(each).tobytes()) for key, each in suspects.items() if each.shape in shapes
     }

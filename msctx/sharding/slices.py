@@ -43,7 +43,7 @@ def placements_of(tensors: dict[str, Any]) -> dict[str, Placement]:
         candidates = (beside, clones.get(id(tensor)), _named_after(name, weights))
         weight = next((each for each in candidates if each is not None and each.shape == tensor.shape), None)
         is_suspect = placement_of(beside).cuts if beside is not None else tensor.shape in own_shapes
-        if weight is None and tensor.size > 1 and is_suspect:
+        if weight is None and tensor.size > 1 and is_suspect and isinstance(tensor, ms.Parameter):
             raise SetupError(unknown_split(name))
         placements[key] = placement_of(tensor if weight is None else weight)
     return placements

@@ -285,7 +285,7 @@ class Adapted(FeedForward):
     def __init__(self, shift=0):
         super().__init__()
         self.up.weight.requires_grad = self.up.bias.requires_grad = False
-        self.register_buffer("shift", ms.Tensor([2**40 + 1 + shift]))
+        self.register_buffer("shift", ms.Tensor([2**40 + 1 + shift] * WIDTH))  # as long as a slice of a bias
 
 
 def adapters_and_buffers():
@@ -298,7 +298,10 @@ def adapters_and_buffers():
     names = [sorted(ms.load_checkpoint(f"{name}.safetensors", format="safetensors")) for name in ("adapters", "all")]
     saved = sorted(json.loads(Path("adapters/msctx_state.json").read_text())["tensors"])[:3]
     equal = [(names, [["down.bias", "down.weight"], ["down.bias", "down.weight", "shift", "up.bias", "up.weight"]])]
-    equal += [(saved, ["model/down.bias", "model/down.weight", "model/shift"]), (int(other.shift), 2**40 + 1)]
+    equal += [
+        (saved, ["model/down.bias", "model/down.weight", "model/shift"]),
+        (int(other.shift.asnumpy()[0]), 2**40 + 1),
+    ]
     return {"gaps": {"adapters": weights_gap(other, trained(seeded(Adapted())))}, "equal": equal}
 
 

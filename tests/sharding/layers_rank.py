@@ -51,12 +51,17 @@ def made(kind, seed):
     return layer.set_train(kind.__name__ != "BatchNorm3d")
 
 
-def results(layer, part, count):
+def inputs_of(layer, part):
     shapes = LAYERS[type(layer).__name__.removesuffix("Ext")][2]
     arrays = [np.arange(4, dtype=np.int32) if each == "ids" else noise(n, each) for n, each in enumerate(shapes)]
     inputs = [ms.Tensor(part(each)) for each in arrays]
     if isinstance(layer, nn.LSTMCell):
         inputs[1] = (inputs[1], inputs[1])
+    return inputs
+
+
+def results(layer, part, count):
+    inputs = inputs_of(layer, part)
 
     def loss_of():
         output = tensors_in(layer(*inputs))[0]
@@ -68,10 +73,11 @@ def results(layer, part, count):
 
 
 def gap(kind):
-    try:
-        output, gradients = results(made(kind, 0), lambda each: each, 2)
-    except (RuntimeError, TypeError):
+    try:  # without gradients, since a failure among those spoils MindSpore's state for the layers after it
+        tensors_in(made(kind, 0)(*inputs_of(made(kind, 0), lambda each: each)))[0].asnumpy()
+    except RuntimeError:
         return "does not run on the CPU"
+    output, gradients = results(made(kind, 0), lambda each: each, 2)
     gaps = []
     for state in ("no_shard", "zero2", "zero3", "model"):
         ctx.save_state("state", ctx.shard(made(kind, 0), msctx.Policy(state=state)))
