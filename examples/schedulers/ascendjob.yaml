@@ -3,7 +3,11 @@ apiVersion: mindxdl.gitee.com/v1
 kind: AscendJob
 metadata:
   name: train
-  labels: {framework: mindspore, ring-controller.atlas: ascend-910b}
+  labels:
+    framework: mindspore
+    ring-controller.atlas: ascend-910b
+    fault-scheduling: grace  # MindCluster moves the job off a faulty host, after a SIGTERM
+    fault-retry-times: "10"
 spec:
   schedulerName: volcano
   runPolicy:
@@ -18,8 +22,8 @@ spec:
           containers:
             - name: ascend
               image: IMAGE  # with CANN, MindSpore and msctx
-              workingDir: /job  # mount job.yaml and train.py here
-              command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml -- train.py"]
+              workingDir: /job  # mount job.yaml, train.py and the output folder here, shared by all pods
+              command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml --max-restarts 3 -- train.py"]
               resources:
                 requests: {huawei.com/Ascend910: 8}  # the operator counts the ranks by this
                 limits: {huawei.com/Ascend910: 8}

@@ -14,7 +14,13 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  backoffLimit: 0
+  backoffLimit: 10
+  podFailurePolicy:
+    rules:
+      - action: Ignore  # a pre-empted pod is replaced, and does not count
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      - action: FailJob  # but for 75 (a host was lost), 137 (killed) and 143 (stopped), it would fail again
+        onExitCodes: {operator: NotIn, values: [75, 137, 143]}
   template:
     spec:
       subdomain: train
@@ -22,8 +28,8 @@ spec:
       containers:
         - name: train
           image: IMAGE  # with CANN, MindSpore and msctx
-          workingDir: /job  # mount job.yaml and train.py here
-          command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml -- train.py"]
+          workingDir: /job  # mount job.yaml, train.py and the output folder here, shared by all pods
+          command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml --max-restarts 3 -- train.py"]
           resources:
             limits: {huawei.com/Ascend910: 8}
           env: [{name: NNODES, value: "2"}]

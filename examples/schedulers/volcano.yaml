@@ -6,7 +6,12 @@ spec:
   schedulerName: volcano
   minAvailable: 2
   plugins: {env: [], svc: []}
-  policies: [{event: PodFailed, action: TerminateJob}]
+  maxRetry: 10
+  policies:  # the first that matches counts
+    - {event: PodEvicted, action: RestartJob}
+    - {exitCode: 75, action: RestartJob}  # a host was lost
+    - {exitCode: 143, action: RestartJob}  # it was stopped
+    - {event: PodFailed, action: TerminateJob}
   tasks:
     - name: worker
       replicas: 2
@@ -16,7 +21,7 @@ spec:
           containers:
             - name: train
               image: IMAGE  # with CANN, MindSpore and msctx
-              workingDir: /job  # mount job.yaml and train.py here
-              command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml -- train.py"]
+              workingDir: /job  # mount job.yaml, train.py and the output folder here, shared by all pods
+              command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml --max-restarts 3 -- train.py"]
               resources:
                 limits: {huawei.com/Ascend910: 8}

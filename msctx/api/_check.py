@@ -1,15 +1,17 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from msctx import rules
 from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, listed, rule_names
-from msctx.config import read_config
+from msctx.config import Source, read_config
 from msctx.config.loading import with_own_settings
 from msctx.diagnostics import ConfigError, SetupError, Severity, UsageError
+from msctx.job import Job
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ def check(
     fix: bool = False,
     unsafe_fixes: bool = False,
     diff: bool = False,
+    resume: bool = False,
     progress: Progress = None,
 ) -> Checked:
     """Find the mistakes in configs: files, folders of YAML files, a dict, or a run_mindformer.py command's."""
@@ -59,32 +62,44 @@ def check(
     facts["register_paths"] = listed(register_paths)
     own: dict[str, Any] = {"ignore": rule_names(ignore), "device": device}
     edits = fix or unsafe_fixes or diff
-    if edits and (script or overrides or isinstance(files, Mapping)):
-        raise UsageError("--fix and --diff edit files as they are: name the FILE, with no --set and no script")
+    if edits and (script or overrides or resume or isinstance(files, Mapping)):
+        raise UsageError("--fix and --diff edit files as they are: name the FILE, with no --set, --resume or script")
+    messenger = Messenger(progress)
+
+    def report(source: Source) -> rules.Report:
+        if resume:
+            with suppress(ConfigError):  # which the plain check reports
+                job = rules.whole_job(with_own_settings(read_config(source, overrides), **own), **facts)
+                return _as_resumed(job, messenger)
+        return rules.check(source, overrides=overrides, **facts, **own)
+
     if isinstance(files, Mapping):
-        return Checked((rules.check(files, overrides=overrides, **facts, **own),))
+        return Checked((report(files),))
     names = listed(files)
     if len(names) > 1 if script else not names:
         raise UsageError("name FILES, or write `-- run_mindformer.py --config FILE ...`")
     if script:
-        return Checked((_of_script(names, script, {"overrides": overrides, **facts, **own}, Messenger(progress)),))
+        from msctx.api._target import read_target
+
+        try:
+            target = read_target(next(iter(names), None), script, {}, messenger)
+        except ConfigError as error:
+            return Checked((rules.Report(error.diagnostics[0].origin.path or script[0], error.diagnostics),))
+        facts["register_paths"] += target.sources
+        return Checked((report(target.config),))
     paths = [path for name in names for path in _expand(name)]
-    Messenger(progress).status("checking")
+    messenger.status("checking")
     outcomes = list(_fix(paths, facts, own, unsafe=unsafe_fixes, write=not diff)) if edits else []
-    reports = tuple(rules.check(path, overrides=overrides, **facts, **own) for path in paths)
+    reports = tuple(map(report, paths))
     fixed = tuple(each for each in outcomes if isinstance(each, FixedFile))
     return Checked(reports, fixed, tuple(each for each in outcomes if isinstance(each, str)))
 
 
-def _of_script(files: list[str], script: Sequence[str], facts: dict[str, Any], messenger: Messenger) -> rules.Report:
-    from msctx.api._target import read_target
+def _as_resumed(job: Job, messenger: Messenger) -> rules.Report:
+    from msctx.api._resume import as_if_resumed
 
-    try:
-        target = read_target(next(iter(files), None), script, {}, messenger)
-    except ConfigError as error:
-        return rules.Report(error.diagnostics[0].origin.path or script[0], error.diagnostics)
-    facts["register_paths"] += target.sources
-    return rules.check(target.config, **facts)
+    with as_if_resumed(job, messenger, resume=True) as resumed:
+        return rules.check_job(resumed)
 
 
 def _fix(

@@ -51,7 +51,12 @@ def diagnose(
 def _described(cause: Cause, config: Pathlike | None, paths: tuple[Path, ...], ranks: int) -> dict[str, Any]:
     text = cause.failure and cause.failure.line
     entry: dict[str, Any] = {"rank": cause.rank, "code": cause.code, "message": cause.message, "help": cause.help}
-    entry |= {"certain": cause.is_certain, "log": cause.log and str(cause.log), "text": text}
+    entry |= {
+        "certain": cause.is_certain,
+        "log": cause.log and str(cause.log),
+        "text": text,
+        "retry": SIGNATURES[cause.code].retry,
+    }
     entry |= {
         "line": cause.log and text and line_number(cause.log, text),
         "source": cause.failure and cause.failure.source,

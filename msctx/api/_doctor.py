@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from msctx.api._common import Messenger, Overrides, Progress, as_json, require_counts
-from msctx.api._target import checked_job, read_target
+from msctx.api._target import checked, job_of, read_target
 from msctx.config import Source
 from msctx.diagnostics import SetupError
 from msctx.host.npu_smi import Device
@@ -45,9 +45,8 @@ def doctor(
     require_counts(nodes=nodes)
     messenger, job, table, warnings = Messenger(progress), None, None, list[str]()
     if file is not None or script:
-        job = checked_job(
-            read_target(file, script, overrides, messenger), world_size, ignore, messenger, on_its_host=True
-        )
+        target = read_target(file, script, overrides, messenger)
+        job = checked(job_of(target, world_size, ignore, on_its_host=True), messenger)
     elif overrides or ignore:
         messenger.warn("--set and --ignore have no effect without a FILE")
     versions, host, allocation = installed_versions(os.environ), discover(), detect_allocation(os.environ)

@@ -4,11 +4,13 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any
 
 from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, require_counts, rule_names
-from msctx.api._target import Target, checked_job, read_target
+from msctx.api._resume import Resumed, as_if_resumed, resumed
+from msctx.api._target import Target, checked, job_of, read_target
 from msctx.config import Source
 from msctx.diagnostics import ConfigError, Diagnostic, SetupError, UsageError
 from msctx.dialects.script import script_command
@@ -18,12 +20,12 @@ from msctx.job import Job, communicates
 from msctx.launch import prepare
 from msctx.launch.cluster import Cluster, make_cluster, resolved, with_usable_address
 from msctx.launch.ending import Outcome
-from msctx.launch.msrun import OWN_FLAGS, Launch, scheduler_command
+from msctx.launch.msrun import GRACE_SECONDS, OWN_FLAGS, Launch, scheduler_command
 from msctx.launch.preflight import Needs
 from msctx.launch.prepare import retry_until
+from msctx.launch.restarts import Attempt, run_attempts
 from msctx.launch.schedulers import Allocation, detect_allocation
 from msctx.launch.size import unimplied_size, with_node_count
-from msctx.launch.supervisor import supervise
 from msctx.schema.options import OWN_SECTIONS
 from msctx.system.processes import owning_descendants
 
@@ -33,6 +35,8 @@ class Launched:
     launch: Launch | None  # None: this pod ran only MindSpore's scheduler
     outcome: Outcome | None = None  # None in a dry run
     is_scheduler_only: bool = False
+    resume: Resumed | None = None  # of the first attempt
+    attempts: tuple[Attempt, ...] = ()
 
     @property
     def status(self) -> int:
@@ -48,7 +52,8 @@ class Launched:
         names = ("scheduler", "nodes", "node_rank", "master_addr", "master_port", "workers", "local_workers")
         place = {name: getattr(run.cluster, name) for name in names}
         place |= {"local_workers": 0} if self.is_scheduler_only else {}
-        return as_json({"command": self.command, "environment": run.variables(run.environ), **place})
+        resume = self.resume and vars(self.resume)
+        return as_json({"command": self.command, "environment": run.variables(run.environ), **place, "resume": resume})
 
 
 def launch(
@@ -71,29 +76,35 @@ def launch(
     skip_host_checks: bool = False,
     keep_builder: bool = False,
     prove: bool = False,
+    resume: bool = False,
+    max_restarts: int = 0,
+    grace: float = GRACE_SECONDS,
     dry_run: bool = False,
     progress: Progress = None,
 ) -> Launched:
     """Check a config, then run `script` on its cluster through msrun. A job that fails is a result, not an error."""
     require_counts(world_size=world_size, nodes=nodes, master_port=master_port, timeout=timeout)
-    require_counts(0, node_rank=node_rank, tail=tail)
+    require_counts(0, node_rank=node_rank, tail=tail, max_restarts=max_restarts)
     has_config = file is not None or bool(script_command(script))
-    _refuse_wrong_usage(script, msrun_flags, has_size=has_config or bool(world_size))
-    if (overrides or ignore) and not has_config:
-        raise UsageError("--set and --ignore need a FILE")
+    _refuse_wrong_usage(script, msrun_flags, grace, has_size=has_config or bool(world_size))
+    if (overrides or ignore or prove) and not has_config:
+        raise UsageError("--set, --ignore and --prove need a FILE")
     messenger, allocation, deadline = Messenger(progress), detect_allocation(os.environ), time.monotonic() + timeout
     if allocation.is_scheduler_only and not dry_run:
         return _run_only_the_scheduler(timeout, messenger)
 
     target = read_target(file, script, overrides, messenger, runs=True) if has_config else None
-    table, job, is_resolved = _table(rank_table, target, deadline, messenger), None, file is not None or bool(overrides)
+    table, is_resolved = _table(rank_table, target, deadline, messenger), file is not None or bool(overrides)
+    resumes = resume or max_restarts > 0
+    written, job = None, None
     if target:
         size = world_size or allocation.workers or unimplied_size(target.config, table, allocation, nodes)
-        job = _checked(
-            target, size, ignore, messenger, dry_run=dry_run, may_go_unchecked=bool(world_size) and not is_resolved
-        )
-    if prove:
-        _prove(job, target, script, rule_names(ignore), messenger)
+        written = job_of(target, size, ignore, mindspore=mindspore_release(), on_its_host=not dry_run)
+        may_go_unchecked = bool(world_size) and not is_resolved and not resumes
+        with as_if_resumed(written, messenger, resume=resumes) as as_resumed:
+            job = _checked(as_resumed, messenger, may_go_unchecked=may_go_unchecked)
+            if prove:
+                _prove(job, target, script, rule_names(ignore), messenger)
     workers = job.world_size if job else world_size or 1
     table = prepare.table_for(workers, table, messenger.warn)
 
@@ -108,24 +119,35 @@ def launch(
         cluster = _reachable(cluster, deadline, messenger, checks=not skip_host_checks)
     shown_rank = _shown_rank(cluster, tail)
 
-    run = prepare.prepare(
-        job,
-        cluster,
-        script,
-        flags=msrun_flags,
-        log_dir=Path(log_dir) if log_dir else None,
-        timeout=timeout,
-        dry_run=dry_run,
-        environ=environ,
-        table=table,
-        keep_builder=keep_builder,
-        hang_timeout=hang_timeout,
-        script=target.command if target and is_resolved else None,
-    )
-    return Launched(run, None if dry_run else _run(run, shown_rank, messenger), allocation.is_scheduler_only)
+    files = {"log_dir": Path(log_dir) if log_dir else None, "table": table, "dry_run": dry_run}
+    options: dict[str, Any] = {"flags": msrun_flags, "timeout": timeout, "environ": environ, **files}
+    options |= {
+        "keeps_builder": keep_builder,
+        "hang_timeout": hang_timeout,
+        "grace": grace,
+        "max_restarts": max_restarts,
+    }
+    bare = prepare.prepare(job, cluster, script, **options)
+
+    def attempt(restarts: int) -> tuple[Launch, Resumed | None]:
+        to_run, save = job, None
+        if written and resumes:
+            to_run, save = resumed(written, messenger if restarts else Messenger(None), starts=not dry_run)
+        run = prepare.restarted(bare, restarts) if restarts else bare
+        command = target.command if target and (is_resolved or save) else None
+        return prepare.with_config(run, to_run, command, dry_run=dry_run), save
+
+    first, save = attempt(0)
+    if dry_run:
+        return Launched(first, None, allocation.is_scheduler_only, save)
+    _say_what_starts(first, messenger)
+    attempts = run_attempts(first, lambda restarts: attempt(restarts)[0], shown_rank, messenger.note, messenger.output)
+    return Launched(first, attempts[-1].outcome, resume=save, attempts=tuple(attempts))
 
 
-def _refuse_wrong_usage(script: Sequence[str], msrun_flags: Sequence[str], *, has_size: bool) -> None:
+def _refuse_wrong_usage(script: Sequence[str], msrun_flags: Sequence[str], grace: object, *, has_size: bool) -> None:
+    if not isinstance(grace, int | float) or not 0 <= grace < inf:
+        raise UsageError(f"grace is {grace!r}; expected a number of seconds")
     for name in (flag.partition("=")[0] for flag in msrun_flags):
         if name in OWN_FLAGS:
             raise UsageError(f"msctx sets {name} itself: {OWN_FLAGS[name]}")
@@ -153,18 +175,10 @@ def _table(path: Pathlike | None, target: Target | None, deadline: float, messen
     return prepare.usable_inherited_table(read, messenger.warn)
 
 
-def _checked(
-    target: Target,
-    ranks: int | None,
-    ignore: Iterable[str],
-    messenger: Messenger,
-    *,
-    dry_run: bool,
-    may_go_unchecked: bool,
-) -> Job | None:
+def _checked(job: Job, messenger: Messenger, *, may_go_unchecked: bool) -> Job | None:
     """None where only msctx refuses the script's own config, which MindFormers takes."""
     try:
-        return checked_job(target, ranks, ignore, messenger, mindspore=mindspore_release(), on_its_host=not dry_run)
+        return checked(job, messenger)
     except ConfigError as error:
         if not may_go_unchecked or not all(map(_only_we_refuse, error.diagnostics)):
             raise
@@ -174,13 +188,11 @@ def _checked(
         return None
 
 
-def _prove(
-    job: Job | None, target: Target | None, script: Sequence[str], ignore: Sequence[str], messenger: Messenger
-) -> None:
+def _prove(job: Job | None, target: Target, script: Sequence[str], ignore: Sequence[str], messenger: Messenger) -> None:
     """Only run_mindformer.py is run in the rehearsal. Another script may do anything before it builds its trainer."""
     from msctx.api._rehearse import run_rehearsal
 
-    if not job or not target or not job.task.trainer.given:
+    if not job or not job.task.trainer.given:
         raise UsageError("--prove needs a whole MindFormers config; for a script of your own, use `msctx rehearse`")
     options: dict[str, Any] = {"script": script if target.command else (), "command": target.command}
     (result,) = run_rehearsal(job, messenger, build_only=True, ignored=(*job.config.ignored, *ignore), **options)
@@ -230,10 +242,9 @@ def _shown_rank(cluster: Cluster, tail: int | None) -> int:
     return ranks[0] if tail is None else tail
 
 
-def _run(run: Launch, shown_rank: int, messenger: Messenger) -> Outcome:
+def _say_what_starts(run: Launch, messenger: Messenger) -> None:
     cluster = run.cluster
     if cluster.scheduler:
         messenger.note(cluster.place)
     ranks = f"{cluster.local_workers} of {cluster.workers:,} rank{'s' * (cluster.workers > 1)}"
     messenger.note(f"starting {ranks}; logs are in {run.folder}")
-    return supervise(run, shown_rank, progress=messenger.note, output=messenger.output)

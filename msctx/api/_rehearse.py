@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, listed, require_counts, rule_names
-from msctx.api._target import checked_job, read_target, require_ranks
+from msctx.api._resume import as_if_resumed
+from msctx.api._target import checked, job_of, read_target, require_ranks
 from msctx.config import Source
 from msctx.config.loading import with_own_settings
 from msctx.diagnostics import UsageError
@@ -58,6 +59,7 @@ def rehearse(
     steps: int = 2,
     timeout: float = 3600,
     output: Pathlike | None = None,
+    resume: bool = False,
     progress: Progress = None,
 ) -> Rehearsed:
     """Compile ranks of the job in MindSpore's dry run: with `script`, or else with MindFormers' trainer.
@@ -74,22 +76,19 @@ def rehearse(
     config, sources = with_own_settings(target.config, device=device), (*listed(register_paths), *target.sources)
     target = replace(target, config=config, sources=sources, uses_every_section=target.uses_every_section or not script)
     ignored = [*rule_names(ignore), *(("unknown-key", *RULES) if no_check else ("missing-path",))]
-    job = checked_job(target, world_size, ignored, messenger, mindspore=mindspore_release())
-    require_ranks(job, ranks)
-    cuts: dict[str, Any] = {}
-    if quick and not build_only:
-        cuts, remark = cut(job)
-        messenger.note(remark)
-    options: dict[str, Any] = {
-        "script": script,
-        "command": target.command,
-        "memory": memory,
-        "steps": steps,
-        "time_limit": timeout,
-    }
-    options |= {"whole_job": job if cuts else None, "keep_builder": keep_builder, "build_only": build_only}
+    job = job_of(target, world_size, ignored, mindspore=mindspore_release())
+    options: dict[str, Any] = {"script": script, "command": target.command, "memory": memory, "steps": steps}
+    options |= {"time_limit": timeout, "keep_builder": keep_builder, "build_only": build_only}
     options |= {"ignored": (*job.config.ignored, *rule_names(ignore))}
-    return Rehearsed(job, tuple(run_rehearsal(job.with_values(cuts), messenger, ranks, output, **options)), build_only)
+    with as_if_resumed(job, messenger, resume=resume) as job:
+        require_ranks(checked(job, messenger), ranks)
+        cuts: dict[str, Any] = {}
+        if quick and not build_only:
+            cuts, remark = cut(job)
+            messenger.note(remark)
+        options["whole_job"] = job if cuts else None
+        results = run_rehearsal(job.with_values(cuts), messenger, ranks, output, **options)
+    return Rehearsed(job, tuple(results), build_only)
 
 
 def run_rehearsal(

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from msctx.api._common import Messenger, Overrides, Progress, as_json, require_counts
-from msctx.api._target import checked_job, read_target, require_ranks
+from msctx.api._resume import as_if_resumed
+from msctx.api._target import checked, job_of, read_target, require_ranks
 from msctx.config import Source
 from msctx.config.tree import leaves
 from msctx.diagnostics import Diagnostic
 from msctx.host.process import forecast_process
+from msctx.job import Job
 from msctx.layout.mesh import AXES
 from msctx.plan import Plan, make_plan
 from msctx.rules import check_job
@@ -39,12 +41,18 @@ def show(
     overrides: Overrides = None,
     world_size: int | None = None,
     ignore: Iterable[str] = (),
+    resume: bool = False,
     progress: Progress = None,
 ) -> Shown:
     """What `build_context` will do on one rank."""
     require_counts(0, rank=rank)
     messenger = Messenger(progress)
-    job = checked_job(read_target(file, script, overrides, messenger), world_size, ignore, messenger)
+    job = job_of(read_target(file, script, overrides, messenger), world_size, ignore)
+    with as_if_resumed(job, messenger, resume=resume) as job:
+        return _shown(checked(job, messenger), rank)
+
+
+def _shown(job: Job, rank: int) -> Shown:
     require_ranks(job, [rank])
     process = forecast_process(os.environ, rank, job.world_size, launched=job.parallelism.enabled.value)
     plan = make_plan(job, process, os.environ)

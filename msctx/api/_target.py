@@ -52,18 +52,20 @@ def read_target(
     return Target(config, own_sources(command.register_paths), uses_every_section=True, command=command)
 
 
-def checked_job(
+def checked_job(target: Target, world_size: int | None, ignore: Iterable[str], messenger: Messenger) -> Job:
+    return checked(job_of(target, world_size, ignore), messenger)
+
+
+def job_of(
     target: Target,
     world_size: int | None,
     ignore: Iterable[str],
-    messenger: Messenger,
     *,
     mindspore: Release | None = None,
     on_its_host: bool = False,
 ) -> Job:
-    """The job, once it has passed the rules."""
     require_counts(world_size=world_size)
-    job = make_job(
+    return make_job(
         with_own_settings(target.config, ignore=rule_names(ignore)),
         world_size,
         mindspore=mindspore,
@@ -72,6 +74,10 @@ def checked_job(
         on_its_host=on_its_host,
         uses_every_section=target.uses_every_section,
     )
+
+
+def checked(job: Job, messenger: Messenger) -> Job:
+    """The job, once it has passed the rules."""
     diagnostics = check_job(job).diagnostics
     raise_errors(diagnostics)
     for warning in (each for each in diagnostics if each.severity == "warning"):

@@ -25,6 +25,7 @@ _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 @common.device_option
 @click.option("--mindspore", type=click.Choice(list(RELEASES)), help="The release that will run the job.")
 @common.ignore_option
+@common.resume_option
 @click.option(
     "--mindformers",
     type=click.Choice(MINDFORMERS_RELEASES),

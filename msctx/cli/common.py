@@ -112,6 +112,9 @@ device_option = click.option(
     help=f"The Ascend chip: {', '.join(DEVICE_NAMES)}.",
 )
 ignore_option = click.option("--ignore", multiple=True, metavar="RULE", help="Skip a rule; repeatable.")
+resume_option = click.option(
+    "--resume", is_flag=True, help="Go on from the last save that every rank finished, if there is one."
+)
 keep_builder_option = click.option(
     "--keep-builder", is_flag=True, help="Leave MindFormers' build_context in place; by default a script gets msctx's."
 )

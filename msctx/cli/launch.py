@@ -58,6 +58,22 @@ from msctx.diagnostics import printable
 @click.option("--skip-host-checks", is_flag=True, help="Start even if the checks of this host fail.")
 @common.keep_builder_option
 @click.option("--prove", is_flag=True, help="First run `rehearse --build-only`, and refuse a job that fails it.")
+@common.resume_option
+@click.option(
+    "--max-restarts",
+    type=common.whole(0),
+    default=0,
+    metavar="N",
+    help="Start again after a cause that can pass, up to N times. Implies --resume.",
+)
+@click.option(
+    "--grace",
+    type=click.FloatRange(0),
+    default=25,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long the ranks get to save after SIGTERM, SIGUSR1 or Ctrl-C.",
+)
 @click.option("--dry-run", is_flag=True, help="Print the msrun command, and start nothing.")
 def launch(words: tuple[str, ...], format: str, **options: Any) -> None:
     """Check a config, then run a script on its cluster through msrun.
@@ -82,6 +98,8 @@ def launch(words: tuple[str, ...], format: str, **options: Any) -> None:
     elif not outcome and result.launch:
         terminal(Message("note", result.launch.cluster.place))
         click.echo(shlex.join(result.command))
+    for number, attempt in enumerate(result.attempts if len(result.attempts) > 1 else (), 1):
+        terminal(Message("note", f"attempt {number}: {attempt.outcome.summary}; logs are in {attempt.launch.folder}"))
     raise SystemExit(result.status)
 
 

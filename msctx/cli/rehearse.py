@@ -39,6 +39,7 @@ _OPTIMIZER_STATE = re.compile(r"(adam_[mv]|accu_grads|moments?\d?|accum|exp_avg\
 @common.config_options()
 @common.device_option
 @common.ignore_option
+@common.resume_option
 @click.option("--no-check", is_flag=True, help="Skip the rules of `msctx check`.")
 @click.option(
     "--steps", type=common.whole(1), default=2, show_default=True, metavar="N", help="Stop after this many steps."

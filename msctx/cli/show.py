@@ -14,6 +14,7 @@ from msctx.host.cpulist import format_list
 @click.option("--rank", type=common.whole(0), default=0, show_default=True, metavar="R", help="The rank to show.")
 @common.config_options()
 @common.ignore_option
+@common.resume_option
 def show(format: str, **options: Any) -> None:
     """Print what build_context will do on one rank."""
     result = api.show(progress=Terminal(), **options)

@@ -27,6 +27,7 @@ from msctx.sections import (
     Parallelism,
     Pipeline,
     Recompute,
+    Saving,
     Schedule,
     Setting,
     StrategyFile,
@@ -177,6 +178,10 @@ class Dialect(Reader, ABC):
             resume=skips_optimizer,
             resumes=bool(load.if_known()) and skips_optimizer.if_known() is False,
             fresh_start=True,
+            saving=Saving(
+                self.written("checkpoint.enable_save") is not False,
+                self.read("checkpoint.save_path", TEXT).if_known() or "",
+            ),
         )
 
     def hardware(self) -> Hardware:

@@ -25,6 +25,7 @@ from msctx.sections import (
     Parallelism,
     Pipeline,
     Recompute,
+    Saving,
     Schedule,
     Setting,
     Task,
@@ -224,7 +225,14 @@ class Graph(Dialect):
 
     def checkpoints(self) -> Checkpoints:
         checkpoints = super().checkpoints()
-        if checkpoints.load.if_known():  # `checkpoint:`, which belongs to the newer format
+        has_section = bool(self.written("checkpoint"))  # which belongs to the newer format, and turns it on
+        in_rank_folders = not has_section and self.written("use_legacy_format") is not False
+        checkpoints = replace(checkpoints, saving=self._saving(checkpoints.saving, in_rank_folders=in_rank_folders))
+        if (
+            checkpoints.load.if_known()
+            or checkpoints.resume.given
+            or (has_section and not self.written("load_checkpoint"))
+        ):
             return checkpoints
         resume = self.read("resume_training", ANYTHING)
         return replace(
@@ -234,11 +242,22 @@ class Graph(Dialect):
             resumes=self.has_trainer and bool(resume.if_known()),
             fresh_start=False,
             format=self.read("load_ckpt_format", TEXT, "ckpt"),
-            in_rank_folders=self.written("use_legacy_format") is not False,
+            in_rank_folders=in_rank_folders,
             of_model=self.read(f"{_MODEL}.checkpoint_name_or_path", TEXT),
             reshard=self.read("auto_trans_ckpt", FLAG),
             source_strategy=self.read("src_strategy_path_or_dir", TEXT),
             reshard_processes=self.read("transform_process_num", WHOLE),
+        )
+
+    def _saving(self, newer: Saving, *, in_rank_folders: bool) -> Saving:
+        monitor = next((each for each in self.components if each.class_name == "CheckpointMonitor"), None)
+        directory = str(monitor["directory"].otherwise("")) if monitor else ""
+        return Saving(
+            saves=any(each.role == "callback" and "Checkpoint" in each.class_name for each in self.components),
+            folder=f"{directory}/checkpoint" if directory and in_rank_folders else newer.folder or directory,
+            drops_copies=bool(monitor and monitor["remove_redundancy"].otherwise(False)),
+            loads_without_copies=self.read("remove_redundancy", FLAG, False),
+            data_skips=tuple(self.read(name, ANYTHING) for name in ("data_skip_steps", "ignore_data_skip")),
         )
 
 

@@ -1,5 +1,6 @@
 """How a launch tells the end of its job. The verdict itself is the one that `msctx diagnose` gives."""
 
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -26,6 +27,14 @@ class Outcome:
     scripts_finished: bool = False
     cause: Cause | None = None  # where the logs alone would not show it
     stacks: tuple[str, ...] = ()
+    code: str = ""  # of the failure's signature; none where another host failed, or a signal stopped the job
+    error: str = ""  # the line that shows it
+    stopped_by: signal.Signals | None = None
+
+    @property
+    def summary(self) -> str:
+        error = f" ({self.error[:200]})" if self.error and self.error not in self.headline else ""
+        return self.headline + error if self.status else "ended well"
 
     def with_stacks(self, stacks: Mapping[int, Stack]) -> "Outcome":
         return replace(self, stacks=tuple(stack_views.describe(stacks)))
@@ -45,20 +54,20 @@ class Narrator:
         status, log = self.events.statuses[rank], self.logs[rank]
         if absentees and (rank is None or not own):
             headline = f"{absentees} within {self.launch.timeout} s"
-            return Outcome(1, headline, (), str(log.path), cause=Cause("missing-ranks", headline))
+            return Outcome(1, headline, (), str(log.path), cause=Cause("missing-ranks", headline), code="missing-ranks")
         details, exit_status = tuple(last_words(log.last_lines())), status if status > 0 else 128 - status
         if not own and rank is not None:
-            return self._only_waited(rank, Outcome(exit_status, "", details, str(log.path)))
+            return self._only_waited(rank, Outcome(exit_status, "", details, str(log.path), code="silent-ranks"))
         when = "in its shutdown, after its script had finished" if rank in self.events.finished else "first"
         cause = first_cause(own)
         details += (f"help: {cause.help}",) if cause and cause.failure and cause.failure.signature.phrases else ()
-        return Outcome(
-            exit_status, f"{self._name(rank)} failed {when}: it {describe_status(status)}", details, str(log.path)
-        )
+        headline = f"{self._name(rank)} failed {when}: it {describe_status(status)}"
+        code, error = (cause.code, cause.failure.line) if cause and cause.failure else ("silent-ranks", "")
+        return Outcome(exit_status, headline, details, str(log.path), code=code, error=error)
 
     def left_early(self, rank: int, circumstance: str) -> Outcome:
         headline = f"{self._name(rank)} left early: its script ended {circumstance}"
-        outcome = Outcome(1, headline, cause=Cause("left-early", headline, rank))
+        outcome = Outcome(1, headline, cause=Cause("left-early", headline, rank), code="left-early")
         log = self.logs.get(rank)
         return replace(outcome, details=tuple(last_words(log.last_lines())), log=str(log.path)) if log else outcome
 
@@ -67,7 +76,7 @@ class Narrator:
         places = "; ".join(line for line in stack_views.describe(stacks) if not line.startswith(" "))
         rank = stack_views.odd_rank(stacks)
         cause = Cause("hang", f"{headline}: {places}" if places else headline, rank)
-        return Outcome(1, headline, log=str(self.logs[rank].path) if rank is not None else "", cause=cause)
+        return Outcome(1, headline, log=str(self.logs[rank].path) if rank is not None else "", cause=cause, code="hang")
 
     def absentees(self, joined: set[int]) -> str | None:
         cluster = self.launch.cluster

@@ -16,6 +16,8 @@ from msctx.launch import rank_wrapper
 from msctx.launch.cluster import Cluster
 from msctx.launch.preflight import LARGE_JOB_SECONDS, is_large
 
+GRACE_SECONDS = 25  # Kubernetes and Slurm send SIGKILL after 30
+
 # msrun's flags that msctx must set itself, and what to use in their place.
 OWN_FLAGS = {
     "--worker_num": "use --workers",
@@ -46,6 +48,9 @@ class Launch:
     environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     device: int | None = None  # of a job of one rank; msrun would give it device 0
     hang_timeout: float | None = None
+    grace: float = GRACE_SECONDS
+    max_restarts: int = 0
+    restarts: int = 0  # before this attempt
 
     @property
     def tolerates_faults(self) -> bool:
@@ -114,6 +119,7 @@ class Launch:
         variables = {name: value for name, value in defaults.items() if name not in environ}
         variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
         variables[rank_wrapper.STACKS_VARIABLE] = str(self.folder / "stacks")
+        variables["MSCTX_RESTART_COUNT"] = str(self.restarts)
         variables[LOCAL_SIZE_VARIABLE] = str(self.cluster.local_workers)
         variables |= {CONFIG_VARIABLE: str(self.config)} if self.has_config else {}
         variables |= {rank_wrapper.KEEP_BUILDER_VARIABLE: "1"} if self.keeps_builder else {}

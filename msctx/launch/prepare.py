@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msctx.config.writing import snapshot
 from msctx.diagnostics import SetupError
@@ -18,6 +18,7 @@ from msctx.launch import preflight
 from msctx.launch.cluster import Cluster
 from msctx.launch.msrun import Launch, log_folder, msrun_program
 from msctx.launch.schedulers import Allocation
+from msctx.logs.folders import restart_folder
 from msctx.plan.values import output_folder
 from msctx.system.processes import user_command
 
@@ -86,15 +87,13 @@ def prepare(
     table: RankTable | None,
     dry_run: bool,
     environ: Mapping[str, str],
-    keep_builder: bool = False,
-    hang_timeout: float | None = None,
-    script: ScriptCommand | None = None,
+    **options: Any,
 ) -> Launch:
-    """Unless it is a dry run, make the log folder and write the resolved config there. `script` is to read that one."""
+    """Unless it is a dry run, make the log folder. `options` are fields of the Launch."""
     words = tuple(user_command(command))
     msrun_program()  # refuses an install without MindSpore before anything is written
     output_dir = output_folder(job, os.environ) if job else os.path.abspath("output")
-    launch = Launch(
+    return Launch(
         cluster,
         words,
         log_folder(cluster, output_dir, log_dir, create=not dry_run),
@@ -103,13 +102,26 @@ def prepare(
         tuple(flags),
         has_config=job is not None,
         communicates=job.parallelism.enabled.value if job else cluster.workers > 1,
-        keeps_builder=keep_builder,
         environ=environ,
         device=preflight.lone_device(job, environ) if cluster.workers == 1 else None,
-        hang_timeout=hang_timeout,
+        **options,
     )
-    if script:
-        launch = replace(launch, command=tuple(user_command(script.with_config(str(launch.config.absolute())))))
+
+
+def with_config(launch: Launch, job: Job | None, script: ScriptCommand | None, *, dry_run: bool) -> Launch:
+    """Write the resolved config among the logs. `script` is to read that one."""
     if job and not dry_run:
         write_text(launch.config, snapshot(job.config))
-    return launch
+    if not script:
+        return launch
+    return replace(launch, command=tuple(user_command(script.with_config(str(launch.config.absolute())))))
+
+
+def restarted(first: Launch, restarts: int) -> Launch:
+    """Its logs go to a folder inside the first attempt's."""
+    folder = restart_folder(first.folder, restarts)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"cannot write logs to {folder}: {error.strerror}") from error
+    return replace(first, folder=folder, restarts=restarts)

@@ -61,7 +61,9 @@ def watch(channel: int, python: str, command: list[str]) -> int:
     elif command[0].endswith(".py"):
         command = [python, __file__, str(channel), IN_PROCESS, *command]
     record(channel, STARTED)
-    signal.signal(signal.SIGTERM, lambda *_: None)  # the child gets it too, and may want time to save
+    # A rank may want time to save, and needs the scheduler meanwhile. A child inherits only the ignoring.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN if environ.get("MS_ROLE") == "MS_SCHED" else lambda *_: None)
     output, childs_end = os.pipe()
     child = subprocess.Popen(command, env=environ, stdout=childs_end, stderr=childs_end, pass_fds=[channel])
     _relay(child, output, channel)

@@ -1,10 +1,11 @@
-"""Runs a launch to its end, and says how it ended."""
+"""Runs one attempt of a launch to its end, and says how it ended."""
 
 import os
 import re
+import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -20,7 +21,8 @@ from msctx.launch.rank_wrapper import CHANNEL_VARIABLE
 from msctx.logs.folders import record_cause
 from msctx.logs.reader import Log, last_lines, last_words, without_noise
 from msctx.logs.stacks import Stack, take_stacks
-from msctx.system.processes import Interrupted, describe_status, is_running, owning_descendants
+from msctx.logs.verdict import Cause
+from msctx.system.processes import describe_status, ending_descendants, is_running, scripts_under, send
 
 Echo = Callable[[str], None]
 
@@ -28,34 +30,39 @@ _POLL_SECONDS = 0.05
 _ECHO_SECONDS = 0.2  # in which an earlier failure may still be recorded
 _REGISTERED = re.compile(r"The new node: (\d+)\(role: MS_WORKER\).* is registered successfully")
 _CLUSTER_IS_UP = "Cluster is successfully initialized"
-_EMERGENCY_SECONDS = 600  # for the survivors to save, under MindSpore's fault tolerance
+EMERGENCY_SECONDS = 600  # for the survivors to save, under MindSpore's fault tolerance
 
 
-def supervise(launch: Launch, shown_rank: int, *, progress: Echo, output: Echo) -> Outcome:
-    """Every process of the job is gone when this returns."""
+def supervise(
+    launch: Launch,
+    shown_rank: int,
+    peers: Peers | None,
+    signals: Sequence[signal.Signals],
+    progress: Echo,
+    output: Echo,
+) -> Outcome:
+    """Every process of the job is gone when this returns. `signals` grows with those that this process gets."""
+    patience = EMERGENCY_SECONDS if launch.tolerates_faults else 0 if launch.restarts < launch.max_restarts else 2
     with ExitStack() as stack:
         watch = _Watch(launch, shown_rank, progress, output, stack)
-        peers = (
-            stack.enter_context(closing(Peers(launch.cluster)))
-            if launch.cluster.nodes > 1 and not launch.cluster.scheduler_is_apart
-            else None
-        )
-        try:
-            with owning_descendants(_EMERGENCY_SECONDS if launch.tolerates_faults else 2):
-                outcome = watch.until_the_end(peers)
-                if not outcome.scripts_finished:
-                    outcome = outcome.with_stacks(watch.take_stacks())
-                if outcome.cause:
-                    record_cause(launch.ending, outcome.cause)
-                if peers and not outcome.scripts_finished:
-                    peers.announce("\n".join([outcome.headline, *outcome.details[-4:], *outcome.stacks[:4]]))
-        except Interrupted as stop:
-            outcome = Outcome(128 + stop.signal, f"{stop.signal.name} stopped the job on {watch.here}")
-            if peers:
-                peers.announce(outcome.headline)
-        if outcome.scripts_finished:
+        with ending_descendants(patience):
+            outcome = watch.until_the_end(peers, signals)
+            if stop := _stop_signal(peers, signals):  # also where the ranks got it before we did
+                outcome = watch.wind_down(stop, peers, signals)
+            elif not outcome.scripts_finished:
+                outcome = outcome.with_stacks(watch.take_stacks())
+            if outcome.cause:
+                record_cause(launch.ending, outcome.cause)
+            if peers and not outcome.scripts_finished:
+                peers.announce("\n".join([outcome.headline, *outcome.details[-4:], *outcome.stacks[:4]]))
+            watch.end_scheduler()
+        if outcome.scripts_finished or stop:
             watch.show_output(final=True)
     return outcome
+
+
+def _stop_signal(peers: Peers | None, signals: Sequence[signal.Signals]) -> signal.Signals | None:
+    return signals[0] if signals else peers.stopped_by if peers else None
 
 
 class _Watch:
@@ -77,9 +84,9 @@ class _Watch:
         )
         self.first_failure: float | None = None
 
-    def until_the_end(self, peers: Peers | None) -> Outcome:
+    def until_the_end(self, peers: Peers | None, signals: Sequence[signal.Signals]) -> Outcome:
         msrun = self._start_msrun()
-        while True:
+        while not _stop_signal(peers, signals):
             outcome = self._ending(msrun) or self._abandoned_barrier(peers)
             if outcome:
                 return outcome
@@ -90,6 +97,50 @@ class _Watch:
                 return self.narrator.hang(self.take_stacks())
             self.show_output()
             time.sleep(_POLL_SECONDS)
+        return Outcome(1)
+
+    def wind_down(self, stop: signal.Signals, peers: Peers | None, signals: Sequence[signal.Signals]) -> Outcome:
+        """Pass the signal on, and wait for the ranks that handle it. A later Ctrl-C ends the waiting."""
+        self._look()
+        scripts = [
+            each for rank, pid in self.events.wrappers.items() if rank is not None for each in scripts_under(pid)
+        ]
+        send(signal.SIGUSR1 if stop == signal.SIGUSR1 else signal.SIGTERM, scripts)
+        place = self.here if signals else "another host"
+        if peers:
+            peers.stop(stop)
+        deadline, has_said, passed_on = time.monotonic() + self.launch.grace, False, 1
+        while self._is_winding_down(scripts) and time.monotonic() < deadline and signal.SIGINT not in signals[1:]:
+            if signal.SIGTERM in signals[passed_on:]:  # as at Slurm's time limit, after its warning
+                send(signal.SIGTERM, scripts)
+            passed_on = max(len(signals), 1)
+            if not has_said and deadline - time.monotonic() < self.launch.grace - 1:
+                has_said = True
+                self.progress(f"{stop.name}: the ranks get {self.launch.grace:g} s to save; Ctrl-C ends them now")
+            if peers:
+                peers.news()
+            self.show_output()
+            time.sleep(_POLL_SECONDS)
+        running = [each for each in scripts if is_running(each.pid)]
+        send(signal.SIGKILL, running)
+        headline = f"{stop.name} stopped the job on {place}"
+        is_late = running and time.monotonic() >= deadline
+        details = (
+            (f"its ranks had not ended after {self.launch.grace:g} s; if they save, raise --grace",) if is_late else ()
+        )
+        return Outcome(128 + stop, headline, details, cause=Cause("stopped", headline), stopped_by=stop)
+
+    def end_scheduler(self) -> None:
+        """It is deaf to SIGTERM. Under MindSpore's fault tolerance the ranks have had their time by now."""
+        if pid := self.events.wrappers.get(None):
+            send(signal.SIGKILL, scripts_under(pid))
+
+    def _is_winding_down(self, scripts: Sequence[psutil.Process]) -> bool:
+        """Where our ranks have ended well, those of other hosts may still need our scheduler."""
+        if any(is_running(each.pid) for each in scripts):
+            return True
+        self._look()
+        return self.events.finished >= set(self.ranks) and not self._awaited() <= self.events.statuses.keys()
 
     def take_stacks(self) -> dict[int, Stack]:
         living = {rank: pid for rank, pid in self.events.wrappers.items() if rank not in self.events.statuses}
@@ -138,7 +189,7 @@ class _Watch:
         if msrun.returncode or (nothing_runs and not self._all_have_started()):
             log = self.launch.msrun_log
             headline = f"msrun {describe_status(msrun.returncode)} before every rank had started"
-            return Outcome(1, headline, tuple(last_words(last_lines(log))), str(log))
+            return Outcome(1, headline, tuple(last_words(last_lines(log))), str(log), code="exit-status")
         return None
 
     def _leaves_it_to_mindspore(self, msrun: "subprocess.Popen[bytes]", *, has_failed: bool) -> bool:
@@ -152,7 +203,7 @@ class _Watch:
         if self.launch.restarts_ranks and msrun.poll() is None:
             return True
         has_survivors = not set(self.ranks) <= self.events.statuses.keys()
-        return has_survivors and time.monotonic() - self.first_failure < _EMERGENCY_SECONDS
+        return has_survivors and time.monotonic() - self.first_failure < EMERGENCY_SECONDS
 
     def _is_forming(self) -> bool:
         """On one host, once some ranks have joined, the others are late for a reason of their own."""

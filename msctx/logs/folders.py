@@ -60,6 +60,10 @@ def diagnose(paths: Iterable[Path]) -> Diagnosis:
     return Diagnosis(cause, dict(sorted((roles | dict.fromkeys(missing if cause else (), "missing")).items())))
 
 
+def restart_folder(first: Path, restarts: int) -> Path:
+    return first / f"restart_{restarts}"
+
+
 def record_cause(path: Path, cause: Cause) -> None:
     """What only a live launch can see, such as a hang."""
     with suppress(SetupError):

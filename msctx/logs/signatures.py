@@ -6,6 +6,13 @@ from typing import Any, Literal
 
 # An echo only waited for another rank. A wrapper says nothing by itself.
 Role = Literal["first", "echo", "wrapper"]
+# Whether `--max-restarts` starts the job again. `once`: unless it has failed so before, with no progress between.
+Retry = Literal["always", "once", "never"]
+RETRY_TEXTS = {
+    "always": "It can pass, so `--max-restarts` starts the job again.",
+    "once": "`--max-restarts` starts the job again, unless it has failed so before with no progress between.",
+    "never": "It would happen again, so `--max-restarts` does not restart.",
+}
 _ROLE_NAMES = {"first": "a cause", "echo": "a result of another failure", "wrapper": "hides its cause"}
 
 
@@ -13,6 +20,7 @@ _ROLE_NAMES = {"first": "a cause", "echo": "a result of another failure", "wrapp
 class Signature:
     code: str
     role: Role
+    retry: Retry
     phrases: tuple[str, ...]  # any one of them; none where the verdict comes from other evidence
     meaning: str
     help: str
@@ -25,8 +33,18 @@ _OTHERS = "read the log of the rank that it waited for"
 # Of two that match one line, the earlier counts.
 _TABLE = (
     Signature(
+        "config-error",
+        "first",
+        "never",
+        ("msctx.diagnostics.ConfigError",),
+        "`build_context` refused the config.",
+        "`msctx check` shows each mistake with its fix",
+        "msctx.diagnostics.ConfigError: job.yaml has 1 error",
+    ),
+    Signature(
         "port-in-use",
         "first",
+        "once",
         ("Failed to call bind",),
         "The scheduler's port is taken, often by an old job.",
         "give every node another `--master-port`",
@@ -35,6 +53,7 @@ _TABLE = (
     Signature(
         "same-rank-twice",
         "first",
+        "never",
         ("Repeated registration node",),
         "Two processes claim one rank.",
         "give each host its own `--node-rank`, and end the workers of old jobs",
@@ -43,6 +62,7 @@ _TABLE = (
     Signature(
         "no-launcher",
         "first",
+        "never",
         ("RANK_ID has not been exported", "Role name '' is invalid", "no launcher started"),
         "`init()` ran without a launcher that MindSpore knows.",
         "start it with `msctx launch`, or turn `use_parallel` off",
@@ -52,6 +72,7 @@ _TABLE = (
     Signature(
         "no-cann",
         "first",
+        "never",
         ("Unsupported device target Ascend", "MindSpore finds no Ascend"),
         "CANN is absent, not sourced, or of another release.",
         "source its set_env.sh; `msctx doctor` shows the versions",
@@ -61,6 +82,7 @@ _TABLE = (
     Signature(
         "cann-python",
         "first",
+        "never",
         ("EC0010", "Failed to import Python module"),
         "CANN's Python packages cannot be imported.",
         "source its set_env.sh, and install the module that is named",
@@ -69,6 +91,7 @@ _TABLE = (
     Signature(
         "device-id-unknown",
         "first",
+        "never",
         ("107001", "device id error"),
         "The device id is outside the visible devices.",
         "ids start at 0 under ASCEND_RT_VISIBLE_DEVICES; and give each host a name of its own",
@@ -78,6 +101,7 @@ _TABLE = (
     Signature(
         "device-will-not-open",
         "first",
+        "always",
         ("507033", "open device "),
         "The device could not be opened.",
         "run `npu-smi info` in the same container, and look for other processes that use it",
@@ -86,6 +110,7 @@ _TABLE = (
     Signature(
         "feature-unsupported",
         "first",
+        "never",
         ("207000", "feature not support"),
         "The chip or its driver lacks a feature, as an inference card does.",
         "use a supported chip and driver",
@@ -94,6 +119,7 @@ _TABLE = (
     Signature(
         "device-held",
         "first",
+        "always",
         (
             "EJ0001",
             "Failed to initialize the HCCP process",
@@ -107,6 +133,7 @@ _TABLE = (
     Signature(
         "limit-too-high",
         "first",
+        "never",
         ("The Free Device Memory Size is",),
         "`max_device_memory` is more than the card has free.",
         "lower `max_device_memory`",
@@ -116,6 +143,7 @@ _TABLE = (
     Signature(
         "out-of-memory",
         "first",
+        "never",
         ("Out of Memory!!!", "Memory not enough", "isn't enough and alloc failed", "is more than total mem size"),
         "MindSpore's memory pool is full.",
         "take a smaller batch, recompute, shard more, or raise `max_device_memory`; `msctx search` finds what fits",
@@ -125,6 +153,7 @@ _TABLE = (
     Signature(
         "no-memory-for-hccl",
         "first",
+        "never",
         ("EL0004", "207001", "EI0007", "EI0011"),
         "No memory is left outside MindSpore's pool, where each HCCL group takes twice HCCL_BUFFSIZE.",
         "lower `max_device_memory` or HCCL_BUFFSIZE",
@@ -134,6 +163,7 @@ _TABLE = (
     Signature(
         "host-out-of-memory",
         "first",
+        "once",
         ("MemoryError", "std::bad_alloc", "Cannot allocate memory"),
         "The host ran out of memory.",
         "use fewer dataset workers, or load less on each rank",
@@ -142,6 +172,7 @@ _TABLE = (
     Signature(
         "bad-link",
         "first",
+        "always",
         ("error cqe", "cqe err status", "tlsStatus are inconsistent"),
         "A link drops packets, or the devices differ in TLS.",
         "check both ends with hccn_tool",
@@ -150,6 +181,7 @@ _TABLE = (
     Signature(
         "bad-rank-table",
         "first",
+        "never",
         ("EI0004", "EI0014", "ranktable or rank is invalid", "EI0001"),
         "The rank table or an HCCL variable is malformed, or does not suit the hosts.",
         "correct the value that is named; `msctx doctor` checks the variables",
@@ -158,6 +190,7 @@ _TABLE = (
     Signature(
         "collectives-differ",
         "first",
+        "once",
         ("EI0005", "inconsistent between ranks"),
         "Two ranks call different collectives, or with different sizes.",
         "compare their configs, code and batch shapes",
@@ -166,6 +199,7 @@ _TABLE = (
     Signature(
         "hccl-port-in-use",
         "first",
+        "always",
         ("EJ0003", "EI0019", "EI0020", "have been bound already"),
         "HCCL's port is taken.",
         "end the other job, or set HCCL_IF_BASE_PORT or HCCL_NPU_SOCKET_PORT_RANGE",
@@ -174,6 +208,7 @@ _TABLE = (
     Signature(
         "degrees-do-not-fit",
         "first",
+        "never",
         ("divisible by strategy", "must be divisible by 8, or equal to 1, 2 or 4", "Stage num is"),
         "The parallel degrees do not suit a shape, the devices or the layers.",
         "`msctx check` names the degree to change",
@@ -183,6 +218,7 @@ _TABLE = (
     Signature(
         "bad-checkpoint",
         "first",
+        "once",
         ("Failed to read the checkpoint file", "For 'load_param_into_net'", "is not a valid path to load checkpoint"),
         "The weights are truncated, missing for this rank, or split for another layout.",
         "`msctx doctor` checks the files; another layout needs `auto_trans_ckpt`",
@@ -192,6 +228,7 @@ _TABLE = (
     Signature(
         "dataset-error",
         "first",
+        "once",
         ("Dataset Pipeline Error Message", "user defined Python function in dataset"),
         "The dataset's pipeline failed.",
         "read that section of the log, and fix the data or its code",
@@ -200,6 +237,7 @@ _TABLE = (
     Signature(
         "no-data-arrived",
         "first",
+        "always",
         ("GetNext",),
         "The device timed out waiting for data.",
         "look for a slow or broken dataset; try it without sink mode",
@@ -209,6 +247,7 @@ _TABLE = (
     Signature(
         "kernel-fault",
         "first",
+        "once",
         ("aicore error", "aivec error", "507015", "507035", "507014", "507034"),
         "A kernel failed, often on an index out of range. The error appears later, so the Python line may be wrong.",
         "read `fault kernel_name`, and run again after `mindspore.runtime.launch_blocking()`",
@@ -217,6 +256,7 @@ _TABLE = (
     Signature(
         "device-failed",
         "first",
+        "always",
         ("507010", "lost heartbeat", "EL0001", "507899"),
         "The device or its driver failed.",
         "leave this device out, and tell the cluster's operator",
@@ -225,6 +265,7 @@ _TABLE = (
     Signature(
         "crash",
         "first",
+        "once",
         ("Segmentation fault", "Fatal Python error", "terminate called", "core dumped"),
         "The process crashed in native code.",
         "read the lines before it; `python -X faulthandler` shows the Python stack",
@@ -233,6 +274,7 @@ _TABLE = (
     Signature(
         "cluster-did-not-form",
         "echo",
+        "always",
         ("Failed to initialize distributed job cluster", "could not join a dynamic cluster"),
         "Too few workers reached the scheduler in time.",
         "compare the workers, address and port on every host",
@@ -241,6 +283,7 @@ _TABLE = (
     Signature(
         "heartbeat-stopped",
         "echo",
+        "always",
         ("is timed out. It may exit", "total number of timed out node", "cluster is unhealthy"),
         "A worker's heartbeat stopped. The scheduler may name the wrong one.",
         _OTHERS,
@@ -249,6 +292,7 @@ _TABLE = (
     Signature(
         "no-group-id",
         "echo",
+        "always",
         ("Failed to fetch the unique id",),
         "A group's first rank has died, or is late.",
         "read that rank's log; in a large job raise MS_NODE_TIMEOUT",
@@ -257,6 +301,7 @@ _TABLE = (
     Signature(
         "group-did-not-form",
         "echo",
+        "always",
         ("EI0015", "topo exchange server get socket timeout", "Failed to connect agent"),
         "Some ranks never reached the others while a group formed.",
         "check HCCL_IF_IP and HCCL_SOCKET_IFNAME on their hosts",
@@ -265,6 +310,7 @@ _TABLE = (
     Signature(
         "connect-time-out",
         "echo",
+        "always",
         ("EI0006", "Getting socket times out", "connected p2p timeout"),
         "Another rank did not connect within HCCL_CONNECT_TIMEOUT.",
         "raise that limit if a rank was only slow; else check the links",
@@ -273,6 +319,7 @@ _TABLE = (
     Signature(
         "collective-time-out",
         "echo",
+        "always",
         (
             "EI0002",
             "Notify register",
@@ -289,6 +336,7 @@ _TABLE = (
     Signature(
         "interrupted",
         "echo",
+        "always",
         ("KeyboardInterrupt", "EOFError", "BrokenPipeError", "ConnectionResetError"),
         "The process was stopped, or lost a helper process.",
         "look for an earlier failure",
@@ -297,6 +345,7 @@ _TABLE = (
     Signature(
         "device-error",
         "wrapper",
+        "always",
         (
             "Sync stream failed",
             "Sync stream error",
@@ -308,20 +357,27 @@ _TABLE = (
         "give `msctx diagnose` CANN's plog folder too",
         "RuntimeError: Sync stream failed:Ascend_0",
     ),
-    Signature("exception", "first", (), "The script raised an exception.", "fix it at the line that is shown"),
+    Signature("exception", "first", "once", (), "The script raised an exception.", "fix it at the line that is shown"),
     Signature(
         "killed",
         "first",
+        "always",
         (),
         "A signal ended the process.",
         "for SIGKILL, look in the kernel's log (`dmesg`) for the host running out of memory",
     ),
     Signature(
-        "exit-status", "first", (), "The process exited with an error, but no traceback.", "read the end of its log"
+        "exit-status",
+        "first",
+        "once",
+        (),
+        "The process exited with an error, but no traceback.",
+        "read the end of its log",
     ),
     Signature(
         "missing-ranks",
         "first",
+        "always",
         (),
         "Some ranks never joined the cluster, or left no log here.",
         "check that their host started; if it did, give its logs too",
@@ -329,6 +385,7 @@ _TABLE = (
     Signature(
         "silent-ranks",
         "first",
+        "always",
         (),
         "The others timed out, but these ranks reported nothing.",
         "they were killed, or hung, or were busy elsewhere; `launch --hang-timeout` shows where",
@@ -336,13 +393,23 @@ _TABLE = (
     Signature(
         "left-early",
         "first",
+        "once",
         (),
         "A rank's script ended while the others waited for it.",
         "make every rank take the same steps, with as many batches",
     ),
     Signature(
+        "stopped",
+        "first",
+        "never",
+        (),
+        "`launch` got a signal, as when the scheduler pre-empts a job.",
+        "run the same command again, with `--resume`",
+    ),
+    Signature(
         "hang",
         "first",
+        "always",
         (),
         "No rank made progress for as long as `--hang-timeout`.",
         "look first at the ranks whose stacks differ from the rest",
@@ -353,7 +420,10 @@ SIGNATURES = {signature.code: signature for signature in _TABLE}
 
 def explanation(code: str) -> str:
     signature = SIGNATURES[code]
-    parts = [f"### {code} ({_ROLE_NAMES[signature.role]})", f"{signature.meaning} What to do: {signature.help}."]
+    parts = [
+        f"### {code} ({_ROLE_NAMES[signature.role]})",
+        f"{signature.meaning} What to do: {signature.help}. {RETRY_TEXTS[signature.retry]}",
+    ]
     return "\n\n".join([*parts, *([f"```text\n{signature.sample}\n```"] if signature.sample else [])]) + "\n"
 
 

@@ -92,7 +92,12 @@ def _own_cause(failed: list[Witness], ranks: list[Witness]) -> Cause:
 def _kind(witness: Witness) -> str:
     assert witness.evidence
     signature = witness.evidence.signature
-    return signature.code if signature.phrases else re.sub(r"\d+", "", witness.evidence.line)
+    return signature.code if signature.phrases else without_numbers(witness.evidence.line)
+
+
+def without_numbers(line: str) -> str:
+    """One error has other numbers and addresses on each rank, and in each run."""
+    return re.sub(r"0x[\da-f]+|\d+", "", line)
 
 
 def _among_the_silent(silent: list[Witness], waiting: list[Witness]) -> Cause:

@@ -177,6 +177,15 @@ class StrategyFile:
 
 
 @dataclass(frozen=True)
+class Saving:
+    saves: bool
+    folder: str = ""  # which holds the saves, where that is not the output's `checkpoint`
+    drops_copies: bool = False  # of the weights that several ranks hold
+    loads_without_copies: Setting[bool] = fixed(False)
+    data_skips: tuple[Setting[object], ...] = ()  # these decide where the data goes on, in the place of the save
+
+
+@dataclass(frozen=True)
 class Checkpoints:
     saved_strategy: StrategyFile
     loaded_strategy: StrategyFile
@@ -186,6 +195,7 @@ class Checkpoints:
     resume: Setting[object]  # the switch, which may name a file
     resumes: bool
     fresh_start: object  # the value of `resume` that does not
+    saving: Saving
     format: Setting[str] = fixed("safetensors")
     in_rank_folders: bool = False  # False: the newer format, which has a loader of its own and needs no strategy
     of_model: Setting[str] = absent()  # which a legacy model loads by itself

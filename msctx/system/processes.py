@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from threading import current_thread, main_thread
 
@@ -42,30 +42,62 @@ def describe_status(status: int) -> str:
 
 @contextmanager
 def owning_descendants(grace_seconds: float = 2) -> Iterator[None]:
-    """End every process that is started within the block, however it ends. A signal raises Interrupted."""
+    """As `ending_descendants`, and a signal raises Interrupted."""
+    is_ending = False
 
-    def interrupt(number: int, _frame: object) -> None:
-        raise Interrupted(number)
+    def interrupt(number: signal.Signals) -> None:
+        if not is_ending:
+            raise Interrupted(number)
 
-    if sys.platform == "linux":  # orphans then become our children instead of init's, so none can hide
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    earlier = set(psutil.Process().children(recursive=True))
+    with on_stop_signal(interrupt), ending_descendants(grace_seconds):
+        try:
+            yield
+        finally:
+            is_ending = True
+
+
+@contextmanager
+def on_stop_signal(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
+    """Python gives signals only to the main thread."""
     hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup
-    numbers = (signal.SIGINT, signal.SIGTERM, *hangup) if current_thread() is main_thread() else ()
-    handlers = {number: signal.signal(number, interrupt) for number in numbers}
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *hangup) if current_thread() is main_thread() else ()
+    handlers = {number: signal.signal(number, lambda each, _: handle(signal.Signals(each))) for number in numbers}
     try:
         yield
     finally:
-        for number in handlers:
-            signal.signal(number, signal.SIG_IGN)
-        for stop, patience in ((signal.SIGTERM, grace_seconds), *[(signal.SIGKILL, 1)] * 3):
-            survivors = set(psutil.Process().children(recursive=True)) - earlier
-            for process in survivors:
-                with suppress(psutil.Error):
-                    process.send_signal(stop)
-            psutil.wait_procs(list(survivors), timeout=patience)
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def ending_descendants(grace_seconds: float) -> Iterator[None]:
+    """End every process that is started within the block, however it ends."""
+    if sys.platform == "linux":  # orphans then become our children instead of init's, so none can hide
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    earlier = set(psutil.Process().children(recursive=True))
+    try:
+        yield
+    finally:
+        for stop, patience in ((signal.SIGTERM, grace_seconds), *[(signal.SIGKILL, 1)] * 3):
+            survivors = set(psutil.Process().children(recursive=True)) - earlier
+            send(stop, survivors)
+            psutil.wait_procs(list(survivors), timeout=patience)
+
+
+def send(number: signal.Signals, processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def scripts_under(pid: int) -> list[psutil.Process]:
+    """Its descendants, down to the first Python. That one's children are helpers, such as a dataset's workers."""
+    found = []
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children():
+            found.append(child)
+            found += [] if os.path.basename(child.exe()).startswith("python") else scripts_under(child.pid)
+    return found
 
 
 def is_running(pid: int) -> bool:

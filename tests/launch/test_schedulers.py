@@ -180,7 +180,7 @@ def test_the_modelarts_recipe_reaches_launch(job):
     (job / "msctx").write_text('#!/bin/sh\necho "$@"\n')
     (job / "msctx").chmod(0o755)
     result = run(RECIPES / "modelarts.sh", cwd=job, env=env | {"PATH": f"{job}:{env['PATH']}"})
-    assert result.stdout == "launch job.yaml -- train.py\n"
+    assert result.stdout == "launch job.yaml --max-restarts 3 -- train.py\n"
 
 
 def test_the_manifests_are_valid_kubernetes():
