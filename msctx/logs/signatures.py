@@ -36,7 +36,7 @@ _TABLE = (
         "config-error",
         "first",
         "never",
-        ("msctx.diagnostics.ConfigError",),
+        ("msctx.diagnostics.ConfigError: ",),
         "`build_context` refused the config.",
         "`msctx check` shows each mistake with its fix",
         "msctx.diagnostics.ConfigError: job.yaml has 1 error",

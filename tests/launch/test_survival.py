@@ -105,7 +105,10 @@ def test_only_a_cause_that_can_pass_is_retried(job, endings, attempts, last_word
 def test_mindcluster_keeps_its_own_restarts(job):
     with_script(job, BY_ATTEMPT.replace("time.sleep(300)", ""))
     words = ("--max-restarts", 2, "--", "train.py", "killed", "ends")
-    assert "leaves restarts to MindCluster" in msctx("launch", CPU, *words, cwd=job, env={"MS_ENABLE_TFT": "{RSC:1}"}).stderr
+    assert (
+        "leaves restarts to MindCluster"
+        in msctx("launch", CPU, *words, cwd=job, env={"MS_ENABLE_TFT": "{RSC:1}"}).stderr
+    )
 
 
 def on_hosts(job, hosts, *words):
