@@ -7,6 +7,7 @@ from benchmarks import binding, sizing, speed, training
 BENCHMARKS = {
     "check": speed.check,
     "launch": speed.launch,
+    "restart": speed.restart,
     "diagnose": speed.diagnose,
     "search": speed.search,
     "binding": binding.score,

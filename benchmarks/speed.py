@@ -1,6 +1,7 @@
 """Whole processes, each beside its peer in the same run."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -92,6 +93,30 @@ def launch():
     path = {"PATH": f"{scripts}:{os.environ['PATH']}"}
     peer = measure(f"{scripts}/msrun", *flags, "theirs.py", runs=3, env=path, files=files)
     compare(measure(*MSCTX, "launch", config, "--", "ours.py", runs=3, files=files), peer, "msrun with MindFormers")
+
+
+def restart():
+    """From a kill to the next step, against the time from the command to the first step."""
+    script = (
+        "import os, time, msctx\n"
+        "ctx = msctx.build_context()\n"
+        "ctx.barrier()\n"
+        "print('step 1 loss 1.0 pid', os.getpid(), flush=True)\n"
+        "time.sleep(300)"
+    )
+    ratios = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "train.py").write_text(script)
+            command = [*MSCTX, "launch", ROOT / "configs/cpu.yaml", "--max-restarts", "1", "--", "train.py"]
+            times = [time.monotonic()]
+            with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
+                for line in (line for line in job.stdout if line.startswith(b"step 1")):
+                    times.append(time.monotonic())
+                    os.kill(int(line.split()[-1]), signal.SIGKILL)
+        ratios.append((times[2] - times[1]) / (times[1] - times[0]))
+        print(f"plain start: {times[1] - times[0]:.1f} s; from the kill: {times[2] - times[1]:.1f} s")
+    print(f"time ratio {median(ratios):.2f}")
 
 
 def rehearse():

@@ -143,6 +143,8 @@ FIELDS = {
     "master_port": "the port on node 0",
     "workers": "the ranks of the job",
     "local_workers": "the ranks on this host",
+    "resume": "null without `--resume`, or without a save; else `checkpoint`, `step`, and the keys that are `set`",
+    "retry": "whether `--max-restarts` restarts after it: always, once or never",
     "versions": "by package",
     "devices": "as `npu-smi` lists them",
     "problems": "what would stop a job",
