@@ -9,6 +9,7 @@ BENCHMARKS = {
     "launch": speed.launch,
     "restart": speed.restart,
     "diagnose": speed.diagnose,
+    "report": speed.report,
     "search": speed.search,
     "binding": binding.score,
     "memory": sizing.memory,

@@ -75,6 +75,26 @@ def diagnose():
             compare(measure(*MSCTX, "diagnose", folder, runs=3, status=1), grep, "grep -c ERROR")
 
 
+def report():
+    """1,024 logs of 1 MB of steps; then one log of 500 MB, which ends in an exception."""
+    step = (
+        "2026-01-01 10:00:00,000 - mindformers[a.py:1] - INFO - "
+        "{{ step:[{}/9999999], loss: 2.1, per_step_time: 7ms }}\n"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        text = "".join(map(step.format, range(1, 10_000)))
+        for rank in range(1024):
+            Path(folder, f"worker_{rank}.log").write_text(text)
+        grep = measure("grep", "-c", "loss", *Path(folder).iterdir(), runs=3)
+        compare(measure(*MSCTX, "report", folder, runs=3), grep, "grep -c loss")
+    with tempfile.NamedTemporaryFile("w", suffix=".log") as log:
+        log.writelines(map(step.format, range(1, 4_600_000)))
+        print("Traceback (most recent call last):\nValueError: bad", file=log, flush=True)
+        print("diagnose, 500 MB:")
+        grep = measure("grep", "-n", "Traceback", log.name, runs=3)
+        compare(measure(*MSCTX, "diagnose", log.name, runs=3, status=1), grep, "grep -n Traceback")
+
+
 def search():
     ours = measure(*MSCTX, "search", QWEN_32B, "--world-size", 4096, "--global-batch", 8192, runs=3)
     compare(ours, measure(*PYTHON, "-c", "import mindformers", runs=3), "import mindformers")

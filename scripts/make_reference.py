@@ -149,7 +149,25 @@ FIELDS = {
     "devices": "as `npu-smi` lists them",
     "problems": "what would stop a job",
     "warnings": "what may harm a job",
-    "cause": "null for a healthy job",
+    "cause": "null only if the job ended well or still runs, with a sound loss and weights",
+    "meaning": "of the code",
+    "details": "the first exception, CANN's line, the kernel, and whether the log is incomplete",
+    "state": "ended well, still running, stopped (with no error) or failed",
+    "summary": "the same in a sentence, with the step",
+    "findings": "what is wrong although the job runs",
+    "step": "counted across epochs; of a finding, the first",
+    "finished": "whether the job ended well",
+    "seconds_left": "the steps that remain, at the time of the last 100",
+    "loss": "the mean of the last tenth of the lines, but of 100 at most",
+    "earlier_loss": "the mean of as many lines before those",
+    "report step_seconds": "the median, without the steps that compile",
+    "tokens_per_second_per_device": "with padding",
+    "time_spent": "the seconds for steps, start, saves, restarts, repeated steps and other",
+    "mfu": "from 0 to 1; it needs the config",
+    "estimated_step_seconds": "what `estimate` gives for the config",
+    "report assumptions": "what the figures take for granted, or why one is null",
+    "goodput": "the share of `time_spent` that went into steps",
+    "restarts": "the first step that each restart logged",
     "diagnose rank": "in `cause`, null if all ranks share the cause or the rank is not known",
     "certain": "false if the evidence is weak",
     "text": "the line of the log",
@@ -158,14 +176,14 @@ FIELDS = {
     "topo ranks": "for each local rank: its device, its CPUs and its NUMA nodes",
 }
 FREE_FORM = ("set", "fix", "context", "auto_parallel", "origins", "groups", "kwargs", "args", "environment", "versions")
-FREE_FORM += ("place", "notes", "devices", "topo ranks")
+FREE_FORM += ("time_spent", "place", "notes", "devices", "topo ranks")
 
 
 def examples(folder):
     """Each command's words, for an output that has every field."""
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8}
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", "vocab_size": 1024, **sizes}))
-    (folder / "worker_0.log").write_text("RuntimeError: Out of Memory!!! Request memory size: 1\n")
+    (folder / "worker_0.log").write_text("step 1 loss nan\nRuntimeError: Out of Memory!!! Request memory size: 1\n")
     (folder / "bad.yaml").write_text("use_legacy: false\ntrainer: {type: X}\ncontext: {mdoe: 0}\n")
     job, start = ROOT / "configs/ascend_8.yaml", ["--task", "predict", "--world-size", 2]
     return {
@@ -176,6 +194,7 @@ def examples(folder):
         "search": [folder, *start],
         "launch --dry-run": [job, "--", ROOT / "examples/mlp.py"],
         "doctor": [],
+        "report": [folder / "worker_0.log"],
         "diagnose": [folder / "worker_0.log"],
         "topo": ["--ranks", 1],
     }

@@ -11,14 +11,14 @@ import click
 import pytest
 
 from msctx import check
+from msctx.api._explain import REFERENCES
 from msctx.cli import main
-from msctx.logs import signatures
 from msctx.rules import reference
 from tests.host.hosts import A2, write_host
 from tests.support import ROOT, msctx, output_of, python, write_yaml
 
 GENERATED = {"rules.md": reference.rule_reference, "options.md": reference.option_reference}
-GENERATED |= {"failures.md": signatures.reference}
+GENERATED |= {"failures.md": REFERENCES["failures"]}
 GENERATED |= runpy.run_path(str(ROOT / "scripts/make_reference.py"))["PAGES"]
 PAGES = [page for page in (*ROOT.glob("README*.md"), *sorted(ROOT.glob("docs/*.md"))) if page.name not in GENERATED]
 CHINESE = [page for page in PAGES if page.name.endswith(".zh.md")]

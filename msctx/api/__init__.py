@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from msctx.api._init import init as init
     from msctx.api._launch import launch as launch
     from msctx.api._rehearse import rehearse as rehearse
+    from msctx.api._report import report as report
     from msctx.api._schema import schema as schema
     from msctx.api._search import search as search
     from msctx.api._show import show as show
@@ -29,7 +30,7 @@ STEPS = {
     "size": ("estimate", "search"),
     "prove": ("rehearse",),
     "run": ("launch", "doctor", "topo"),
-    "look back": ("diagnose",),
+    "look back": ("report", "diagnose"),
 }
 COMMANDS = tuple(name for names in STEPS.values() for name in names)
 

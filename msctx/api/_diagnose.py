@@ -6,9 +6,10 @@ from typing import Any
 
 from msctx.api._common import Messenger, Pathlike, Progress, as_json, listed
 from msctx.diagnostics import MsctxError, SetupError
-from msctx.logs import folders
+from msctx.logs import diagnosis as diagnoses
 from msctx.logs import stacks as stack_views
-from msctx.logs.failure import line_number
+from msctx.logs.diagnosis import Diagnosis
+from msctx.logs.findings import FINDINGS, Finding
 from msctx.logs.signatures import SIGNATURES
 from msctx.logs.verdict import Cause
 
@@ -18,12 +19,15 @@ class Diagnosed:
     cause: Mapping[str, Any] | None = None
     roles: Mapping[int, str] = field(default_factory=dict)  # by rank
     stacks: Mapping[int, stack_views.Stack] = field(default_factory=dict)  # by rank, where they were asked for
+    state: str = ""  # ended well, still running, stopped or failed
+    summary: str = ""
+    findings: tuple[Finding, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         if not self.stacks:
-            return as_json(
-                {"cause": self.cause, "ranks": [{"rank": n, "role": role} for n, role in self.roles.items()]}
-            )
+            ranks = [{"rank": rank, "role": role} for rank, role in self.roles.items()]
+            ending = {"state": self.state, "summary": self.summary, "findings": list(map(vars, self.findings))}
+            return as_json({"cause": self.cause, "ranks": ranks, **ending})
         groups = [
             {"ranks": ranks, "waits_in": stack.waits_in, "frames": list(map(vars, stack.own))}
             for stack, ranks in stack_views.groups_of(self.stacks)
@@ -43,30 +47,63 @@ def diagnose(
     if stacks:
         return Diagnosed(stacks=_stacks(places))
     Messenger(progress).status("reading the logs")
-    diagnosis = folders.diagnose(places)
-    cause = _described(diagnosis.cause, config, places, len(diagnosis.roles)) if diagnosis.cause else None
-    return Diagnosed(cause, diagnosis.roles)
+    diagnosis = diagnoses.diagnose(places)
+    state, cause = diagnosis.state, diagnosis.cause or _cause_without_error(diagnosis)
+    described = None
+    if cause:
+        described = _described(cause, diagnosis) | _in_any_config(cause, config, places, len(diagnosis.roles))
+    roles = {
+        rank: "silent" if state.name == "stopped" and role == "ok" else role for rank, role in diagnosis.roles.items()
+    }
+    return Diagnosed(described, roles, {}, state.name, state.message, diagnosis.findings)
 
 
-def _described(cause: Cause, config: Pathlike | None, paths: tuple[Path, ...], ranks: int) -> dict[str, Any]:
-    text = cause.failure and cause.failure.line
-    entry: dict[str, Any] = {"rank": cause.rank, "code": cause.code, "message": cause.message, "help": cause.help}
-    entry |= {
+def configs_in(paths: Iterable[Path]) -> list[Path]:
+    """Those that `launch` left with the logs, the latest first; or one that a person put there."""
+    patterns = ("restart_*/config_*.yaml", "config_*.yaml", "config.yaml")
+    found = [each for path in paths for pattern in patterns for each in path.glob(pattern)]
+    return sorted(found, key=lambda each: each.stat().st_mtime, reverse=True)
+
+
+def _cause_without_error(diagnosis: Diagnosis) -> Cause | None:
+    """A job that vanished, or that trains the wrong thing, gets no all-clear."""
+    state = diagnosis.state
+    log = state.tail.file.path if state.tail else None
+    if diagnosis.findings:
+        return Cause(diagnosis.findings[0].code, diagnosis.findings[0].message, None, log)
+    if state.name == "stopped":
+        return Cause(
+            "killed" if state.was_killed else "no-error", f"the job {state.message}", None, log, is_certain=False
+        )
+    return None
+
+
+def _described(cause: Cause, diagnosis: Diagnosis) -> dict[str, Any]:
+    failure, signature = cause.failure, SIGNATURES.get(cause.code)
+    meaning, help = (signature.meaning, signature.help) if signature else FINDINGS[cause.code]
+    return {
+        "rank": cause.rank,
+        "code": cause.code,
+        "message": cause.message,
+        "meaning": meaning,
+        "help": help,
         "certain": cause.is_certain,
         "log": cause.log and str(cause.log),
-        "text": text,
-        "retry": SIGNATURES[cause.code].retry,
+        "text": failure and failure.line,
+        "retry": signature.retry if signature else "never",
+        "line": diagnosis.line,
+        "source": failure and failure.source,
+        "details": [*(failure.details if failure else ()), *filter(None, [diagnosis.remark])],
     }
-    entry |= {
-        "line": cause.log and text and line_number(cause.log, text),
-        "source": cause.failure and cause.failure.source,
-    }
+
+
+def _in_any_config(cause: Cause, config: Pathlike | None, paths: tuple[Path, ...], ranks: int) -> dict[str, Any]:
     if config:
-        return entry | _in_config(cause, config, ranks)
-    for kept in (each for path in paths for each in path.glob("config_*.yaml")):
+        return _in_config(cause, config, ranks)
+    for kept in configs_in(paths):
         with suppress(MsctxError, LookupError):
-            return entry | _in_config(cause, kept, ranks)
-    return entry
+            return _in_config(cause, kept, ranks)
+    return {}
 
 
 def _in_config(cause: Cause, path: Pathlike, ranks: int) -> dict[str, Any]:
@@ -75,7 +112,8 @@ def _in_config(cause: Cause, path: Pathlike, ranks: int) -> dict[str, Any]:
 
     job = make_job(load_config(path))
     job = make_job(job.config, ranks) if ranks > job.world_size else job
-    setting_of, is_placed = SIGNATURES[cause.code].setting, cause.rank is not None and cause.rank < job.mesh.size
+    setting_of = SIGNATURES[cause.code].setting if cause.code in SIGNATURES else None
+    is_placed = cause.rank is not None and cause.rank < job.mesh.size
     return {
         "key": setting_of and setting_of(job).key,
         "place": job.mesh.coordinates(cause.rank or 0) if is_placed else {},

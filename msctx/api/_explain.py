@@ -3,14 +3,20 @@ from typing import Any
 
 from msctx.api._common import as_json, require_choice
 from msctx.diagnostics import UsageError, nearest
-from msctx.logs import signatures
+from msctx.logs import findings, signatures
 from msctx.rules import reference as rule_pages
 from msctx.rules.engine import known_codes
+
+
+def _failures() -> str:
+    heading = "# Failures\n\nMade by `msctx explain --reference failures`; edit the signatures, not this page.\n"
+    return "\n".join([heading, signatures.reference(), "## Findings\n", *map(findings.explanation, findings.FINDINGS)])
+
 
 REFERENCES = {
     "rules": rule_pages.rule_reference,
     "options": rule_pages.option_reference,
-    "failures": signatures.reference,
+    "failures": _failures,
 }
 
 
@@ -35,5 +41,7 @@ def explain(rule: str | None = None, *, reference: str | None = None) -> Explana
         return Explanation(rule_pages.explanation(rule))
     if rule in signatures.SIGNATURES:
         return Explanation(signatures.explanation(rule))
-    near = nearest(rule, [*codes, *signatures.SIGNATURES])
+    if rule in findings.FINDINGS:
+        return Explanation(findings.explanation(rule))
+    near = nearest(rule, [*codes, *signatures.SIGNATURES, *findings.FINDINGS])
     raise UsageError(f"no rule is called {rule}; " + (f"did you mean {near}?" if near else "omit RULE for a list"))

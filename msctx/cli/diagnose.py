@@ -1,24 +1,24 @@
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 from msctx import api
+from msctx.api._diagnose import Diagnosed
 from msctx.cli import common
 from msctx.cli.progress import working
 from msctx.diagnostics import printable
 from msctx.host.cpulist import format_list
 from msctx.logs import stacks
-from msctx.logs.signatures import SIGNATURES
 
 _ROLES = {
     "first": "failed",
     "echo": "only waited",
     "silent": "reported nothing",
     "missing": "no log",
-    "ok": "no failure",
+    "ok": "no error",
 }
 
 
@@ -31,22 +31,21 @@ def diagnose(format: str, **options: Any) -> None:
     """Say why a job died, from its logs.
 
     PATHs are log files, or folders of them: from one or several hosts, with msrun's own output and CANN's plog where
-    you have them. The exit status is 1 if there is a cause.
+    you have them. The exit status is 1 unless the job ended well or still runs, with a sound loss and weights.
     """
     with working() as terminal:
         result = api.diagnose(progress=terminal, **options)
     if format == "json":
         common.echo_json(result.to_dict())
     else:
-        for line in stacks.describe(result.stacks) if result.stacks else _lines(result.cause, result.roles):
+        for line in stacks.describe(result.stacks) if result.stacks else _lines(result):
             click.echo(printable(line))
     raise SystemExit(1 if result.cause else 0)
 
 
-def _lines(cause: Mapping[str, Any] | None, roles: Mapping[int, str]) -> Iterator[str]:
-    if cause is None:
-        yield "no failure was found in these logs"
-    else:
+def _lines(result: Diagnosed) -> Iterator[str]:
+    cause = result.cause
+    if cause:
         yield f"{'cause' if cause['certain'] else 'likely cause'}[{cause['code']}]: {cause['message']}"
         places = (
             cause["log"] and ":".join(map(str, filter(None, (cause["log"], cause["line"])))),
@@ -58,9 +57,14 @@ def _lines(cause: Mapping[str, Any] | None, roles: Mapping[int, str]) -> Iterato
             yield f"  rank {cause['rank']} is at " + ", ".join(
                 f"{axis} {index}" for axis, index in cause["place"].items()
             )
-        yield f"  {SIGNATURES[cause['code']].meaning}" + ("" if cause["certain"] else " The evidence is weak.")
+        yield from (f"  {line}" for line in cause["details"])
+        yield f"  {cause['meaning']}" + ("" if cause["certain"] else " The evidence is weak.")
         yield f"  help: {cause['help']}"
+    others = (each for each in result.findings if not cause or each.code != cause["code"])
+    yield from (f"also[{each.code}]: {each.message}" for each in others)
+    if result.state != "failed" and not (cause and result.summary in cause["message"]):
+        yield result.summary
     ranks: dict[str, list[int]] = defaultdict(list)
-    for rank, role in roles.items():
+    for rank, role in result.roles.items():
         ranks[role].append(rank)
     yield from (f"{text}: rank {format_list(ranks[role])}" for role, text in _ROLES.items() if role in ranks)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import click
 
 from msctx.cli.progress import headed
-from msctx.diagnostics import printable, spell
-from msctx.rehearsal.evidence import Data, Model, Schedule, Weights, some_of
+from msctx.diagnostics import printable, some_of, spell
+from msctx.rehearsal.evidence import Data, Model, Schedule, Weights
 
 if TYPE_CHECKING:
     from msctx.api._rehearse import Rehearsed

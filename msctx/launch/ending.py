@@ -9,13 +9,11 @@ from msctx.host.cpulist import format_list
 from msctx.launch.events import Events, Rank
 from msctx.launch.msrun import Launch
 from msctx.logs import stacks as stack_views
-from msctx.logs.failure import failure_in
+from msctx.logs.failure import failure_of
 from msctx.logs.reader import Log, last_words
 from msctx.logs.stacks import Stack
 from msctx.logs.verdict import Cause, Witness, first_cause
 from msctx.system.processes import describe_status
-
-_LAST_LINES = 400
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,11 @@ class Narrator:
             return self._only_waited(rank, Outcome(exit_status, "", details, str(log.path), code="silent-ranks"))
         when = "in its shutdown, after its script had finished" if rank in self.events.finished else "first"
         cause = first_cause(own)
+        if cause and cause.failure:
+            shown = "\n".join(details)
+            details += tuple(line for line in cause.failure.details if line.partition(": ")[2][:100] not in shown)
+        if cause and not (cause.failure and cause.failure.exception) and (reason := log.why_incomplete()):
+            details += (reason,)
         details += (f"help: {cause.help}",) if cause and cause.failure and cause.failure.signature.phrases else ()
         headline = f"{self._name(rank)} failed {when}: it {describe_status(status)}"
         code, error = (cause.code, cause.failure.line) if cause and cause.failure else ("silent-ranks", "")
@@ -88,7 +91,7 @@ class Narrator:
 
     def _witness(self, rank: Rank, order: int) -> Witness:
         log = self.logs[rank]
-        return Witness(rank, log.path, failure_in(log.last_lines()[-_LAST_LINES:]), self.events.statuses[rank], order)
+        return Witness(rank, log.path, failure_of(log), self.events.statuses[rank], order)
 
     def _only_waited(self, rank: int, outcome: Outcome) -> Outcome:
         others = [other for other in self.logs if other is not None and other != rank]

@@ -12,6 +12,7 @@ from msctx.launch.msrun import Launch
 from msctx.launch.peers import Peers
 from msctx.launch.supervisor import EMERGENCY_SECONDS, Echo, supervise
 from msctx.logs.progress import last_step
+from msctx.logs.reader import Log
 from msctx.logs.signatures import SIGNATURES
 from msctx.logs.verdict import without_numbers
 from msctx.system.processes import on_stop_signal
@@ -42,8 +43,7 @@ def run_attempts(
             outcome = supervise(launch, shown_rank, peers, signals, progress, output)
             if not first.max_restarts or outcome.scripts_finished or outcome.stopped_by:
                 return [*attempts, Attempt(launch, outcome)]
-            steps = [last_step(launch.log(rank)) for rank in cluster.ranks_of(cluster.node_rank)]
-            attempts.append(Attempt(launch, outcome, max(filter(None, steps), default=None)))
+            attempts.append(Attempt(launch, outcome, _last_step(launch)))
             if final := _final_outcome(attempts, peers, signals):
                 return [*attempts[:-1], replace(attempts[-1], outcome=final)]
             progress(f"{outcome.summary}; restart {len(attempts)} of {first.max_restarts}")
@@ -53,6 +53,14 @@ def run_attempts(
                 if peers:
                     peers.announce(f"node {cluster.node_rank} cannot restart: {error}")
                 return [*attempts[:-1], replace(attempts[-1], outcome=_not_restarted(outcome, str(error)))]
+
+
+def _last_step(launch: Launch) -> int | None:
+    steps = []
+    for rank in launch.cluster.ranks_of(launch.cluster.node_rank):
+        with Log(launch.log(rank)) as log:
+            steps.append(last_step(log))
+    return max((step.number for step in steps if step), default=None)
 
 
 def _final_outcome(

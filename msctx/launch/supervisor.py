@@ -18,7 +18,8 @@ from msctx.launch.hangs import HangWatch
 from msctx.launch.msrun import Launch
 from msctx.launch.peers import Peers
 from msctx.launch.rank_wrapper import CHANNEL_VARIABLE
-from msctx.logs.folders import record_cause
+from msctx.logs.diagnosis import record_cause
+from msctx.logs.findings import Alarms
 from msctx.logs.reader import Log, last_lines, last_words, without_noise
 from msctx.logs.stacks import Stack, take_stacks
 from msctx.logs.verdict import Cause
@@ -83,6 +84,8 @@ class _Watch:
             else None
         )
         self.first_failure: float | None = None
+        self.alarms = {rank: Alarms(rank) for rank in self.ranks}
+        self.alarms_given: set[str] = set()
 
     def until_the_end(self, peers: Peers | None, signals: Sequence[signal.Signals]) -> Outcome:
         msrun = self._start_msrun()
@@ -154,6 +157,11 @@ class _Watch:
                 self.progress("joined the cluster")
         for line in without_noise(lines):
             self.output(line)
+        for rank, alarms in self.alarms.items():
+            alarms.read(lines if rank == self.shown_rank else self.logs[rank].new_lines(final=final))
+            for finding in (each for each in alarms.findings() if each.code not in self.alarms_given):
+                self.alarms_given.add(finding.code)
+                self.progress(f"warning[{finding.code}]: rank {rank}: {finding.message}")
 
     def _start_msrun(self) -> "subprocess.Popen[bytes]":
         environ = {

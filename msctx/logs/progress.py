@@ -1,10 +1,10 @@
 """The lines in which a job logs a step: every release of MindFormers', and any with a step and a loss."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from msctx.logs.reader import last_lines
+from msctx.logs.reader import Log
 
 LOOKED_FOR = "a line with a step and a loss, such as `step 10 loss 2.31` or `step 10/500, loss: 2.31`"
 
@@ -15,6 +15,10 @@ _EPOCH = re.compile(rf"\bepoch{_COUNT}(?!\.)")
 _LOSS = re.compile(rf"""\b(?:train[_/])?loss\b(?: is)?[\s:=\['"]*{_NUMBER}""")
 _NORM = re.compile(rf"""(?:global|grad)[_ ]norm[\s:=\['"]*{_NUMBER}""")
 _SECONDS = re.compile(rf"step[_ ]time[\s:=]*{_NUMBER}\s*(ms|s)\b")
+_CLOSING = re.compile(
+    r"(training|predict) over!|(?:^|\] |- )(training (is )?(completed?|finished|done)|done|finished)\b(?! \w)",
+    re.IGNORECASE,
+)
 _NO_STEP = re.compile(r"\b(eval|val|valid|validation|test)\b|error\b|exception\b|^\w+(\.\w+)+: |^\s+file \"")
 
 
@@ -65,6 +69,21 @@ def step_in(line: str) -> Step | None:
     )
 
 
-def last_step(path: Path) -> int | None:
-    steps = map(step_in, reversed(last_lines(path)))
-    return next((step.number for step in steps if step), None)
+def is_closing(line: str) -> bool:
+    """Whether a trainer says so that it has ended."""
+    return bool(_CLOSING.search(line, 0, 300))
+
+
+def last_steps(log: Log, start: int = 0) -> Iterator[tuple[int, str, Step]]:
+    """The latest first, each with its offset and its line."""
+    for offset, line in log.last_lines_with(b"oss", start):
+        if step := step_in(line):
+            yield offset, line, step
+
+
+def last_step(log: Log) -> Step | None:
+    return next((step for _, _, step in last_steps(log)), None)
+
+
+def first_step_offset(log: Log, end: int | None = None) -> int | None:
+    return next((offset for offset, line in log.lines_with(b"oss", 0, end) if step_in(line)), None)

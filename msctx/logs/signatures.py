@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from msctx.logs.cann import FAMILIES
+
 # An echo only waited for another rank. A wrapper says nothing by itself.
 Role = Literal["first", "echo", "wrapper"]
 # Whether `--max-restarts` starts the job again. `once`: unless it has failed so before, with no progress between.
@@ -28,6 +30,7 @@ class Signature:
     setting: Callable[[Any], Any] | None = None  # of a Job: the one to change
 
 
+OTHER_JOB_WARNINGS = ("may be other processes occupying this card", "less than half of total memory size")
 _OTHERS = "read the log of the rank that it waited for"
 
 # Of two that match one line, the earlier counts.
@@ -89,10 +92,84 @@ _TABLE = (
         "EC0010: Failed to import Python module [ModuleNotFoundError: No module named 'te'.].",
     ),
     Signature(
+        "no-hccl-package",
+        "first",
+        "never",
+        ('"hccl" wheel was not installed', "No module named 'hccl"),
+        "CANN's `hccl` Python package is not on the path.",
+        "source CANN's set_env.sh, or install the hccl wheel from its lib64 folder",
+        'RuntimeError: "hccl" wheel was not installed correctly.',
+    ),
+    Signature(
+        "static-tls",
+        "first",
+        "never",
+        ("cannot allocate memory in static TLS block",),
+        "A library that needs static thread storage was loaded too late, as often on ARM hosts. The host is not "
+        "short of memory.",
+        "put the library that is named into LD_PRELOAD, or import its package first",
+        "ImportError: libgomp.so.1: cannot allocate memory in static TLS block",
+    ),
+    Signature(
+        "driver-against-cann",
+        "first",
+        "never",
+        ("aicpu ops package failed", "checksum aicpu package failed"),
+        "The driver refused CANN's package of AICPU operators, as when the two are of releases that do not go "
+        "together.",
+        "compare the versions of the driver, the firmware and CANN; `msctx doctor` prints them",
+        "E39999 tsd client wait response fail. load aicpu ops package failed, device[0]",
+    ),
+    Signature(
+        "versions-differ",
+        "first",
+        "never",
+        ("EI0008",),
+        "The hosts have different releases of HCCL.",
+        "install one release of CANN on all hosts",
+        "EI0008: The HCCL versions are inconsistent.",
+    ),
+    Signature(
+        "no-kernel-package",
+        "first",
+        "never",
+        ("561003", "561112", "EZ3002", "EZ3003"),
+        "This CANN has no kernel for an operator with these types.",
+        "install the kernels package of the same CANN release and chip, or change the operator's types",
+        "RuntimeError: aclnnAdd call failed, error code 561003",
+    ),
+    Signature(
+        "bad-argument",
+        "first",
+        "never",
+        ("EZ1001", "EI0003", "161002"),
+        "An operator or a collective refused a shape, a type or a value.",
+        "CANN's line names the argument; change what the Python line passes",
+        "EZ1001: The self tensor cannot be larger than 8 dimensions.",
+    ),
+    Signature(
+        "bad-variable",
+        "first",
+        "never",
+        ("EE2002",),
+        "A variable of the environment has a value that the runtime refuses.",
+        "correct the variable that is named; `msctx doctor` checks the visible devices",
+        "EE2002: Value 9 for environment variable ASCEND_RT_VISIBLE_DEVICES is invalid.",
+    ),
+    Signature(
+        "disk-full",
+        "first",
+        "once",
+        ("No space left on device", "Disk quota exceeded"),
+        "A disk is full, so logs and saves may be incomplete.",
+        "free some space, or keep fewer checkpoints; /dev/shm counts too",
+        "OSError: [Errno 28] No space left on device",
+    ),
+    Signature(
         "device-id-unknown",
         "first",
         "never",
-        ("107001", "device id error"),
+        ("107001", "device id error", "EL0002"),
         "The device id is outside the visible devices.",
         "ids start at 0 under ASCEND_RT_VISIBLE_DEVICES; and give each host a name of its own",
         "RuntimeError: Call aclrtSetDevice failed, ret[107001].",
@@ -121,10 +198,10 @@ _TABLE = (
         "first",
         "always",
         (
+            *OTHER_JOB_WARNINGS,
             "EJ0001",
             "Failed to initialize the HCCP process",
-            "may be other processes occupying this card",
-            "less than half of total memory size",
+            "EL0005",
         ),
         "Another job still holds the device.",
         "end that job and wait, or choose another device",
@@ -173,16 +250,34 @@ _TABLE = (
         "bad-link",
         "first",
         "always",
-        ("error cqe", "cqe err status", "tlsStatus are inconsistent"),
-        "A link drops packets, or the devices differ in TLS.",
+        ("error cqe", "cqe err status", "tlsStatus are inconsistent", "EI0013", "EI0016", "EJ0002", "507056"),
+        "A link is down or drops packets, or the devices differ in TLS.",
         "check both ends with hccn_tool",
         "[ERROR] HCCL(7,python):2026-01-01-10:00:00.000.000 [heartbeat.cc:1] cqe err status[12], remoteIP[192.0.2.1]",
+    ),
+    Signature(
+        "no-connection",
+        "first",
+        "always",
+        ("EI0009", "EI0010"),
+        "Two devices could not open a connection. The fault may be at the other end, which the line names.",
+        "check both devices with hccn_tool and `npu-smi info`, and give `msctx diagnose` CANN's plog folder too",
+        "EI0009: Transport init error. Reason: Create Dest error!",
+    ),
+    Signature(
+        "too-many-streams",
+        "first",
+        "once",
+        ("EL0006", "EL0008", "EL0009", "EL0010", "207007", "207008", "207009"),
+        "The device has no streams, events or notifies left. Each communication group takes some.",
+        "use fewer groups, and end other processes on the device",
+        "EL0009: The stream resources are insufficient.",
     ),
     Signature(
         "bad-rank-table",
         "first",
         "never",
-        ("EI0004", "EI0014", "ranktable or rank is invalid", "EI0001"),
+        ("EI0004", "EI0014", "EJ0004", "ranktable or rank is invalid", "EI0001"),
         "The rank table or an HCCL variable is malformed, or does not suit the hosts.",
         "correct the value that is named; `msctx doctor` checks the variables",
         "EI0004: The ranktable or rank is invalid.",
@@ -235,6 +330,15 @@ _TABLE = (
         "RuntimeError: Exception thrown from user defined Python function in dataset.",
     ),
     Signature(
+        "data-thread-died",
+        "first",
+        "once",
+        ("InterruptMaster] Task is terminated",),
+        "The thread that feeds the dataset to the device died. Later errors of the device only follow from that.",
+        "read its message, and correct the data's types or the dataset's code",
+        "[ERROR] MD(7,7f,python):2026-01-01-10:00:00.000.000 InterruptMaster] Task is terminated with err msg",
+    ),
+    Signature(
         "no-data-arrived",
         "first",
         "always",
@@ -248,10 +352,30 @@ _TABLE = (
         "kernel-fault",
         "first",
         "once",
-        ("aicore error", "aivec error", "507015", "507035", "507014", "507034"),
+        (
+            "aicore error",
+            "aivec error",
+            "507015",
+            "507035",
+            "507014",
+            "507034",
+            "507017",
+            "507018",
+            "aicpu exception",
+            "during AICPU execution",
+        ),
         "A kernel failed, often on an index out of range. The error appears later, so the Python line may be wrong.",
         "read `fault kernel_name`, and run again after `mindspore.runtime.launch_blocking()`",
         "EZ9999: The error from device(chipId:0), there is an aivec error exception",
+    ),
+    Signature(
+        "device-memory-failed",
+        "first",
+        "always",
+        ("507053", "507054", "507055", "EI0012", "multi-bit ECC"),
+        "The device's memory, or a copy between two devices' memories, failed.",
+        "leave this device out, and tell the cluster's operator",
+        "EZ9999: rtStreamSynchronize execute failed, runtime result = 507054",
     ),
     Signature(
         "device-failed",
@@ -322,6 +446,8 @@ _TABLE = (
         "always",
         (
             "EI0002",
+            "EE1002",
+            "507057",
             "Notify register",
             "event wait timeout",
             "Failed to wait for receiving",
@@ -357,6 +483,15 @@ _TABLE = (
         "give `msctx diagnose` CANN's plog folder too",
         "RuntimeError: Sync stream failed:Ascend_0",
     ),
+    Signature(
+        "cann-error",
+        "first",
+        "once",
+        (),
+        "CANN reported an error with a code of its own.",
+        "read CANN's line; its manual explains each code",
+        "EH0001: Value 7 for deviceId is invalid. It failed.",
+    ),
     Signature("exception", "first", "once", (), "The script raised an exception.", "fix it at the line that is shown"),
     Signature(
         "killed",
@@ -364,7 +499,8 @@ _TABLE = (
         "always",
         (),
         "A signal ended the process.",
-        "for SIGKILL, look in the kernel's log (`dmesg`) for the host running out of memory",
+        "for SIGKILL, look in the kernel's log (`dmesg`) for the host running out of memory, and at the "
+        "scheduler's time limit",
     ),
     Signature(
         "exit-status",
@@ -407,6 +543,15 @@ _TABLE = (
         "run the same command again, with `--resume`",
     ),
     Signature(
+        "no-error",
+        "first",
+        "always",
+        (),
+        "The logs end with no error, and nothing shows that the job ended well.",
+        "it was killed or it hangs: look at the scheduler's record and at `dmesg`; if the host's clock is in "
+        "another time zone, it may still run",
+    ),
+    Signature(
         "hang",
         "first",
         "always",
@@ -428,5 +573,9 @@ def explanation(code: str) -> str:
 
 
 def reference() -> str:
-    heading = "# Failures\n\nMade by `msctx explain --reference failures`; edit the signatures, not this page.\n"
-    return "\n".join([heading, "The samples are made up, in the form of real lines.\n", *map(explanation, SIGNATURES)])
+    families: dict[str, list[str]] = {}
+    for letter, meaning in FAMILIES.items():
+        families.setdefault(meaning, []).append(f"E{letter}")
+    parts = ["The samples are made up, in the form of real lines.\n", *map(explanation, SIGNATURES)]
+    parts += ["## CANN's other codes\n", "| a code that starts with | means |", "| --- | --- |"]
+    return "\n".join(parts + [f"| {', '.join(starts)} | {meaning} |" for meaning, starts in families.items()]) + "\n"

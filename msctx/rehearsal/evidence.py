@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-_NAMES_SHOWN = 3
+from msctx.diagnostics import some_of
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,3 @@ def evidence_in(report: Mapping[str, Any]) -> Evidence:
     """From its JSON."""
     kinds = {"weights": Weights, "data": Data, "model": Model, "schedule": Schedule}
     return Evidence(**{name: kind(**report[name]) for name, kind in kinds.items() if report.get(name)})
-
-
-def some_of(names: Sequence[str]) -> str:
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

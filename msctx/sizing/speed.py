@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msctx.sizing.cluster import Cluster
 from msctx.sizing.memory import MemoryModel
+from msctx.sizing.shape import Shape
 from msctx.sizing.stages import Stage
 
 EFFICIENCY = 0.7  # of the peak, for compute and for links, as in Huawei's own model
@@ -24,6 +25,32 @@ class StepTime:
     @property
     def total(self) -> float:
         return self.compute + self.communication + self.bubble
+
+
+def operations_per_token(shape: Shape) -> float:
+    """Of the model itself in a training step, as MFU counts them: nothing that is recomputed, or done by two ranks."""
+    forward = 2.0 * shape.vocab * shape.hidden * (1 + shape.mtp_layers)
+    for with_experts in map(shape.has_experts, range(shape.layers + shape.mtp_layers)):
+        matrices = [
+            each for each in shape.layer_weights(with_experts) if each.columns > 1 and "experts" not in each.split
+        ]
+        forward += 2 * sum(each.count for each in matrices) + _attention_operations(shape)
+        forward += _expert_operations(shape) * with_experts
+    return _PASSES * forward
+
+
+def _head_sizes(shape: Shape) -> int:
+    """Of a query and a value together."""
+    latent = shape.latent
+    return latent.plain + latent.rotary + latent.value if latent else 2 * shape.head_size
+
+
+def _attention_operations(shape: Shape) -> int:
+    return shape.sequence * shape.heads * _head_sizes(shape)  # the causal half
+
+
+def _expert_operations(shape: Shape) -> int:
+    return 6 * shape.experts.chosen * shape.hidden * shape.experts.ffn if shape.experts else 0
 
 
 class TimeModel:
@@ -94,17 +121,15 @@ class TimeModel:
         shape, mesh, activations = self.shape, self.mesh, self.memory.activations
         weights, tokens = self.memory.layer_weights[kind], activations.tokens
         operations = 2 * tokens * (weights.gathered_values + weights.cast_values - weights.expert_values)
-        latent = shape.latent
-        head_sizes = latent.plain + latent.rotary + latent.value if latent else 2 * shape.head_size
-        operations += tokens * shape.sequence * shape.heads * head_sizes / mesh.mp  # the causal half
+        operations += tokens * _attention_operations(shape) / mesh.mp
         hidden_bytes = tokens * shape.hidden * shape.compute_bytes
         seconds = self._collective(4 * hidden_bytes, mesh.mp, mesh.mp)
-        keys_and_values = shape.heads * head_sizes if latent else 2 * shape.kv_heads * shape.head_size
+        keys_and_values = shape.heads * _head_sizes(shape) if shape.latent else 2 * shape.kv_heads * shape.head_size
         gathered = tokens * mesh.cp * keys_and_values / mesh.mp * shape.compute_bytes
         seconds += self._collective(gathered, mesh.cp, mesh.cp * mesh.mp)
         if kind and (experts := shape.experts):
             routed = activations.own_tokens * experts.chosen
-            operations += 6 * routed * shape.hidden * experts.ffn
+            operations += activations.own_tokens * _expert_operations(shape)
             seconds += self._collective(2 * routed * shape.hidden * shape.compute_bytes, mesh.ep, mesh.ep)
         moved = _TOUCHES * self.memory.kept[kind].whole / MEMORY_BANDWIDTH
         return operations / self.rate + moved + _LAUNCH_SECONDS, seconds

@@ -269,3 +269,10 @@ def test_twenty_kills_change_no_bit(job):
     ours, theirs = final_weights(job), final_weights(calm)
     assert ours.keys() == theirs.keys() != set()
     assert all(np.array_equal(ours[name], theirs[name]) for name in theirs)
+
+
+def test_launch_warns_of_nan_on_a_rank_that_it_does_not_show(job):
+    with_script(job, "import os\nprint('step 7 loss', 'nan' if os.environ['RANK_ID'] == '1' else 0)")
+    assert (
+        "warning[loss-nan]: rank 1: the loss is nan at step 7" in msctx("launch", CPU, "--", "train.py", cwd=job).stderr
+    )

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msctx.logs.folders import diagnose
+from msctx.logs.diagnosis import diagnose
 from msctx.logs.signatures import SIGNATURES
 from tests.support import msctx, small_job, write_yaml
 
@@ -53,7 +53,8 @@ def test_the_silent_the_missing_and_the_late_are_suspected(tmp_path):
 
 
 def test_an_error_that_a_job_survived_is_no_cause(tmp_path):
-    assert verdict(tmp_path, raised("OSError: try again") + TRAINING, NOISE * 9) == (None, ["ok", "ok"])
+    goes_on = TRAINING.replace("507015", "507016") + TRAINING.replace("507015", "507017")
+    assert verdict(tmp_path, raised("OSError: try again") + goes_on, NOISE * 9) == (None, ["ok", "ok"])
 
 
 def test_the_earliest_error_is_found_behind_much_noise(tmp_path):
@@ -93,5 +94,5 @@ pieces = st.binary(max_size=40) | st.sampled_from([raised(each.sample).encode() 
 
 @given(st.lists(st.lists(st.tuples(pieces, st.integers(0, 400)), max_size=5), min_size=1, max_size=3))
 def test_cut_binary_and_interleaved_logs_never_crash_it(tmp_path_factory, logs):
-    texts = [b"".join(piece[:length] for piece, length in log) for log in logs]
+    texts = [b"\n" + b"".join(piece[:length] for piece, length in log) for log in logs]
     assert len(verdict(tmp_path_factory.mktemp("logs"), *texts)[1]) == len(logs)

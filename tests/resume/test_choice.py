@@ -76,7 +76,10 @@ def test_a_step_that_one_rank_lacks_is_passed_over(tmp_path, damage, rank):
     before = contents(tmp_path)
     resume = chosen()
     assert (resume["step"], resume["checkpoint"]) == (500, str(whole[0]))
-    assert (resume["set"]["resume_training"], resume["set"]["load_checkpoint"]) == (whole[0].name, str(whole[0].parents[1]))
+    assert (resume["set"]["resume_training"], resume["set"]["load_checkpoint"]) == (
+        whole[0].name,
+        str(whole[0].parents[1]),
+    )
     assert not resume["set"].get("auto_trans_ckpt")
     assert contents(tmp_path) == before
 
@@ -166,7 +169,9 @@ def test_a_later_save_in_the_other_format_is_not_ignored(tmp_path):
 
 
 def test_the_pynative_trainer_gets_its_own_keys(tmp_path, job):
-    write_yaml(job, small_job("pynative", {"checkpoint.save_path": "output/checkpoint", "checkpoint.no_load_optim": True}))
+    write_yaml(
+        job, small_job("pynative", {"checkpoint.save_path": "output/checkpoint", "checkpoint.no_load_optim": True})
+    )
     whole = save_iteration(tmp_path, 500)
     assert chosen()["set"] == {"checkpoint.load_path": str(whole[0].parent), "checkpoint.no_load_optim": False}
 

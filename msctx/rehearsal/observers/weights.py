@@ -1,6 +1,5 @@
 """Records which parameters MindFormers' own loading code fills, and from which tensors."""
 
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.synchronize import Condition
@@ -10,15 +9,11 @@ import mindspore
 from mindspore.parallel import transform_safetensors
 from mindspore.train import serialization
 
+from msctx.models.parameters import ADAPTER, COUNTER, TRAINING_STATE
 from msctx.rehearsal.evidence import Weights
 from msctx.rehearsal.observers.hollow import is_hollow, read_no_values
 from msctx.system.imports import after_import, replace_everywhere
 
-_ADAPTER = re.compile(r"lora_|mindpet|prefix_encoder|prompt_encoder")
-_COUNTER = re.compile(r"accu_grads|fi_accu|fi_parameter|zeros_|_cache|_device_local_|expert_load|max_logits_val")
-_TRAINING_STATE = re.compile(
-    r"adam_[mv]|exp_avg|moment|muon_m|global_|_num$|_scale$|scale_sense|_step$|learning_rate|random_op|inv_freq"
-)
 _INFERENCE_MODEL = "mindformers.parallel_core.inference.base_models.gpt.gpt_model"
 _MOST_BYTES_READ = 2**31
 _CONVERSION_SECONDS = 20
@@ -49,7 +44,7 @@ class Loading:
         kept = [
             each
             for each in parameters
-            if not _COUNTER.search(each.name) and (freezes or each.requires_grad or each.name in self.offered)
+            if not COUNTER.search(each.name) and (freezes or each.requires_grad or each.name in self.offered)
         ]
         loaded = {each.name for each in kept if id(each) in self.filled}
         others = [each.name for each in kept if each.name not in loaded]
@@ -57,9 +52,9 @@ class Loading:
         return Weights(
             loaded=len(loaded),
             total=len(kept),
-            missing=[name for name in others if not _ADAPTER.search(name)],
-            new=[name for name in others if _ADAPTER.search(name)],
-            unused=sorted(name for name in unused if not _TRAINING_STATE.search(name) and not _COUNTER.search(name)),
+            missing=[name for name in others if not ADAPTER.search(name)],
+            new=[name for name in others if ADAPTER.search(name)],
+            unused=sorted(name for name in unused if not TRAINING_STATE.search(name) and not COUNTER.search(name)),
         )
 
     def _filling(self, update: Callable[..., None]) -> Callable[..., None]:

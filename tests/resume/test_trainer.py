@@ -1,0 +1,87 @@
+"""MindFormers' own callback writes the saves, and its own trainer opens the one that `--resume` chose."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.rehearsal.test_evidence import write_job
+from tests.support import needs_mindformers, rehearse
+
+pytestmark = [needs_mindformers, pytest.mark.slow]
+# A dry run computes no step, so this calls the callback itself, on the compiled network.
+SAVES_TWICE = """
+import os, mindspore as ms
+from mindformers import CheckpointMonitor, MindFormerConfig, Trainer, build_context
+from mindspore.train.callback import _InternalCallbackParam
+
+def save(model, epochs, dataset, callbacks, sink_size, **_):
+    model.build(dataset, sink_size=sink_size, epoch=epochs)
+    saver = next(each for each in callbacks if isinstance(each, CheckpointMonitor))
+    network, optimizer = model._train_network, model._network.optimizer
+    for step in (1, 2):
+        optimizer.global_step.set_data(ms.Tensor([step], ms.int32))
+        facts = dict(cur_step_num=step, cur_epoch_num=step, batch_num=1, net_outputs=(0, 0, ms.Tensor(1.0)))
+        facts |= dict(train_network=network, network=model._network, optimizer=optimizer)
+        saver.step_end(ms.RunContext(_InternalCallbackParam(facts)))
+
+ms.Model.train = save
+config = MindFormerConfig(os.environ["MSCTX_CONFIG"])
+build_context(config)
+Trainer(config).train()
+"""
+
+
+def settings(changes):
+    return [word for change in changes for word in ("--set", change)]
+
+
+def with_saves(folder, ranks, *changes):
+    """Steps 1 and 2, where a job would have left them."""
+    write_job(folder, task="finetune", ranks=ranks)
+    (folder / "save.py").write_text(SAVES_TWICE)
+    changes = [*changes, "callbacks.1.save_checkpoint_steps=1"]
+    for rank in range(ranks):
+        (result,) = rehearse(folder, "job.yaml", "--rank", rank, *settings(changes), "--", "save.py")
+        assert result["passed"], result
+        for name in ("checkpoint", "strategy"):
+            made = os.path.join(os.path.dirname(result["log"]), name)
+            if os.path.isdir(made):
+                shutil.copytree(made, folder / "output" / name, dirs_exist_ok=True)
+
+
+def resumed(folder, *changes):
+    (rank,) = rehearse(folder, "job.yaml", "--resume", "--rank", 0, *settings(changes))
+    assert rank["passed"], rank
+    assert (rank["weights"]["loaded"], rank["weights"]["missing"]) == (18, [])
+    with open(rank["log"]) as log:
+        return log.read()
+
+
+def cut(folder, pattern):
+    path = max(folder.glob(f"output/checkpoint/{pattern}"))
+    os.truncate(path, path.stat().st_size // 2)
+
+
+@pytest.mark.parametrize(("ranks", "format"), [(2, "safetensors"), (2, "ckpt"), (1, "safetensors")])
+def test_it_goes_on_from_the_last_whole_save(tmp_path, ranks, format):
+    saves_as = f"callbacks.1.checkpoint_format={format}"
+    with_saves(tmp_path, ranks, saves_as)
+    cut(tmp_path, f"rank_{ranks - 1}/*-2_1.{format}")
+    log = resumed(tmp_path, saves_as)
+    assert (f"finetune_rank_0-1_1.{format}" in log, "-2_1." in log) == (True, False)
+
+
+def test_it_reshards_for_another_layout(tmp_path):
+    with_saves(tmp_path, 2)
+    cut(tmp_path, "rank_1/*-2_1.safetensors")
+    layout = ["parallel_config.data_parallel=2", "parallel_config.model_parallel=2"]
+    log = resumed(tmp_path, *layout)
+    assert ("unified" in log, "-2_1." in log) == (True, False)
+
+
+def test_it_opens_the_newer_format(tmp_path):
+    with_saves(tmp_path, 1, "use_legacy_format=false")
+    cut(tmp_path, "iteration_*2/*opt*.safetensors")
+    log = resumed(tmp_path, "use_legacy_format=false")
+    assert ("iteration_00000001" in log, "iteration_00000002" in log) == (True, False)
