@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import binding, sizing, speed, training
+from benchmarks import binding, rates, sizing, speed, training
 
 BENCHMARKS = {
     "check": speed.check,
@@ -14,6 +14,8 @@ BENCHMARKS = {
     "binding": binding.score,
     "memory": sizing.memory,
     "published": sizing.published,
+    "fit": rates.fit,
+    "measured": sizing.measured,
     "state": training.files,
     "zero": training.zero,
     "step": training.step,

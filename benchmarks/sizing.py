@@ -2,15 +2,22 @@
 
 import json
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import suppress
+from itertools import permutations
 from statistics import mean, median
 
+from msctx.config import read_config
+from msctx.config.loading import cluster_values
+from msctx.diagnostics import MsctxError
+from msctx.job import make_job
 from msctx.search.ranking import rank
 from msctx.search.space import Space
+from msctx.sizing.calibration import Measurement, Run, calibrate
+from msctx.sizing.cluster import cluster_of
 from msctx.sizing.estimate import estimate
-from msctx.sizing.shape import NotUnderstood
-from tests.sizing.references import PEAKS, error_of, measured_peaks, published_runs
-from tests.support import REFERENCES, rehearse
+from tests.sizing.references import PEAKS, error_of, measured_peaks, real_runs
+from tests.support import REFERENCES, SHARED, rehearse
 
 
 def memory():
@@ -21,25 +28,53 @@ def memory():
     print(f"fragments add {min(fragments):.0%} to {max(fragments):.0%}, median {median(fragments):.0%}")
 
 
+def _shipped():
+    """The training configs that MindFormers ships with a limit on memory."""
+    for path in sorted(SHARED.glob("mindformers-configs/r1.[59].0/**/*.yaml")):
+        with suppress(MsctxError, LookupError):
+            job = make_job(read_config(path))
+            if job.task.trains and job.world_size > 1 and job.device.max_memory.given and job.model.layers.given:
+                yield estimate(job)
+
+
 def published():
-    errors, verdicts, places, slower = [], Counter(), [], []
-    for row, job in published_runs():
-        try:
-            result = estimate(job)
-        except NotUnderstood:
-            verdicts["not modelled"] += 1
-            continue
-        verdicts[result.verdict] += 1
-        tokens = job.global_batch * result.shape.sequence / job.world_size
-        errors.append(abs(result.time.total / (tokens / float(row["tokens_per_s_per_device"])) - 1))
-        ranked = rank(Space.of(job, job.global_batch), job.world_size, top=10**4).candidates
-        meshes = list(dict.fromkeys(candidate.layout.mesh for candidate in ranked))
-        places.append(meshes.index(job.mesh) + 1 if job.mesh in meshes else None)
-        slower += [result.time.total / ranked[0].estimate.time.total - 1] if ranked else []
-    print(dict(verdicts))
-    print(f"step time: median error {median(errors):.0%}, mean {mean(errors):.0%}, worst {max(errors):.0%}")
-    print(f"place of the published degrees among ours: {sorted(places, key=lambda place: place or 10**4)}")
-    print(f"the published layout is a median of {median(slower):.0%} slower than our first, by our own model")
+    sized = [(job, estimate(job)) for _, server, job, _ in real_runs() if server]
+    for name, results in (("published runs", [result for _, result in sized]), ("shipped configs", list(_shipped()))):
+        within = mean(each.needed_mib <= 1.15 * each.cap_mib for each in results)
+        spread = median(each.most_mib / each.least_mib for each in results)
+        print(f"{len(results)} {name}: {dict(Counter(each.verdict for each in results))}")
+        print(f"  {within:.0%} need at most 1.15 times their cap; highest over lowest: a median of {spread:.2f}")
+    as_published, tuned, unlisted = [], [], Counter()
+    for job, result in sized:
+        degrees = {each.key: each.value for each in job.parallelism.degrees.values()}
+        space = Space.of(job, job.global_batch)
+        first = rank(space, job.world_size, top=1).candidates
+        own = rank(Space.of(job, job.global_batch, degrees), job.world_size, top=1).candidates
+        as_published += [result.time.total / each.estimate.time.total - 1 for each in first]
+        if own and job.mesh in space.meshes(job.world_size):
+            tuned.append(own[0].estimate.time.total / first[0].estimate.time.total - 1)
+        else:
+            unlisted["not searched" if own else "the highest estimate exceeds the cap"] += 1
+    print(f"published degrees that search does not list: {dict(unlisted)}")
+    for name, slower in (("layouts as published", as_published), ("degrees, with our other choices", tuned)):
+        print(
+            f"{name}: {sum(each <= 0.05 for each in slower)} of {len(slower)} within 5% of our first, median "
+            f"{median(slower):+.0%}"
+        )
+
+
+def measured():
+    """Each run in turn is the measurement for the others of its family, on the same kind of server."""
+    families, errors = defaultdict(list), []
+    for family, server, job, seconds in real_runs():
+        families[family, server].append((job, Run(job.layout, estimate(job), seconds)))
+    for runs in families.values():
+        for (job, run), (other, truth) in permutations(runs, 2):
+            settings = calibrate(cluster_of(job), [Measurement("", None, run)]).settings
+            errors.append(
+                abs(estimate(other.with_values(cluster_values(settings))).time.total / truth.step_seconds - 1)
+            )
+    print(f"{len(errors)} pairs: median error {median(errors):.1%}")
 
 
 def remake_references():

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import msctx
 from msctx import api
+from msctx.api._measure import Measured
 from msctx.cli import main
 from msctx.rehearsal import evidence
 from msctx.rehearsal.runner import Result
@@ -87,7 +88,7 @@ FIELDS = {
     },
     "cache_mib": "the KV cache",
     "considered": "the number of layouts",
-    "candidates": "the layouts that fit, fastest first",
+    "candidates": "the layouts that fit; the simplest of the equally fast, then fastest first",
     "nearest_miss": "like a candidate; null unless nothing fits",
     "smallest_cluster": "like a candidate; null unless nothing fits",
     "error": "why it failed, or null",
@@ -145,6 +146,13 @@ FIELDS = {
     "local_workers": "the ranks on this host",
     "resume": "null without `--resume`, or without a save; else `checkpoint`, `step`, and the keys that are `set`",
     "retry": "whether `--max-restarts` restarts after it: always, once or never",
+    "measured": "what `--measured` has measured, and what is still assumed",
+    "equally_fast": "how many of the candidates are within the time model's error of the fastest",
+    "probes": "with `--probes`: the files",
+    "version": "of the file's format",
+    "measure ranks": "for each: `rank`, `node`, `host`, `chip`, `tflops`, `free_mib`, `cpus`, `binding`, `is_bound`",
+    "collectives": "for each: `name`, `place`, `ranks`, `gigabytes_per_second`, `latency_seconds`, `correct`",
+    "measure findings": "for each: `code`, `rank`, `ranks`, `message`",
     "versions": "by package",
     "devices": "as `npu-smi` lists them",
     "problems": "what would stop a job",
@@ -205,6 +213,7 @@ def outputs():
         for command, words in examples(Path(folder)).items():
             result = CliRunner().invoke(main, [*command.split(), "--format", "json", *map(str, words)])
             yield command, json.loads(result.stdout)
+    yield "measure", Measured().to_dict()
     parts = (evidence.Weights(0, 0, [], [], []), evidence.Data(0, 0), evidence.Model("", 0, 0))
     shown = evidence.Evidence(*parts, evidence.Schedule(0, 0, True))
     yield "rehearse", {"ranks": [asdict(Result(0, True).showing(shown))], "unproven": []}

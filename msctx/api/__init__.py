@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from msctx.api._explain import explain as explain
     from msctx.api._init import init as init
     from msctx.api._launch import launch as launch
+    from msctx.api._measure import measure as measure
     from msctx.api._rehearse import rehearse as rehearse
     from msctx.api._report import report as report
     from msctx.api._schema import schema as schema
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 STEPS = {
     "start": ("init",),
     "check": ("check", "show", "explain", "schema"),
-    "size": ("estimate", "search"),
+    "size": ("estimate", "search", "measure"),
     "prove": ("rehearse",),
     "run": ("launch", "doctor", "topo"),
     "look back": ("report", "diagnose"),

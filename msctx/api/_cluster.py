@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from msctx.api._common import Pathlike, require_choice, require_counts, rule_names
+from msctx.api._common import Messenger, Pathlike, listed, require_choice, require_counts, rule_names
 from msctx.config import Config, Source, UnknownValue, read_config
 from msctx.config.loading import cluster_values, with_own_settings
 from msctx.diagnostics import MsctxError, UsageError
@@ -18,7 +18,7 @@ from msctx.job import make_job
 from msctx.rules.engine import raise_reading_errors
 from msctx.schema.releases import MINDFORMERS_RELEASES, RELEASES, TESTED_RELEASE
 from msctx.search.start import start
-from msctx.sizing.cluster import cluster_size, detected_settings
+from msctx.sizing.cluster import CLUSTERS, DEFAULT_DEVICE, cluster_of, cluster_size, detected_settings
 
 STARTER_RELEASES = MINDFORMERS_RELEASES[MINDFORMERS_RELEASES.index("1.6") :]
 
@@ -49,6 +49,34 @@ def cluster_settings(
     return cluster_values(detected_settings(discover().devices) if detect else {}) | cluster_values(flags)
 
 
+def calibrated(
+    measured: Pathlike | Iterable[Pathlike], source: Source, overrides: dict[str, Any], messenger: Messenger
+) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The overrides with what the measurements set, and what to say of that."""
+    if not listed(measured):
+        return overrides, ()
+    from msctx.api._measurements import read_measurement
+    from msctx.sizing.calibration import calibrate
+
+    measurements = [read_measurement(path) for path in listed(measured)]
+    job = make_job(read_config({} if _is_folder(source) else source, overrides))
+    chips = [each.device for each in measurements if each.device in CLUSTERS]
+    chip = job.hardware.device.if_known() or next(iter(chips), DEFAULT_DEVICE)
+    usable = [each for each in measurements if each.device in (None, chip)]
+    for other in (each for each in measurements if each.device not in (None, chip)):
+        messenger.warn(
+            f"{other.path} was measured on a {other.device}, and this job is for a {chip}, so it is set aside"
+        )
+    if not usable:
+        return overrides, ("nothing was measured on this chip, so every rate is assumed",)
+    calibration = calibrate(cluster_of(job.changed({job.hardware.device: chip})), usable)
+    return cluster_values({"device": chip, **calibration.settings}) | overrides, calibration.notes
+
+
+def _is_folder(source: Source) -> bool:
+    return isinstance(source, str | os.PathLike) and os.path.isdir(source)
+
+
 def sized(
     source: Source,
     overrides: dict[str, Any],
@@ -61,7 +89,7 @@ def sized(
 ) -> Sized:
     """A model's folder stands for the config that `init` would write for it."""
     require_counts(world_size=world_size, global_batch=global_batch)
-    is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)
+    is_folder = _is_folder(source)
     if is_folder:
         world_size = world_size or cluster_size(make_job(read_config({}, overrides))) or _ONE_HOST
         source = start(

@@ -2,8 +2,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from msctx.api._cluster import cluster_settings, naming_missing_values, sized
-from msctx.api._common import Messenger, Overrides, Progress, as_json, rule_names
+from msctx.api._cluster import calibrated, cluster_settings, naming_missing_values, sized
+from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, rule_names
 from msctx.api._target import Target, checked_job, read_target
 from msctx.config import Source, read_config
 from msctx.diagnostics import MsctxError
@@ -20,6 +20,7 @@ _NOT_FOR_ESTIMATES = ("will-not-fit", "memory-limit", "missing-file", "missing-p
 class Estimated:
     job: Job
     estimate: sizing.Estimate
+    measured: tuple[str, ...] = ()
 
     @property
     def fits(self) -> bool:
@@ -39,7 +40,11 @@ class Estimated:
         facts |= {f"{name}_seconds": seconds for name, seconds in asdict(result.time).items()}
         facts |= {"device": result.cluster.device, "cap_mib": result.cap_mib, "parameters": result.shape.parameters}
         facts |= {"least_mib": round(result.least_mib), "most_mib": round(result.most_mib)}
-        facts |= {"compared_with_dry_run": result.is_compared, "assumptions": result.assumptions}
+        facts |= {
+            "compared_with_dry_run": result.is_compared,
+            "assumptions": result.assumptions,
+            "measured": self.measured,
+        }
         return as_json(facts | {"serving": result.serving and asdict(result.serving), "stages": self.stages})
 
 
@@ -59,12 +64,14 @@ def estimate(
     devices_per_node: int | None = None,
     memory_cap: str | None = None,
     detect: bool = False,
+    measured: Pathlike | Iterable[Pathlike] = (),
     progress: Progress = None,
 ) -> Estimated:
     """Estimate each stage's memory, and the time of a step. `file` is a config, or the folder of a model."""
     messenger = Messenger(progress)
     source = read_target(file, script, {}, messenger).config if script or file is None else file
     values = cluster_settings(device, nodes, devices_per_node, detect=detect) | dict(overrides or {})
+    values, notes = calibrated(measured, source, values, messenger)
     given = sized(source, values, world_size, global_batch, ignore, task, seq_length, memory_cap)
     of_starter = [code for code, rule in RULES.items() if given.is_folder and rule.family in BESIDE_THE_LAYOUT]
     target = Target(read_config(given.config, given.overrides))
@@ -72,7 +79,7 @@ def estimate(
     if global_batch not in (None, job.global_batch):
         advice = "`msctx search --global-batch` finds a layout for another"
         raise MsctxError(f"this job has a global batch of {job.global_batch}, not {global_batch}; {advice}")
-    return Estimated(job, sizing.estimate(job))
+    return Estimated(job, sizing.estimate(job), notes)
 
 
 def _figures(memory: Memory) -> dict[str, int]:

@@ -1,10 +1,11 @@
 import os
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from msctx import rules
-from msctx.api._cluster import naming_missing_values, starter_of
+from msctx.api._cluster import calibrated, naming_missing_values, starter_of
 from msctx.api._common import Messenger, Pathlike, Progress, as_json, require_counts
 from msctx.config.commented import commented_text
 from msctx.config.loading import cluster_values
@@ -25,10 +26,13 @@ class Started:
     diagnostics: tuple[Diagnostic, ...]
     left_out: tuple[str, ...]  # keys of config.json that mean nothing to transformers or to MindFormers
     next: tuple[str, ...]  # commands
+    measured: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         found = {"diagnostics": [each.to_json() for each in self.diagnostics], "left_out": self.left_out}
-        return as_json({"output": self.output, "set": self.best.settings, **found, "next": self.next})
+        return as_json(
+            {"output": self.output, "set": self.best.settings, **found, "next": self.next, "measured": self.measured}
+        )
 
 
 @naming_missing_values()
@@ -44,6 +48,7 @@ def init(
     data: Pathlike | None = None,
     mindformers: str | None = None,
     force: bool = False,
+    measured: Pathlike | Iterable[Pathlike] = (),
     progress: Progress = None,
 ) -> Started:
     """Write a config for a Hugging Face model folder, with the fastest layout that fits."""
@@ -53,12 +58,14 @@ def init(
     if os.path.lexists(output) and not force:
         raise MsctxError(f"{output} exists; name another file, or replace it with --force")
     starter = starter_of(model_dir, task, seq_length, os.fspath(data) if data else None, mindformers)
-    left_out, device = starter.unknown_keys(), device or DEFAULT_DEVICE
-    Messenger(progress).status("searching for a layout")
-    begun = start(starter, world_size, global_batch, cluster_values({"device": device}))
+    left_out, messenger = starter.unknown_keys(), Messenger(progress)
+    cluster, notes = calibrated(measured, {}, cluster_values({"device": device}), messenger)
+    messenger.status("searching for a layout")
+    begun = start(starter, world_size, global_batch, cluster_values({"device": DEFAULT_DEVICE}) | cluster)
     if not begun.ranking.candidates:
-        raise MsctxError(_why_no_layout(begun, world_size))
-    text = commented_text(begun.tree, f"For MindFormers {starter.release.name}: {task} on {world_size} x {device}.")
+        raise MsctxError(_why_no_layout(begun, world_size, messenger))
+    heading = f"For MindFormers {starter.release.name}: {task} on {world_size} x {begun.space.cluster.device}."
+    text = commented_text(begun.tree, heading)
     raise_errors(rules.check(load(text), world_size=world_size, mindformers=starter.release.name).diagnostics)
     write_text(output, text)
 
@@ -69,14 +76,14 @@ def init(
     script = f"run_mindformer.py --config {name}" + " --predict_data Hello" * (task == "predict")
     rehearsals = (f"msctx rehearse {name} --{depth}" for depth in ("build-only", "quick"))
     commands = (f"msctx check {name}", *rehearsals, f"msctx launch -- {script}")
-    return Started(str(output), begun.ranking.candidates[0], report.diagnostics, tuple(left_out), commands)
+    return Started(str(output), begun.ranking.candidates[0], report.diagnostics, tuple(left_out), commands, notes)
 
 
-def _why_no_layout(begun: Start, world_size: int) -> str:
+def _why_no_layout(begun: Start, world_size: int, messenger: Messenger) -> str:
     space, ranking = begun.space, begun.ranking
     if space.job.task.predicts and not ranking.nearest_miss:
         sizes = [size for size in divisors(space.shape.heads) if best_layouts(space, size, 1).candidates]
         advice = f"; use a --world-size of {' or '.join(map(str, sizes))}" if sizes else ""
         return f"this model cannot be split over {world_size} devices for a prediction{advice}"
-    smallest = fewest_devices(space, world_size) if ranking.nearest_miss else None
+    smallest = fewest_devices(space, world_size, messenger.status) if ranking.nearest_miss else None
     return failure_text(ranking, smallest, world_size, space.global_batch)

@@ -96,11 +96,11 @@ def report(
         if follow and result.state == "still running":
             messenger.note("\n".join(result.lines()) + "\n")
     if save:
-        from msctx.sizing.measured import save_run
+        from msctx.api._measurements import save_run
 
         if not (job and result.step_seconds):
             raise SetupError("--save needs a step time in the logs, and the job's config; give that with --config")
-        save_run(save, job, result.step_seconds, run.series.peak_mib)
+        save_run(save, job, result.step_seconds, run.series.peak_mib, run.rank)
     return result
 
 

@@ -1,19 +1,23 @@
-from collections.abc import Iterable, Mapping
+import json
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from msctx.api._cluster import cluster_settings, naming_missing_values, sized
+from msctx.api._cluster import calibrated, cluster_settings, naming_missing_values, sized
 from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, require_choice, require_counts
 from msctx.config import Source
 from msctx.config.writing import Change, write_config
 from msctx.diagnostics import UsageError
 from msctx.dialects.registry import installed_release, own_sources
+from msctx.files import write_text
 from msctx.job import make_job
 from msctx.rules.engine import raise_reading_errors
 from msctx.search.comparison import compared_with_own
 from msctx.search.loading import changes_to_load
-from msctx.search.ranking import Candidate, Ranking
+from msctx.search.probes import probes_for
+from msctx.search.ranking import TIME_ERROR, Candidate, Ranking
 from msctx.search.space import DIMENSIONS, Space, searched_settings
 from msctx.search.start import best_layouts, fewest_devices
 from msctx.sizing.memory import MIB
@@ -29,6 +33,15 @@ class Searched:
     smallest_cluster: Candidate | None = None  # where nothing fits
     comparison: str | None = None  # with the config's own layout
     changed: tuple[Change, ...] = ()  # in the file that was written
+    measured: tuple[str, ...] = ()
+    probes: tuple[str, ...] = ()  # the files
+    next: tuple[str, ...] = ()  # the commands that run them, and feed them back
+
+    @property
+    def equally_fast(self) -> int:
+        """How many of the candidates the time model cannot tell apart."""
+        times = [each.estimate.time.total for each in self.ranking.candidates]
+        return sum(each <= min(times) * (1 + TIME_ERROR) for each in times)
 
     def to_dict(self) -> dict[str, Any]:
         ranking = self.ranking
@@ -39,6 +52,12 @@ class Searched:
         found["nearest_miss"] = ranking.nearest_miss and _entry(ranking.nearest_miss)
         found["smallest_cluster"] = self.smallest_cluster and _entry(self.smallest_cluster)
         found |= {"error": ranking.refusal, "comparison": self.comparison, "changed": list(map(vars, self.changed))}
+        found |= {
+            "equally_fast": self.equally_fast,
+            "measured": self.measured,
+            "probes": self.probes,
+            "next": self.next,
+        }
         return as_json(found)
 
 
@@ -53,6 +72,8 @@ def search(
     top: int = 10,
     write: Pathlike | None = None,
     verify: bool = False,
+    probes: Pathlike | None = None,
+    probe_world_size: int = 8,
     ignore: Iterable[str] = (),
     task: str | None = None,
     seq_length: int | None = None,
@@ -61,14 +82,16 @@ def search(
     devices_per_node: int | None = None,
     memory_cap: str | None = None,
     detect: bool = False,
+    measured: Pathlike | Iterable[Pathlike] = (),
     progress: Progress = None,
 ) -> Searched:
-    """List the layouts that fit, fastest first. `pin={"pp": 2, "mp": None}` holds pp at 2, and mp as it is."""
-    require_counts(top=top)
+    """List the layouts that fit, best first. `pin={"pp": 2, "mp": None}` holds pp at 2, and mp as it is."""
+    require_counts(top=top, probe_world_size=probe_world_size)
     for name in pin or ():
         require_choice("--pin", name, DIMENSIONS)
     messenger = Messenger(progress)
     values = cluster_settings(device, nodes, devices_per_node, detect=detect) | dict(overrides or {})
+    values, notes = calibrated(measured, file, values, messenger)
     given = sized(file, values, world_size, global_batch, ignore, task, seq_length, memory_cap)
     if write and not given.config.path:
         raise UsageError("--write changes a copy of a config file; for a model folder, use `msctx init`")
@@ -85,9 +108,29 @@ def search(
     messenger.status("searching")
     space = Space.of(job, global_batch or original.global_batch, [*values, *held])
     ranking = best_layouts(space, world_size, top)
-    smallest = fewest_devices(space, world_size) if ranking.nearest_miss else None
+    smallest = fewest_devices(space, world_size, messenger.status) if ranking.nearest_miss else None
     ranking = _verified(ranking, messenger) if verify and ranking.candidates else ranking
-    result = Searched(world_size, space.global_batch, ranking, smallest)
+    result = Searched(world_size, space.global_batch, ranking, smallest, measured=notes)
+    if probes:
+        messenger.status("writing the probes")
+        files = _write_probes(space, probe_world_size, Path(probes))
+        again = [
+            "msctx",
+            "search",
+            str(file),
+            "--world-size",
+            str(world_size),
+            "--global-batch",
+            str(space.global_batch),
+        ]
+        again += [
+            word
+            for flag, value in (("--task", task), ("--seq-length", seq_length))
+            if value
+            for word in (flag, str(value))
+        ]
+        again += [word for key, value in values.items() for word in ("--set", f"{key}={json.dumps(value)}")]
+        result = replace(result, probes=tuple(map(str, files)), next=tuple(_commands(files, again)))
     if not ranking.candidates or given.is_folder:
         return result
     best, changed = ranking.candidates[0], []
@@ -95,6 +138,22 @@ def search(
         values |= best.settings | best.job.edits(changes_to_load(original, best.job))
         changed = write_config(Path(str(given.config.path)), Path(write), values)
     return replace(result, comparison=compared_with_own(original, best), changed=tuple(changed))
+
+
+def _write_probes(space: Space, world_size: int, folder: Path) -> list[Path]:
+    files = {folder / f"probe_{n}.yaml": job for n, job in enumerate(probes_for(space, world_size, folder), 1)}
+    for file, job in files.items():
+        write_text(file, job.config.to_yaml())
+    return list(files)
+
+
+def _commands(probes: list[Path], search_again: list[str]) -> Iterator[str]:
+    for file in probes:
+        logs, run = str(file.with_suffix("")), str(file.with_suffix(".json"))
+        yield shlex.join(["msctx", "launch", "--log-dir", logs, "--", "run_mindformer.py", "--config", str(file)])
+        yield shlex.join(["msctx", "report", logs, "--config", str(file), "--save", run])
+        search_again = [*search_again, "--measured", run]
+    yield shlex.join(search_again)
 
 
 def _verified(ranking: Ranking, messenger: Messenger) -> Ranking:

@@ -8,6 +8,10 @@ import click
 from msctx.cli import common
 from msctx.dialects.starter import TASKS
 
+measured_option = click.option(
+    "--measured", multiple=True, metavar="FILE", help="From `measure` or `report --save`; repeatable."
+)
+
 
 def task_options(*, required: bool) -> common.Decorator:
     about = "What the job does." if required else "For a model folder: what the job does.  [default: finetune]"
@@ -24,6 +28,7 @@ def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = (
         task_options(required=False),
         common.device_option,
+        measured_option,
         click.option("--nodes", type=common.whole(1, 2**16), metavar="N", help=nodes),
         click.option("--devices-per-node", type=common.whole(1, 1024), metavar="N", help=devices),
         click.option("--memory-cap", metavar="SIZE", help=cap),

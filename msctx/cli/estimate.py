@@ -33,6 +33,7 @@ def estimate(format: str, **options: Any) -> None:
         common.echo_json(result.to_dict())
     else:
         _echo(result.job, result.estimate, result.stages)
+        click.echo("".join(f"{note}\n" for note in result.measured), nl=False)
     raise SystemExit(0 if result.fits else 1)
 
 

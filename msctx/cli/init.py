@@ -6,7 +6,7 @@ import click
 from msctx import api
 from msctx.api._cluster import STARTER_RELEASES
 from msctx.cli import common
-from msctx.cli.cluster import task_options
+from msctx.cli.cluster import measured_option, task_options
 from msctx.cli.progress import working
 from msctx.diagnostics import printable
 from msctx.schema.kinds import MAX_RANKS
@@ -24,6 +24,7 @@ from msctx.schema.kinds import MAX_RANKS
     help="The config to write.",
 )
 @common.device_option
+@measured_option
 @click.option(
     "--global-batch",
     type=common.whole(1, 2**24),
@@ -56,6 +57,7 @@ def init(format: str, **options: Any) -> None:
                 f"left out, since MindFormers has no use for these keys of config.json: {', '.join(result.left_out)}"
             )
         )
+    click.echo("".join(f"{note}\n" for note in result.measured), nl=False)
     click.echo(f"a rank needs about {estimate.needed_mib / 1024:.1f} of {estimate.cap_mib / 1024:.1f} GiB\n")
     common.echo_diagnostics(result.diagnostics)
     click.echo("\n  ".join(map(printable, ["next:", *result.next])))

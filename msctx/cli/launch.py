@@ -1,5 +1,4 @@
 import shlex
-from pathlib import Path
 from typing import Any
 
 import click
@@ -7,6 +6,7 @@ import click
 from msctx import api
 from msctx.api._common import Message
 from msctx.cli import common
+from msctx.cli.hosts import host_options
 from msctx.cli.progress import Terminal, headed
 from msctx.diagnostics import printable
 
@@ -21,31 +21,7 @@ from msctx.diagnostics import printable
 )
 @common.config_options(world_size_aliases=("--workers",))
 @common.ignore_option
-@click.option("--nodes", type=common.whole(1), metavar="N", help="Hosts in the job.")
-@click.option("--node-rank", "--node_rank", type=common.whole(0), metavar="N", help="This host's number, from 0.")
-@click.option("--master-addr", "--master_addr", metavar="HOST", help="Address of node 0.")
-@click.option("--master-port", "--master_port", type=common.whole(1, 65535), metavar="PORT", help="Port on node 0.")
-@click.option(
-    "--rank-table",
-    "--rank_table_file",
-    metavar="FILE",
-    help="HCCL's rank table.  [default: RANK_TABLE_FILE's, if it suits the job]",
-)
-@click.option(
-    "--log-dir",
-    "--log_dir",
-    type=click.Path(path_type=Path),
-    help="Folder for the logs.  [default: under OUTPUT_DIR/launch]",
-)
-@click.option(
-    "--timeout",
-    "--cluster_time_out",
-    type=common.whole(1),
-    default=600,
-    show_default=True,
-    metavar="SECONDS",
-    help="How long to wait for every rank to join.",
-)
+@host_options
 @click.option(
     "--hang-timeout",
     type=common.SECONDS,
@@ -55,7 +31,6 @@ from msctx.diagnostics import printable
 @click.option(
     "--tail", type=common.whole(0), metavar="RANK", help="The rank whose output is shown.  [default: this host's first]"
 )
-@click.option("--skip-host-checks", is_flag=True, help="Start even if the checks of this host fail.")
 @common.keep_builder_option
 @click.option("--prove", is_flag=True, help="First run `rehearse --build-only`, and refuse a job that fails it.")
 @common.resume_option

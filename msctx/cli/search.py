@@ -33,11 +33,20 @@ from msctx.search.wording import failure_text, table_of
     "--write",
     type=click.Path(dir_okay=False, path_type=Path),
     metavar="OUT",
-    help="Save the fastest layout as a config.",
+    help="Save the first layout as a config.",
 )
 @click.option("--verify", is_flag=True, help=f"Rehearse the best {VERIFIED}, and drop those that fail.")
+@click.option("--probes", metavar="DIR", help="Write a few short jobs, whose step times can go into --measured.")
+@click.option(
+    "--probe-world-size",
+    type=common.whole(1, 4096),
+    default=8,
+    show_default=True,
+    metavar="N",
+    help="Ranks in each of those.",
+)
 def search(format: str, pin: tuple[str, ...], fix: tuple[str, ...], **options: Any) -> None:
-    """List the parallel layouts that fit a cluster, fastest first."""
+    """List the parallel layouts that fit a cluster, best first."""
     pinned = common.parse_overrides(pair if "=" in pair else f"{pair}=" for pair in (*pin, *fix))
     with working() as terminal:
         result = api.search(pin=pinned, progress=terminal, **options)
@@ -48,6 +57,11 @@ def search(format: str, pin: tuple[str, ...], fix: tuple[str, ...], **options: A
         cluster = f"{result.world_size} devices, batch {result.global_batch}"
         click.secho(f"the best of {ranking.considered:,} layouts ({cluster})\n", bold=True)
         common.print_table(*table_of(ranking.candidates))
+        if result.equally_fast > 1 and not ranking.candidates[0].estimate.serving:
+            click.echo(
+                f"\nthe first {result.equally_fast} are within the model's error of one another, so the simplest "
+                f"is first"
+            )
         if result.comparison:
             click.echo(f"\n{result.comparison}")
         click.echo(
@@ -59,4 +73,9 @@ def search(format: str, pin: tuple[str, ...], fix: tuple[str, ...], **options: A
         click.echo(
             printable_lines(failure_text(ranking, result.smallest_cluster, result.world_size, result.global_batch))
         )
+    if format != "json":
+        commands = ["", "run the probes, then search again:", *(f"  {each}" for each in result.next)] * bool(
+            result.next
+        )
+        click.echo("".join(f"{printable(line)}\n" for line in (*result.measured, *commands)), nl=False)
     raise SystemExit(0 if ranking.candidates else 1)

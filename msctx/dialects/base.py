@@ -13,6 +13,7 @@ from msctx.dialects.registry import Registry, registry_for
 from msctx.layout.layout import Layout
 from msctx.schema import kinds
 from msctx.schema.kinds import ANYTHING, COUNT, FLAG, NATURAL, NUMBER, SECTION, SIZE_OR_ALL, TEXT
+from msctx.schema.options import MEASURED_PARTS
 from msctx.sections import (
     Batch,
     Changes,
@@ -193,6 +194,7 @@ class Dialect(Reader, ABC):
             tflops=self.optional("msctx.cluster.tflops", NUMBER),
             node_bandwidth=self.optional("msctx.cluster.node_bandwidth", NUMBER),
             network_bandwidth=self.optional("msctx.cluster.network_bandwidth", NUMBER),
+            factors=tuple(self.optional(f"msctx.cluster.{part}_factor", NUMBER) for part in MEASURED_PARTS),
         )
 
     def own(self) -> MsctxOptions:

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -44,6 +45,15 @@ class Device:
         if self.is_a2_or_later:
             return A2_NOMINAL_MIB
         return 1024 * (43 if self.name.startswith("310P") else 32)
+
+
+def chip_number(device: Device) -> str:
+    """Such as 9382. The table calls every A3 "Ascend910"."""
+    with suppress(SetupError):
+        board = run_npu_smi("-t", "board", "-i", str(device.card), "-c", "0")
+        if number := re.search(r"NPU Name\s*:\s*(\d+)", board):
+            return number[1]
+    return device.name.partition("_")[2]
 
 
 def run_npu_smi(*arguments: str) -> str:

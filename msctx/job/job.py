@@ -97,8 +97,11 @@ class Job:
         return self.with_values(self.edits(changes))
 
     def with_values(self, values: Mapping[str, Any]) -> "Job":
+        return self.with_config(read_config(self.config, values))
+
+    def with_config(self, config: Config) -> "Job":
         return make_job(
-            read_config(self.config, values),
+            config,
             self.ranks,
             mindspore=self.mindspore,
             mindformers=self.dialect.mindformers,

@@ -128,9 +128,8 @@ class _Watch:
         send(signal.SIGKILL, running)
         headline = f"{stop.name} stopped the job on {place}"
         is_late = running and time.monotonic() >= deadline
-        details = (
-            (f"its ranks had not ended after {self.launch.grace:g} s; if they save, raise --grace",) if is_late else ()
-        )
+        advice = "if they save, raise --grace; OnRequestExit stops them only under MS_ENABLE_GRACEFUL_EXIT=1"
+        details = (f"its ranks had not ended after {self.launch.grace:g} s", advice) if is_late else ()
         return Outcome(128 + stop, headline, details, cause=Cause("stopped", headline), stopped_by=stop)
 
     def end_scheduler(self) -> None:

@@ -16,6 +16,7 @@ from msctx.models.parameters import ADAPTER, COUNTER, OPTIMIZER_STATE, TRAINING_
 _SPIKE_HISTORY, _SPIKE_STRIDE, _SPIKE_DEVIATIONS, _SPIKE_RATIO, _SPIKE_RISE = 100, 20, 12, 1.5, 0.25
 _OVERFLOWS, _OVERFLOWS_AT_THE_START = 10, 33  # a dynamic loss scale may have to halve from 2**32 down
 _DRIFT_LINES, _DRIFT_RATIO = 20, 1.15
+_VERDICT = re.compile(r"Network parameters (are )?(not )?loaded|load checkpoint unified")
 _COUNTED = re.compile(r"(\d+) parameters in the 'net' are not loaded")
 _LISTED = re.compile(
     r"(?P<own>Network parameters are not loaded: \(?|not loaded in the network: |\] )[\[{](?P<names>'[^\]}]*)"
@@ -68,10 +69,11 @@ class Alarms:
         self._counted = 0  # by MindSpore, whose next line has the names
         self._unloaded: dict[str, None] = {}
         self._is_in_list = False
+        self._has_verdict = False  # of MindFormers on the network. MindSpore's warnings after it are of the optimizer
 
     def read(self, lines: Iterable[str]) -> None:
         for line in lines:
-            if self._is_in_list or self._counted or "not loaded" in line:
+            if self._is_in_list or self._counted or "loaded" in line or "unified" in line:
                 self._read_weights(line)
             if not self._nan and "oss" in line and (step := step_in(line)) and not isfinite(step.loss or 0):
                 self._nan = step
@@ -87,6 +89,9 @@ class Alarms:
 
     def _read_weights(self, line: str) -> None:
         names = []
+        if self._has_verdict and not self._is_in_list and "Network parameters" not in line:
+            return
+        self._has_verdict |= bool(_VERDICT.search(line))
         if self._is_in_list and (item := re.search(r"  - (\S+)$", line)):
             names = [item[1]]
         elif (listed := _LISTED.search(line)) and (self._counted or listed["own"] != "] "):
@@ -106,7 +111,9 @@ def unloaded_weights(log: Log, rank: int | None) -> Finding | None:
     if (place := log.find([b"not loaded"], 0, early_step)) is None:
         return None
     alarms = Alarms(rank)
-    alarms.read(log.lines(log.line_start(place), min(first_step_offset(log) or log.size(), place + 2**24)))
+    alarms.read(
+        log.lines(log.line_start(max(place - 2**16, 0)), min(first_step_offset(log) or log.size(), place + 2**24))
+    )
     return next(alarms.findings(final=True), None)
 
 

@@ -32,6 +32,7 @@ class Run:
     diagnosis: Diagnosis
     findings: tuple[Finding, ...]
     ranks: int  # that the last attempt's logs show
+    rank: int  # whose log gave the steps
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def read_run(paths: Iterable[Path]) -> Run:
         diagnosis = diagnosis_of(last, every_finding=True)
     if series.last is None:
         raise NoSteps(diagnosis)
-    return Run(series, diagnosis, _merged(diagnosis.findings, findings_in(series)), max(last.logs, default=0) + 1)
+    findings = _merged(diagnosis.findings, findings_in(series))
+    return Run(series, diagnosis, findings, max(last.logs, default=0) + 1, groups[-1][0].rank)
 
 
 def _leads(attempt: int, found: Found) -> Iterable[_Lead]:

@@ -37,9 +37,7 @@ def trainer_config(job: Job, parts: Parts, folder: Path) -> dict[str, Any]:
     weights = job.weights
     if weights and weights.path and weights.path.is_dir() and edits.CHECKPOINT in parts.real:
         job = job.with_values({weights.setting.key: _mirrored(weights.path, folder / "weights")})
-    return edits.with_stand_ins(
-        job.config, {name: each.value for name, each in job.model.stored.items()}, folder, parts.real
-    )
+    return edits.with_stand_ins(job.config, job.model.config_json, folder, parts.real)
 
 
 def _why_no_dataset(job: Job) -> str | None:

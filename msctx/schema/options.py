@@ -22,6 +22,13 @@ Release = tuple[int, ...]
 RELEASES: dict[str, Release] = {
     name: tuple(map(int, name.split("."))) for name in ("2.7", "2.7.1", "2.7.2", "2.8", "2.9", "2.10")
 }
+MEASURED_PARTS = {
+    "compute": "the time of computing",
+    "node": "the time of traffic within a host",
+    "network": "the time of traffic between hosts",
+    "overhead": "the fixed costs of a step",
+    "memory": "the memory of the activations",
+}
 DEVICE_NAMES = ("910B1", "910B2", "910B3", "910B4", "A3")
 
 
@@ -282,6 +289,7 @@ _OWN_ROWS = _section(
     Option("cluster.tflops", NUMBER, "Dense bfloat16 TFLOPS of a device"),
     Option("cluster.node_bandwidth", NUMBER, "GB/s of a device within its host"),
     Option("cluster.network_bandwidth", NUMBER, "GB/s of a device between hosts"),
+    *(Option(f"cluster.{part}_factor", NUMBER, f"Multiplies {what}") for part, what in MEASURED_PARTS.items()),
 )
 # fmt: on
 

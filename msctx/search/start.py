@@ -1,7 +1,7 @@
 """From a model's folder to a config with the best layout that fits."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msctx.config import read_config
@@ -12,6 +12,9 @@ from msctx.rules.engine import raise_reading_errors
 from msctx.search.ranking import Candidate, Ranking, rank, smallest_cluster
 from msctx.search.serving import rank_predictions, smallest_serving_cluster
 from msctx.search.space import Space
+from msctx.sizing.cluster import cluster_of
+from msctx.sizing.estimate import estimate
+from msctx.sizing.shape import shape_of
 
 _LEAST_BATCH = {"pretrain": 256, "finetune": 32, "lora": 32, "predict": 1}
 _MOST_CACHED_SEQUENCES = 32
@@ -27,11 +30,22 @@ class Start:
 
 
 def best_layouts(space: Space, world_size: int, top: int) -> Ranking:
-    return (rank if space.job.task.trains else rank_predictions)(space, world_size, top)
+    """Where nothing else fits, the optimizer's state is swapped to the host."""
+    if not space.job.task.trains:
+        return rank_predictions(space, world_size, top)
+    ranking, swap = rank(space, world_size, top), space.job.optimizer.swap
+    if not ranking.nearest_miss or swap.given or not swap.key or space.shape.training.kinds != {"AdamW"}:
+        return ranking
+    job = space.job.changed({swap: True})
+    swapped = rank(replace(space, job=job, shape=shape_of(job)), world_size, top)
+    candidates = [replace(each, settings=each.settings | {swap.key: True}) for each in swapped.candidates]
+    return replace(swapped, candidates=candidates) if candidates else ranking
 
 
-def fewest_devices(space: Space, more_than: int) -> Candidate | None:
-    return (smallest_cluster if space.job.task.trains else smallest_serving_cluster)(space, more_than)
+def fewest_devices(space: Space, more_than: int, progress: Callable[[str], None]) -> Candidate | None:
+    if space.job.task.trains:
+        return smallest_cluster(space, more_than, progress)
+    return smallest_serving_cluster(space, more_than)
 
 
 def start(starter: Starter, world_size: int, global_batch: int | None, settings: Mapping[str, Any]) -> Start:
@@ -43,8 +57,9 @@ def start(starter: Starter, world_size: int, global_batch: int | None, settings:
     if job.task.predicts:  # at first the cache holds one sequence
         one_sequence = -(-job.model.sequence.value // job.model.cache_block_size.value)
         job = job.with_values({job.model.cache_blocks.key: one_sequence})
-    # A prediction with data parallelism needs a prompt for each rank, and cannot be rehearsed.
-    for held in (_simple_choices(job), {}) if job.task.trains else ({job.parallelism.dp.key: 1},):
+    # Replicas each need a prompt of their own, so a prediction has them only beyond one host, or where it must.
+    one_copy = {job.parallelism.dp.key: 1} if world_size <= cluster_of(job).devices_per_node else {}
+    for held in (_simple_choices(job) if job.task.trains else one_copy, {}):
         space = Space.of(job.with_values(held), global_batch, [*held, *settings])
         ranking = best_layouts(space, world_size, 1)
         if ranking.candidates:
@@ -52,6 +67,9 @@ def start(starter: Starter, world_size: int, global_batch: int | None, settings:
     if chosen := next(iter(ranking.candidates), ranking.nearest_miss):
         layout = {key: value for key, value in chosen.settings.items() if value is not None}
         tree = nested(layout | _largest_cache(chosen) | dict(settings), onto=tree)
+    if ranking.candidates and job.task.predicts:  # with the cache that is written
+        written = make_job(read_config(tree), world_size, mindformers=starter.release.name)
+        ranking = replace(ranking, candidates=[replace(ranking.candidates[0], job=written, estimate=estimate(written))])
     return Start(tree, space, ranking)
 
 

@@ -213,6 +213,7 @@ class Hardware:
     tflops: Setting[float | None]
     node_bandwidth: Setting[float | None]
     network_bandwidth: Setting[float | None]
+    factors: tuple[Setting[float | None], ...]
 
 
 @dataclass(frozen=True)

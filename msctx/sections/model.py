@@ -148,6 +148,10 @@ class Model:
         return (*dense, experts.count, experts.ffn, experts.groups, experts.dense_layers, experts.layer_pattern)
 
     @property
+    def config_json(self) -> dict[str, object]:
+        return {name: each.value for name, each in self.stored.items()}
+
+    @property
     def expert_count(self) -> int:
         """0 for a dense model. MindFormers' legacy files say so with one expert."""
         count = self.experts.count.value

@@ -70,16 +70,24 @@ class Activations:
         gathers = 2 * (self.tokens - self.own_tokens) * shape.hidden * self.size
         if shape.mcore:
             return wide * (not shape.fused_activation), gathers
-        return (2 * wide, gathers) if shape.lower_bound else (0, 0)
+        return (2 * wide, gathers) if shape.as_published else (0, 0)
 
     def loss(self) -> float:
         """The log-softmax, the one-hot labels and two products of them; an MTP layer keeps three more."""
-        copies: float = (2 if self.shape.lower_bound else 4) + 3 * self.shape.mtp_layers
+        copies: float = (2 if self.shape.as_published else 4) + 3 * self.shape.mtp_layers
         mesh = self.layout.mesh
         if self.shape.mcore and mesh.cp > 1 and mesh.dp * self.layout.micro_batch_size > 1:
             copies += 3 if self.mp > 1 else 1.5  # buffers of the collectives that lay the logits out anew
         extra = self.shape.mtp_layers * 4 * self.own_tokens * self.shape.hidden * FLOAT32
-        return self._norm(self.tokens) + copies * self.logits + extra
+        # A head that is whole on each rank makes all the logits, which are cast before they are split.
+        whole = (
+            self.tokens
+            * self.shape.vocab
+            * (self.size + FLOAT32)
+            * self.layout.whole_vocabulary
+            / self.layout.sequence_splits
+        )
+        return self._norm(self.tokens) + max(copies * self.logits, 0 if self.shape.as_published else whole) + extra
 
     def mask(self) -> float:
         if self.shape.compressed_mask:

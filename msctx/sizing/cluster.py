@@ -6,10 +6,11 @@ from typing import Any
 
 from msctx.diagnostics import SetupError
 from msctx.host.hccl import buffer_mib
-from msctx.host.npu_smi import A2_NOMINAL_MIB, Device
+from msctx.host.npu_smi import A2_NOMINAL_MIB, Device, chip_number
 from msctx.job import Job
 from msctx.layout.mesh import AXES, Mesh
 from msctx.schema.kinds import mebibytes
+from msctx.sizing.rates import RATES, Rates
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,22 @@ class Cluster:
     node_bandwidth: float = 196  # GB/s, one way
     network_bandwidth: float = 25
     switched: bool = False  # in a full mesh, a small group can use only some of a device's links
+    rates: Rates = RATES
+    # From measurements. Each multiplies one part of the estimate.
+    compute_factor: float = 1
+    node_factor: float = 1
+    network_factor: float = 1
+    overhead_factor: float = 1
+    memory_factor: float = 1
 
     @property
     def free_mib(self) -> float:
         """On an idle card: 60.97 GiB of 64, and 29.4 of 32."""
         return max(self.memory_mib - (3104 if self.memory_mib > 49152 else 2654), self.memory_mib / 2)
+
+    def memory_with_free(self, free_mib: float) -> float:
+        """The size of an idle card that has so much free."""
+        return free_mib + (3104 if free_mib + 3104 > 49152 else 2654)
 
     @property
     def usable_mib(self) -> float:
@@ -46,13 +58,21 @@ CLUSTERS = {
     )
 }
 DEFAULT_DEVICE = "910B3"
+# Of one die, by the number in the chip's name. They follow from the cores and the clock in CANN's chip files.
+_A3_TFLOPS = {"939": 363.7, "938": 353.9, "937": 294.9, "936": 245.8}
 _NO_LIMIT_MIB = 1024 * 1024  # MindSpore's default
 
 
 def cluster_of(job: Job) -> Cluster:
     """The named device, with any specifications that the config gives in place of its own."""
     hardware = job.hardware
-    settings = (hardware.tflops, hardware.devices_per_node, hardware.node_bandwidth, hardware.network_bandwidth)
+    settings = (
+        hardware.tflops,
+        hardware.devices_per_node,
+        hardware.node_bandwidth,
+        hardware.network_bandwidth,
+        *hardware.factors,
+    )
     own: dict[str, Any] = {setting.name: setting.value for setting in settings if setting.given}
     if hardware.memory.value:
         own["memory_mib"] = mebibytes(hardware.memory.value)
@@ -64,10 +84,16 @@ def detected_settings(devices: Sequence[Device]) -> dict[str, Any]:
     if not devices:
         raise SetupError("--detect found no Ascend device on this host; give --device instead")
     chip = devices[0].name
-    name = "A3" if chip == "Ascend910" else next((name for name in CLUSTERS if chip.startswith(name)), None)
-    if name is None:
+    if (name := device_name(chip)) is None:
         raise SetupError(f"there are no specifications for a {chip}; give your own under `msctx.cluster`")
-    return {"device": name, "devices_per_node": len(devices), "memory": f"{devices[0].memory_mib}MB"}
+    tflops = _A3_TFLOPS.get(chip_number(devices[0])[:3]) if name == "A3" else None
+    return {"device": name, "devices_per_node": len(devices), "memory": f"{devices[0].memory_mib}MB", "tflops": tflops}
+
+
+def device_name(chip: str) -> str | None:
+    """From npu-smi's name for a chip, or CANN's."""
+    chip = chip.removeprefix("Ascend")
+    return "A3" if chip == "910" or chip.startswith("910_93") else next(filter(chip.startswith, CLUSTERS), None)
 
 
 def cluster_size(job: Job) -> int | None:

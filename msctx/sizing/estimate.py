@@ -6,7 +6,6 @@ from typing import Literal
 
 from msctx.config import ParallelMode
 from msctx.job import Job
-from msctx.layout.layout import Layout
 from msctx.layout.stages import Chunks, balanced_chunks
 from msctx.models import COMPARED
 from msctx.sizing.cluster import Cluster, cluster_of, memory_cap_mib
@@ -65,24 +64,32 @@ def _of_training(job: Job, shape: Shape) -> Estimate:
         shape, _chunks(job), recompute.layers.value, recompute.select.value, recompute.communication.value
     )
     model, cluster = MemoryModel(shape, layout), cluster_of(job)
-    memories = [model.memory(stage) for stage in stages]
-    least = _least(job, shape, layout, stages, memories)
+    memories = [_with_published(model, stage) for stage in stages]
+    least = max(_least(job, shape, memory) for memory in memories)
     time = TimeModel(model, cluster).step(stages)
     return Estimate(shape, cluster, memory_cap_mib(job), stages, memories, time, least / MIB)
 
 
-def _least(job: Job, shape: Shape, layout: Layout, stages: list[Stage], memories: list[Memory]) -> float:
-    has_own_code = not shape.mcore and not job.model.family.is_tested
-    if (
-        job.parallelism.dp_is == "derived" or shape.training.swaps_activations or has_own_code
-    ):  # its activations are not known
-        return max(each.static for each in memories)
-    if shape.mcore and shape.training.swaps_optimizer:  # a published run has no room for the dry run's update phase
-        return max(each.static + each.passes / _WORST_EXCESS for each in memories)
-    if shape.mcore:
-        return max(max(each.static + each.passes / _WORST_EXCESS, each.peak / _WORST_EXCESS) for each in memories)
-    lower_bound = MemoryModel(replace(shape, lower_bound=True, compressed_mask=True), layout)
-    return max(each.static + each.passes for each in map(lower_bound.memory, stages))
+def _with_published(model: MemoryModel, stage: Stage) -> Memory:
+    shape, memory = model.shape, model.memory(stage)
+    if not shape.mcore:
+        published = MemoryModel(replace(shape, as_published=True, compressed_mask=True), model.layout)
+        return replace(memory, published=published.memory(stage).passes)
+    # The published DeepSeek-V3 job has no room for all its swapped moments at once.
+    return (
+        replace(memory, published=memory.passes)
+        if shape.training.swaps_optimizer and model.layout.mesh.pp > 1
+        else memory
+    )
+
+
+def _least(job: Job, shape: Shape, memory: Memory) -> float:
+    if shape.training.swaps_activations or job.parallelism.dp_is == "derived":
+        return memory.static
+    if memory.published is None:
+        return max(memory.static + memory.passes / _WORST_EXCESS, memory.peak / _WORST_EXCESS)
+    is_known = job.model.family.is_tested and not shape.mcore
+    return memory.static + memory.published / (1 if is_known else _WORST_EXCESS if shape.mcore else _UNCOMPARED_EXCESS)
 
 
 def _of_prediction(job: Job, shape: Shape) -> Estimate:

@@ -7,8 +7,9 @@ from msctx.job import Job
 from msctx.sizing.activations import FLOAT32
 from msctx.sizing.cluster import Cluster
 from msctx.sizing.memory import Memory
+from msctx.sizing.rates import EFFICIENCY, MEMORY_BANDWIDTH
 from msctx.sizing.shape import NotUnderstood, Shape, Weight
-from msctx.sizing.speed import EFFICIENCY, MEMORY_BANDWIDTH, StepTime
+from msctx.sizing.speed import StepTime
 from msctx.sizing.stages import Stage
 
 _BITS = {"int8": 8, "int4": 4, "8": 8, "4": 4}

@@ -21,6 +21,7 @@ class Memory:
     moments: float
     phases: dict[str, float]
     cache: float = 0  # a prediction's KV cache
+    published: float | None = None  # what the passes take on a device, where published runs contradict the dry run
 
     @property
     def peak(self) -> float:
@@ -38,6 +39,8 @@ class Memory:
     @property
     def needed(self) -> float:
         """On a device, which holds the moments all the time, and with the allowance for fragments."""
+        if self.published is not None:
+            return self.static + self.published * (1 + FRAGMENTS)
         return max(self.static + self.passes * (1 + FRAGMENTS), self.peak)
 
     @property
@@ -93,7 +96,7 @@ class MemoryModel:
         loss, backward = passes(stage, weights)
         phases = {"loss": loss, "backward": backward, "update": self._update(trained)}
         constants = self.activations.constants()
-        phases = {name: size + constants for name, size in phases.items()}
+        phases = {name: (size + constants) * self.shape.memory_factor for name, size in phases.items()}
         return Memory(weights.bytes + trained.bytes * self.is_lora, accumulator, self._moments(stage, trained), phases)
 
     def _moments(self, stage: Stage, trained: WeightShare) -> float:
@@ -122,7 +125,7 @@ class MemoryModel:
     def _cast(self, weights: WeightShare) -> float:
         """A layer computes on a copy of its weights, unless they are of the compute type and in one graph."""
         copies = self.shape.parameter_bytes != self.shape.compute_bytes or self.layout.accumulates
-        return weights.cast_values * self.shape.compute_bytes * (copies and not self.shape.lower_bound)
+        return weights.cast_values * self.shape.compute_bytes * (copies and not self.shape.as_published)
 
     def _gathered(self, weights: WeightShare) -> float:
         return weights.gathered_values * self.shape.compute_bytes
@@ -142,9 +145,13 @@ class MemoryModel:
 
         alive = sum(count * kept(kind, again) for count, kind, again in runs) + self.activations.mask()
         alive -= self._saved(stage)
+        if self.shape.training.swaps_optimizer:  # the graph fetches the moments before anything else
+            alive += 2 * FLOAT32 * self.trained(stage).values
         loss = alive + self.activations.loss() + self._gathered(self.head) + self._cast(self.head)
         alive += 0 if self.is_lora else gradients(self.head)
         backward = gradients(self.trained(stage))
+        if stage.recomputed and self.embedding.gathered_values and not self.is_lora:
+            backward -= self.embedding.shared_bytes  # it comes last, when a recomputed layer's gathers have let go
         for count, kind, again in reversed(runs):
             own = self.kept[kind]
             working = own.backward_again + kept(kind, False) - kept(kind, True) if again else own.backward

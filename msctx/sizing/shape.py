@@ -8,6 +8,7 @@ from msctx.dialects import Custom, Legacy
 from msctx.job import Job
 from msctx.models import FAMILIES
 from msctx.sections import Model, Setting
+from msctx.sizing.cluster import cluster_of
 from msctx.sizing.training import NotUnderstood as NotUnderstood
 from msctx.sizing.training import Training, training_of
 
@@ -76,7 +77,8 @@ class Shape:
     training: Training = field(default_factory=Training)
     # Published runs of legacy models needed less than today's dry run plans: their releases copied no weights
     # for each micro batch, kept fewer logits, and honoured selective recomputation. This sizes such a run.
-    lower_bound: bool = False
+    as_published: bool = False
+    memory_factor: float = 1  # from measurements
 
     def layer_weights(self, with_experts: bool) -> list[Weight]:
         norms = [Weight(self.hidden)] * 2
@@ -177,6 +179,7 @@ def shape_of(job: Job) -> Shape:
         embedding_is_sharded=mcore or model.sharded_embedding.value or not model.family.is_gated,
         gated=model.family.is_gated,
         training=training_of(job) if job.task.trains else Training(),
+        memory_factor=cluster_of(job).memory_factor,
     )
 
 

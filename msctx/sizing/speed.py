@@ -1,18 +1,16 @@
-"""A step's time, from counts of operations and bytes. It ranks layouts; it has not been fitted to any device."""
+"""A step's time, from counts of operations and bytes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msctx.sizing.cluster import Cluster
 from msctx.sizing.memory import MemoryModel
+from msctx.sizing.rates import EFFICIENCY, MEMORY_BANDWIDTH
 from msctx.sizing.shape import Shape
 from msctx.sizing.stages import Stage
 
-EFFICIENCY = 0.7  # of the peak, for compute and for links, as in Huawei's own model
-MEMORY_BANDWIDTH = 1.6e12  # bytes a second
-_TOUCHES = 4  # times that a kept tensor is read or written in a forward pass
-_LAUNCH_SECONDS = 3e-4  # for a layer's kernels in a forward pass, however small they are
 _UPDATE_BYTES = 100  # that an unfused AdamW moves for each value
+_SWAPPED_BYTES, _HOST_BANDWIDTH = 16, 2e10  # both moments, in and out, over PCIe
 _PASSES = 3  # a backward pass costs two forward passes
 
 
@@ -54,19 +52,22 @@ def _expert_operations(shape: Shape) -> int:
 
 
 class TimeModel:
-    """Costs are pairs of seconds for one micro batch: compute, and communication. Nothing overlaps."""
+    """Costs are pairs of seconds for one micro batch: compute, and communication."""
 
     def __init__(self, memory: MemoryModel, cluster: Cluster) -> None:
-        self.memory, self.cluster = memory, cluster
+        self.memory, self.cluster, self.rates = memory, cluster, cluster.rates
         self.shape, self.layout, self.mesh = memory.shape, memory.layout, memory.layout.mesh
-        self.rate = cluster.tflops * 1e12 * EFFICIENCY
+        self._peak = cluster.tflops * 1e12 / cluster.compute_factor
+        self._memory_bandwidth = MEMORY_BANDWIDTH / cluster.compute_factor
         self.forward = [self._layer(kind) for kind in (0, 1)]
         activations = memory.activations
-        head = 2 * activations.tokens * memory.head.largest_local_values / self.rate
         self._hand_over = 0.0
-        if self.mesh.pp > 1:
-            self._hand_over = 2 * self.layout.interleave * activations.residual / self._bandwidth(self.mesh.size, 2)
-        self.head = _PASSES * (head + _TOUCHES * activations.logits / MEMORY_BANDWIDTH)
+        if self.mesh.pp > 1:  # each chunk sends forwards and backwards, so VPP pays only where a chunk takes long
+            sending = activations.residual / self._bandwidth(self.mesh.size, 2)
+            waiting = self.rates.hand_over_seconds * cluster.overhead_factor
+            self._hand_over = 2 * self.layout.interleave * (sending + waiting)
+        head = 2 * activations.tokens * memory.head.largest_local_values / (self._peak * self.rates.matrix)
+        self.head = _PASSES * (head + self.rates.touches * activations.logits / self._memory_bandwidth)
 
     def micro_batch(self, stage: Stage) -> tuple[float, float]:
         is_last = stage.index == self.mesh.pp - 1
@@ -115,39 +116,62 @@ class TimeModel:
         trained = self.memory.trained(stage) if self.memory.is_lora else weights
         gathered = weights.gathered_values * self.shape.compute_bytes
         exchanged = {0: 2 * trained.shared_bytes, 1: trained.shared_bytes + gathered, 2: gathered, 3: 0}[level]
-        return trained.values * _UPDATE_BYTES / MEMORY_BANDWIDTH, self._over_holders(exchanged)
+        update = trained.values * _UPDATE_BYTES / self._memory_bandwidth
+        if self.shape.training.swaps_optimizer:
+            update += trained.values * _SWAPPED_BYTES / _HOST_BANDWIDTH
+        return update + self.rates.step_seconds * self.cluster.overhead_factor, self._over_holders(exchanged)
 
     def _layer(self, kind: int) -> tuple[float, float]:
-        shape, mesh, activations = self.shape, self.mesh, self.memory.activations
+        shape, mesh, activations, rates = self.shape, self.mesh, self.memory.activations, self.rates
         weights, tokens = self.memory.layer_weights[kind], activations.tokens
-        operations = 2 * tokens * (weights.gathered_values + weights.cast_values - weights.expert_values)
-        operations += tokens * _attention_operations(shape) / mesh.mp
-        hidden_bytes = tokens * shape.hidden * shape.compute_bytes
-        seconds = self._collective(4 * hidden_bytes, mesh.mp, mesh.mp)
+        matrices = weights.gathered_values + weights.cast_values
+        at_peak = 2 * tokens * (matrices - weights.expert_values) / rates.matrix
+        at_peak += tokens * _attention_operations(shape) / mesh.mp / rates.attention
+        seconds = self._collective(4 * tokens * shape.hidden * shape.compute_bytes, mesh.mp, mesh.mp)
         keys_and_values = shape.heads * _head_sizes(shape) if shape.latent else 2 * shape.kv_heads * shape.head_size
         gathered = tokens * mesh.cp * keys_and_values / mesh.mp * shape.compute_bytes
         seconds += self._collective(gathered, mesh.cp, mesh.cp * mesh.mp)
         if kind and (experts := shape.experts):
-            routed = activations.own_tokens * experts.chosen
-            operations += activations.own_tokens * _expert_operations(shape)
-            seconds += self._collective(2 * routed * shape.hidden * shape.compute_bytes, mesh.ep, mesh.ep)
-        moved = _TOUCHES * self.memory.kept[kind].whole / MEMORY_BANDWIDTH
-        return operations / self.rate + moved + _LAUNCH_SECONDS, seconds
+            routed = activations.own_tokens * (1 if shape.mcore else experts.capacity)
+            at_peak += routed * _expert_operations(shape) / rates.experts
+            seconds += self._all_to_all(2 * routed * experts.chosen * shape.hidden * shape.compute_bytes)
+        moved = rates.touches * self.memory.kept[kind].whole + weights.expert_values * shape.compute_bytes
+        fixed = rates.layer_seconds * self.cluster.overhead_factor * (1 + kind * bool(shape.experts))
+        return at_peak / self._peak + moved / self._memory_bandwidth + fixed, seconds
 
     def _over_holders(self, size: float) -> float:
         holders = self.mesh.dp * self.mesh.cp
-        return self._collective(size, holders, holders * self.mesh.mp)
+        return self.rates.exposed * self._collective(size, holders, holders * self.mesh.mp)
+
+    def _all_to_all(self, size: float) -> float:
+        """Each card sends a part to each other one: to those on other hosts, through its own link."""
+        ranks = self.mesh.ep
+        stride = 1 if self.shape.mcore else self.mesh.mp
+        near = min(ranks, max(self.cluster.devices_per_node // stride, 1))
+        within = size * (near - 1) / ranks / self._within_host(near) if near > 1 else 0
+        return max(within, size * (ranks - near) / ranks / self._between_hosts)
 
     def _collective(self, size: float, ranks: int, span: int) -> float:
         """One pass round a ring of `ranks`, which lie among `span` neighbouring devices."""
         return 0 if ranks == 1 else size * (ranks - 1) / ranks / self._bandwidth(span, ranks)
 
     def _bandwidth(self, span: int, ranks: int) -> float:
-        cluster, per_node = self.cluster, self.cluster.devices_per_node
-        if span > per_node:
-            # A group's members within one host share out the traffic that leaves it.
-            links = max(ranks * per_node // span, 1)
-            gigabytes = min(cluster.network_bandwidth * links, cluster.node_bandwidth)
-        else:
-            gigabytes = cluster.node_bandwidth * (1 if cluster.switched else (ranks - 1) / (per_node - 1))
-        return gigabytes * 1e9 * EFFICIENCY
+        per_node = self.cluster.devices_per_node
+        if span <= per_node:
+            return self._within_host(ranks)
+        # A group's members within one host share out the traffic that leaves it.
+        links = max(ranks * per_node // span, 1)
+        return min(self._between_hosts * links, self._within_host(per_node))
+
+    def _within_host(self, ranks: int) -> float:
+        return link_share(self.cluster, ranks) * self.rates.node_links / self.cluster.node_factor * 1e9
+
+    @property
+    def _between_hosts(self) -> float:
+        return self.cluster.network_bandwidth * EFFICIENCY / self.cluster.network_factor * 1e9
+
+
+def link_share(cluster: Cluster, ranks: int) -> float:
+    """The GB/s that a device has to so many of its host's devices, by the data sheet."""
+    others = cluster.devices_per_node - 1
+    return cluster.node_bandwidth * (1 if cluster.switched or not others else min((ranks - 1) / others, 1))

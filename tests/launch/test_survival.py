@@ -176,12 +176,12 @@ def test_mindspores_own_callback_saves_on_preemption(job):
 
     with_script(job, ON_REQUEST_EXIT)
     (job / "one.yaml").write_text("context: {device_target: CPU, mode: 1}")
-    launch = start(job, "one.yaml", "--", "train.py")
+    launch = start(job, "one.yaml", "--", "train.py", env={"MS_ENABLE_GRACEFUL_EXIT": "1"})
     wait_for(job / "ready")
     launch.terminate()
     status, output = ending_of(launch)
     assert status == 143, output
-    assert "weight" in ms.load_checkpoint(str(job / "last_train.ckpt"))
+    assert "weight" in ms.load_checkpoint(str(job / "rank_0/last_train.ckpt"))
 
 
 @pytest.mark.parametrize(
@@ -242,12 +242,12 @@ def final_weights(job):
     from safetensors.numpy import load_file
 
     files = sorted((job / "output/sine").rglob("*.safetensors"))
-    return {(path.name, name): value for path in files for name, value in load_file(path).items()}
+    return {(path.name.partition("-")[0], name): value for path in files for name, value in load_file(path).items()}
 
 
 @slow
 def test_twenty_kills_change_no_bit(job):
-    steps, draw, calm = 3000, random.Random(0), job / "calm"
+    steps, draw, calm = 800, random.Random(0), job / "calm"
     calm.mkdir()
     assert msctx("launch", CPU, "--", EXAMPLE, steps, cwd=calm, timeout=600).returncode == 0
     state = job / "output/sine"

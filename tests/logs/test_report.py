@@ -92,6 +92,11 @@ def test_a_nan_that_one_rank_saw_names_it(tmp_path):
         (COUNTED + "[WARNING] ME(1) [a.py:2] ['wq.lora_a', 'accu_grads.wq.weight'] are not loaded.\n", 0),
         (COUNTED + "[WARNING] ME(1) [a.py:2] ['wq.weight', 'adam_m.wq.weight'] are not loaded.\n", 0),
         ("INFO - Network parameters are not loaded: (['wq.weight'], ['other'])\n", 1),
+        (
+            f"INFO - All Network parameters are loaded.\n{COUNTED}[WARNING] ME(1) [a.py:2] ['wq.weight'] are not "
+            f"loaded.\n",
+            0,
+        ),
         ("INFO - Network parameters are not loaded: ([], ['other'])\n", 0),
         ("INFO - Network parameters not loaded:\nINFO -   - wq.weight\nINFO -   - wk.weight\n", 2),
     ],

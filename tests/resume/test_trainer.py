@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from msctx import api
 from tests.rehearsal.test_evidence import write_job
 from tests.support import needs_mindformers, rehearse
 
@@ -13,6 +14,7 @@ pytestmark = [needs_mindformers, pytest.mark.slow]
 SAVES_TWICE = """
 import os, mindspore as ms
 from mindformers import CheckpointMonitor, MindFormerConfig, Trainer, build_context
+from mindformers.trainer import base_trainer
 from mindspore.train.callback import _InternalCallbackParam
 
 def save(model, epochs, dataset, callbacks, sink_size, **_):
@@ -26,6 +28,7 @@ def save(model, epochs, dataset, callbacks, sink_size, **_):
         saver.step_end(ms.RunContext(_InternalCallbackParam(facts)))
 
 ms.Model.train = save
+base_trainer.transform_and_load_checkpoint = lambda *_, **__: None  # rank 1 would wait for rank 0
 config = MindFormerConfig(os.environ["MSCTX_CONFIG"])
 build_context(config)
 Trainer(config).train()
@@ -54,6 +57,7 @@ def resumed(folder, *changes):
     (rank,) = rehearse(folder, "job.yaml", "--resume", "--rank", 0, *settings(changes))
     assert rank["passed"], rank
     assert (rank["weights"]["loaded"], rank["weights"]["missing"]) == (18, [])
+    assert not api.diagnose(rank["log"]).findings
     with open(rank["log"]) as log:
         return log.read()
 
@@ -84,4 +88,4 @@ def test_it_opens_the_newer_format(tmp_path):
     with_saves(tmp_path, 1, "use_legacy_format=false")
     cut(tmp_path, "iteration_*2/*opt*.safetensors")
     log = resumed(tmp_path, "use_legacy_format=false")
-    assert ("iteration_00000001" in log, "iteration_00000002" in log) == (True, False)
+    assert ("'initial_step': 1," in log, "All Optimizer parameters are loaded" in log) == (True, True)

@@ -2,14 +2,18 @@
 
 import csv
 import json
+import re
+from contextlib import suppress
 
 import yaml
 
 from msctx import load_config
+from msctx.config import read_config
 from msctx.job import make_job
 from msctx.rules.examples import CP, DP, EP, MP, PP
 from msctx.sizing.estimate import estimate
 from msctx.sizing.memory import MIB
+from msctx.sizing.shape import NotUnderstood
 from tests.support import MODEL, REFERENCES, SHARED
 
 PEAKS = REFERENCES / "peaks.jsonl"
@@ -76,3 +80,25 @@ def published_runs():
                 if row["vpp"] not in ("", "1"):
                     values["parallel.pipeline_config"] = {"pipeline_interleave": True, "pipeline_scheduler": "1f1b"}
                 yield row, make_job(load_config({}, values))
+
+
+def real_runs():
+    """Each run's family, server, job and step time: published, or from ../shared/notes/real-runs.md."""
+    for row, job in published_runs():
+        with suppress(NotUnderstood):
+            tokens = job.global_batch * estimate(job).shape.sequence / job.world_size
+            yield (
+                re.search(r"(codellama|[a-z]+)[^/]*/", row["yaml"].partition("/")[2])[1],
+                row["device"],
+                job,
+                tokens / float(row["tokens_per_s_per_device"]),
+            )
+    mcore = SHARED / "runs/ci/mcore-deepseek3.yaml"
+    experts = {f"{MODEL}.{key}": value for key, value in yaml.safe_load(mcore.read_text())["moe_config"].items()}
+    for family, path, seconds, changes in (
+        ("llama", "runs/llama3-lora-batch32/config.yaml", 1.41, {"msctx.cluster.device": "910B4"}),
+        ("small mcore", mcore, 0.465, experts),  # its release read them from `moe_config`
+        ("small legacy", "runs/ci/legacy-deepseek3.yaml", 0.170, {}),
+        ("qwen", "faults/configs/lora-one-card.yaml", 0.577, {}),
+    ):
+        yield family, "", make_job(read_config(SHARED / path, changes)), seconds

@@ -53,6 +53,8 @@ class Starter:
     def unknown_keys(self) -> list[str]:
         """Of config.json, which are left out. Raises MsctxError where the job would not get the folder's model."""
         stored, family = self._stored, self._family
+        if stored.get("quantization_config") and self.task != "pretrain":
+            raise MsctxError(f"the weights in {self.folder} are quantised; convert them to bfloat16 first")
         if not self._is_mcore:
             return models.unknown_keys(stored, models.legacy_keys(stored), "legacy Llama")
         converts = self.release.conversion(family.name).converts_weights
@@ -128,8 +130,6 @@ class Starter:
     def _weights(self) -> Tree:
         if self.task == "pretrain":
             return {}
-        if self._stored.get("quantization_config"):
-            raise MsctxError(f"the weights in {self.folder} are quantised; convert them to bfloat16 first")
         loading = {"load_ckpt_format": "safetensors", "auto_trans_ckpt": self.task != "predict" or not self._is_mcore}
         if self._reads_folder:
             remote_code = {"trust_remote_code": True} if "auto_map" in self._stored else {}
@@ -153,9 +153,6 @@ class Starter:
 
     def _training(self, global_batch: int) -> Tree:
         loader, columns = self._loader(global_batch)
-        dataset: Tree = {"data_loader": loader, "input_columns": columns, "construct_args_key": columns}
-        dataset |= {"drop_remainder": True, "num_parallel_workers": 1, "python_multiprocessing": False}
-        dataset |= {"numa_enable": False, "prefetch_size": 1, "seed": 42}
         parallel: Tree = {"parallel_mode": 1, "enable_alltoall": True, "full_batch": False}
         parallel["dataset_strategy"] = [[1, 1]] * len(columns)
         if self.task == "lora":
@@ -175,8 +172,7 @@ class Starter:
         balancing = [{"type": BIAS_CALLBACK}] if has_bias and self.task != "lora" else []
         return {
             "parallel": parallel,
-            "train_dataset": dataset,
-            "train_dataset_task": {"type": "CausalLanguageModelDataset"},
+            **datasets.sections(loader, columns),
             "runner_config": {"epochs": 1},
             "optimizer": optimizer,
             "lr_schedule": schedule | {"total_steps": -1},
@@ -187,7 +183,8 @@ class Starter:
     def _loader(self, global_batch: int) -> tuple[Tree, list[str]]:
         takes_json = self.task != "pretrain" and self.release.since("1.7")
         if not (datasets.is_json(self.data) if self.data else takes_json):
-            return datasets.megatron_loader(self.data, self._sequence, self._stored.get("eos_token_id"), global_batch)
+            samples = datasets.PRETRAINING_STEPS * global_batch
+            return datasets.megatron_loader(self.data, self._sequence, self._stored.get("eos_token_id"), samples)
         if not takes_json:
             job = "pre-training" if self.task == "pretrain" else f"MindFormers {self.release.name}"
             raise MsctxError(f"for {job}, --data cannot be JSON; {datasets.TO_MEGATRON}")

@@ -27,6 +27,13 @@ def is_json(data: str) -> bool:
     return data.lower().endswith((".json", ".jsonl"))
 
 
+def sections(loader: Tree, columns: list[str]) -> Tree:
+    dataset: Tree = {"data_loader": loader, "input_columns": columns, "construct_args_key": columns}
+    dataset |= {"drop_remainder": True, "num_parallel_workers": 1, "python_multiprocessing": False}
+    dataset |= {"numa_enable": False, "prefetch_size": 1, "seed": 42}
+    return {"train_dataset": dataset, "train_dataset_task": {"type": "CausalLanguageModelDataset"}}
+
+
 def json_loader(data: str | None, length: int, tokenizer: Tree) -> tuple[Tree, list[str]]:
     """The loader and its columns. Samples are padded, because packing would shift their labels a second time."""
     handlers: list[Tree] = [{"type": ALPACA, "seq_length": length, "padding": True, "tokenizer": tokenizer}]
@@ -37,7 +44,7 @@ def json_loader(data: str | None, length: int, tokenizer: Tree) -> tuple[Tree, l
     return {"type": "HFDataLoader", **source, "shuffle": True, "handler": handlers}, list(TOKEN_COLUMNS[:2])
 
 
-def megatron_loader(data: str | None, length: int, end: Any, global_batch: int) -> tuple[Tree, list[str]]:
+def megatron_loader(data: str | None, length: int, end: Any, samples: int) -> tuple[Tree, list[str]]:
     corpus = placeholder("your corpus in Megatron's format, without .bin")
     if data:
         if os.path.isfile(data) and not data.endswith((".bin", ".idx")):
@@ -46,7 +53,7 @@ def megatron_loader(data: str | None, length: int, end: Any, global_batch: int) 
     settings = {"data_path": ["1", corpus], "seq_length": length, "split": "1, 0, 0", "seed": 42}
     settings |= dict.fromkeys(("create_attention_mask", "create_compressed_eod_mask"), False)
     settings |= {"eod": end[0] if isinstance(end, list) else end or 0, "pad": -1}
-    sizes = [PRETRAINING_STEPS * global_batch, 0, 0]
+    sizes = [samples, 0, 0]
     loader = {"type": MEGATRON_LOADER, "datasets_type": "GPTDataset", "sizes": sizes, "config": settings}
     return loader, list(TOKEN_COLUMNS)
 

@@ -1,0 +1,98 @@
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import msctx
+from msctx.api._common import Overrides, Pathlike, Progress, as_json
+from msctx.api._doctor import doctor
+from msctx.api._launch import launch
+from msctx.api._measurements import VERSION
+from msctx.config import Source, read_config
+from msctx.config.loading import load_config
+from msctx.diagnostics import SetupError
+from msctx.files import write_json
+from msctx.host.topology import discover, visible_devices
+from msctx.job import make_job
+from msctx.launch.schedulers import detect_allocation
+from msctx.sizing import health
+from msctx.sizing.cluster import device_name
+
+SCRIPT = Path(msctx.__file__).parent / "runtime/measuring.py"
+_CPU_RANKS = 2
+
+
+@dataclass(frozen=True)
+class Measured:
+    device: str | None = None  # None: this pod ran only MindSpore's scheduler
+    versions: Mapping[str, Any] = field(default_factory=dict)
+    ranks: Sequence[Mapping[str, Any]] = ()
+    collectives: Sequence[Mapping[str, Any]] = ()
+    findings: Sequence[Mapping[str, Any]] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return as_json({"version": VERSION, **vars(self)})
+
+
+def measure(
+    file: Source | None = None,
+    *,
+    output: Pathlike,
+    overrides: Overrides = None,
+    world_size: int | None = None,
+    nodes: int | None = None,
+    node_rank: int | None = None,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    rank_table: Pathlike | None = None,
+    log_dir: Pathlike | None = None,
+    timeout: int = 600,
+    skip_host_checks: bool = False,
+    progress: Progress = None,
+) -> Measured:
+    """Start ranks as `launch` does, and measure their chips and links. `file` gives the device and the ranks."""
+    if Path(output).is_dir() or not os.access(Path(output).absolute().parent, os.W_OK):
+        raise SetupError(f"--output {output} cannot be written; name a file in a folder that exists")
+    devices = len(visible_devices(discover().devices, os.environ))
+    job = make_job(load_config(file, overrides)) if file else make_job(read_config({}, overrides))
+    target = job.device.target.value if job.device.target.given else "Ascend" if devices else "CPU"
+    allocation = detect_allocation(os.environ)
+    every_device = (nodes or allocation.nodes or 1) * (devices if target == "Ascend" and devices else _CPU_RANKS)
+    size = world_size or allocation.workers or (job.world_size if job.world_size > 1 else every_device)
+    hosts: dict[str, Any] = {
+        "nodes": nodes,
+        "node_rank": node_rank,
+        "master_addr": master_addr,
+        "master_port": master_port,
+    }
+    hosts |= {"rank_table": rank_table, "log_dir": log_dir, "timeout": timeout, "skip_host_checks": skip_host_checks}
+    with TemporaryDirectory(prefix="msctx-") as folder:
+        found = Path(folder, "ranks.json")
+        config = config_for(target, size, job.own.bind_cpus.value)
+        launched = launch(config, script=[str(SCRIPT), str(found)], world_size=size, progress=progress, **hosts)
+        if (outcome := launched.outcome) and outcome.status:
+            raise SetupError("\n  ".join([outcome.headline, *outcome.details, f"log: {outcome.log}"]))
+        if launched.is_scheduler_only:
+            return Measured()
+        ranks = json.loads(found.read_bytes())
+    result = Measured(
+        device=device_name(ranks[0]["chip"]) or ranks[0]["chip"],
+        versions=doctor().to_dict()["versions"],
+        ranks=[{name: value for name, value in each.items() if name != "collectives"} for each in ranks],
+        collectives=health.collectives_of(ranks),
+        findings=health.findings_of(ranks),
+    )
+    write_json(output, result.to_dict())
+    return result
+
+
+def config_for(target: str, size: int, binding: str | None = None) -> dict[str, Any]:
+    return {
+        "use_parallel": size > 1,
+        "context": {"device_target": target, "mode": "PYNATIVE_MODE"},
+        "parallel": {"parallel_mode": "DATA_PARALLEL"} if size > 1 else {},
+        "msctx": {"bind_cpus": binding or "on"},
+    }
