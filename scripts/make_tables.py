@@ -47,6 +47,11 @@ def sources(version, folder):
         return {name.removeprefix("mindformers/"): ast.parse(wheel.read(name)) for name in names}
 
 
+def pynative_fields(version, folder):
+    wheel = next(Path(folder).glob(f"mindformers-{version}-*.whl"))
+    return json.loads(subprocess.check_output([sys.executable, Path(__file__).with_name("pynative_fields.py"), wheel]))
+
+
 def mindspores_classes():
     def signature(cls):
         if not inspect.isfunction(cls.__init__):
@@ -303,7 +308,7 @@ def compact(value):
 
 
 def main():
-    from_mindspore, names, conditions = mindspores_classes(), Table(), Table()
+    from_mindspore, names, conditions, pynative = mindspores_classes(), Table(), Table(), {}
     with tempfile.TemporaryDirectory() as folder:
         for version in VERSIONS:
             release, modules = version.rpartition(".")[0], sources(version, folder)
@@ -311,6 +316,10 @@ def main():
             names.releases[release] = release_table(modules, classes, from_mindspore, names.number_of)
             if version >= FIRST_WITH_GUARDS:
                 conditions.releases[release] = guard_table(modules, classes, conditions.number_of)
+            if version >= "2":
+                pynative[release] = pynative_fields(version, folder)
+    lines = (f"{json.dumps(release)}: {json.dumps(fields)}" for release, fields in pynative.items())
+    (SCHEMA / "pynative.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     names.write(SCHEMA / "mindformers.json")
     conditions.write(SCHEMA / "guards.json")
 

@@ -1,11 +1,16 @@
 #!/usr/bin/env bash
 # Lint, types, the import contract and the tests. Arguments go to pytest.
 # With MINDSPORE=2.7 (or another release) it tests on that release, without MindFormers, which needs 2.9.
-# With MINDFORMERS=1.6 (to 1.8) it tests only the work with that release, on the MindSpore that it asks for.
+# With MINDFORMERS=1.6 (to 2.1) it tests only the work with that release, on the MindSpore that it asks for.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh
-if [[ -n ${MINDFORMERS:-} ]]; then
+if [[ ${MINDFORMERS:-} == 2.* ]]; then
+  # It asks for a MindSpore and a hyper-parallel that are not on PyPI, so it gets the dependencies of 1.9.
+  enter_environment ".venv-mindformers-$MINDFORMERS" --editable '.[test]' 'mindformers==1.9.*'
+  pip install --quiet --disable-pip-version-check --no-deps "mindformers==$MINDFORMERS.*" 'mindspore==2.10.*'
+  exec pytest -m "slow or not slow" tests/runtime/test_releases.py tests/pynative "$@"
+elif [[ -n ${MINDFORMERS:-} ]]; then
   enter_environment ".venv-mindformers-$MINDFORMERS" --editable '.[test]' "mindformers==$MINDFORMERS.*"
   exec pytest -m "slow or not slow" tests/runtime/test_releases.py "$@"
 elif [[ -n ${MINDSPORE:-} ]]; then

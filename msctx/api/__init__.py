@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from msctx.api._check import check as check
     from msctx.api._common import Message as Message
     from msctx.api._diagnose import diagnose as diagnose
+    from msctx.api._diff import diff as diff
     from msctx.api._doctor import doctor as doctor
     from msctx.api._estimate import estimate as estimate
     from msctx.api._explain import explain as explain
     from msctx.api._init import init as init
     from msctx.api._launch import launch as launch
     from msctx.api._measure import measure as measure
+    from msctx.api._migrate import migrate as migrate
     from msctx.api._rehearse import rehearse as rehearse
     from msctx.api._report import report as report
     from msctx.api._schema import schema as schema
@@ -26,8 +28,8 @@ if TYPE_CHECKING:
 
 # By the steps of a job's life.
 STEPS = {
-    "start": ("init",),
-    "check": ("check", "show", "explain", "schema"),
+    "start": ("init", "migrate"),
+    "check": ("check", "show", "diff", "explain", "schema"),
     "size": ("estimate", "search", "measure"),
     "prove": ("rehearse",),
     "run": ("launch", "doctor", "topo"),

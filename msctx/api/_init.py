@@ -1,7 +1,7 @@
 import os
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msctx import rules
@@ -48,6 +48,7 @@ def init(
     data: Pathlike | None = None,
     mindformers: str | None = None,
     force: bool = False,
+    graph_mode: bool = False,
     measured: Pathlike | Iterable[Pathlike] = (),
     progress: Progress = None,
 ) -> Started:
@@ -58,6 +59,7 @@ def init(
     if os.path.lexists(output) and not force:
         raise MsctxError(f"{output} exists; name another file, or replace it with --force")
     starter = starter_of(model_dir, task, seq_length, os.fspath(data) if data else None, mindformers)
+    starter = replace(starter, graph_mode=graph_mode)
     left_out, messenger = starter.unknown_keys(), Messenger(progress)
     cluster, notes = calibrated(measured, {}, cluster_values({"device": device}), messenger)
     messenger.status("searching for a layout")
@@ -76,6 +78,12 @@ def init(
     script = f"run_mindformer.py --config {name}" + " --predict_data Hello" * (task == "predict")
     rehearsals = (f"msctx rehearse {name} --{depth}" for depth in ("build-only", "quick"))
     commands = (f"msctx check {name}", *rehearsals, f"msctx launch -- {script}")
+    if starter.writes_pynative:  # such a file does not state its number of ranks
+        ranks = f"--world-size {world_size}"
+        commands = (
+            *(f"msctx {each} {name} {ranks}" for each in ("check", "rehearse")),
+            f"msctx launch {ranks} -- {script} --mode 1",
+        )
     return Started(str(output), begun.ranking.candidates[0], report.diagnostics, tuple(left_out), commands, notes)
 
 

@@ -192,7 +192,7 @@ def _prove(job: Job | None, target: Target, script: Sequence[str], ignore: Seque
     """Only run_mindformer.py is run in the rehearsal. Another script may do anything before it builds its trainer."""
     from msctx.api._rehearse import run_rehearsal
 
-    if not job or not job.task.trainer.given:
+    if not job or not job.task.is_whole:
         raise UsageError("--prove needs a whole MindFormers config; for a script of your own, use `msctx rehearse`")
     options: dict[str, Any] = {"script": script if target.command else (), "command": target.command}
     (result,) = run_rehearsal(job, messenger, build_only=True, ignored=(*job.config.ignored, *ignore), **options)

@@ -83,7 +83,7 @@ def rehearse(
     with as_if_resumed(job, messenger, resume=resume) as job:
         require_ranks(checked(job, messenger), ranks)
         cuts: dict[str, Any] = {}
-        if quick and not build_only:
+        if quick and not build_only and not job.config.is_pynative_file:
             cuts, remark = cut(job)
             messenger.note(remark)
         options["whole_job"] = job if cuts else None

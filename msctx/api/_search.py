@@ -100,7 +100,8 @@ def search(
     layout_keys = {setting.key for setting in searched_settings(written) if setting.state != "unusable"}
     original = written.with_values({key: value for key, value in given.overrides.items() if key not in layout_keys})
     world_size = given.world_size or original.world_size
-    written.changes_for(original.layout)  # refuses a dialect that cannot be laid out
+    for name in (name for name in pin or () if not DIMENSIONS[name](written).key):
+        raise UsageError(f"this config has no key for `--pin {name}`")
     held = {DIMENSIONS[name](written).key: value for name, value in (pin or {}).items()}
     values = given.overrides | {key: value for key, value in held.items() if value is not None}
     raise_reading_errors(job := written.with_values(values))

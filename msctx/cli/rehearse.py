@@ -92,7 +92,7 @@ def _echo_result(result: Result, job: Job, *, compiles: bool) -> None:
     if result.source:
         lines.append(f"--> {result.source}")
     lines += [f"help: {result.help}"] if result.help else []
-    if result.passed and compiles and not result.graphs:
+    if result.passed and compiles and not result.graphs and not result.real:
         lines.append("no graph was compiled, so this shows only that the script ran")
     if result.note:
         lines.append(result.note)

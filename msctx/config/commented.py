@@ -28,6 +28,10 @@ _COMMENTS = {
     f"{_LOADER}.data_files": "records with instruction, input and output",
     "lr_schedule.learning_rate": "a usual value; tune it for your data",
     "lr_schedule.total_steps": "-1: as many as the dataset gives",
+    "training.steps": "the learning rate's schedule spans these",
+    "training.local_batch_size": "samples in one micro batch, on one data-parallel rank",
+    "parallelism": "the data-parallel degree takes the other ranks; `msctx search` lists other layouts",
+    "checkpoint.no_load_optim": "false to resume",
     "msctx": "read by msctx alone",
 }
 

@@ -62,7 +62,8 @@ class Config:
     @property
     def is_pynative_file(self) -> bool:
         """MindFormers 2 describes PyNative jobs with other sections."""
-        if "parallelism" not in self and ("training.global_batch_size" not in self or "parallel_config" in self):
+        has_a_sign = "training.global_batch_size" in self or "train_dataset.dataloader.type" in self
+        if "parallelism" not in self and (not has_a_sign or "parallel_config" in self):
             return False
         # A stray section of the other kind is outvoted.
         pynative, graph = (sum(key in self for key in signs) for signs in (_PYNATIVE_SIGNS, _GRAPH_SIGNS))

@@ -1,11 +1,13 @@
 """A JSON Schema of a whole config, for completion in editors."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from msctx.config.tree import thaw
 from msctx.schema.options import MINDFORMERS_CONTEXT_KEYS, OPTIONS, OWN_SECTIONS, Option
-from msctx.schema.releases import RELEASES, TESTED_RELEASE, MindFormers
+from msctx.schema.pynative import fields_of
+from msctx.schema.releases import MINDFORMERS_RELEASES, RELEASES, TESTED_RELEASE, MindFormers
 from msctx.schema.values import EXPECTED_VALUES, REQUIRED_VALUES, SUPPLIED
 
 Schema = dict[str, Any]
@@ -51,7 +53,16 @@ def json_schema(mindformers: str = TESTED_RELEASE) -> Schema:
     for key, entry in entries.items():
         section, _, name = key.rpartition(".")
         _section_at(root, section)["properties"][name] = entry
-    return root
+    return _with_pynative_files(root)
+
+
+def _with_pynative_files(graph: Schema) -> Schema:
+    """Those have sections of their own, by which the schema knows them."""
+    pynative = deepcopy(dict(fields_of(MINDFORMERS_RELEASES[-1])))
+    pynative["properties"]["msctx"] = graph["properties"]["msctx"]
+    own_sections = {name: each for name, each in pynative["properties"].items() if name not in graph["properties"]}
+    graph["properties"] |= {name: {"description": "A section of a PyNative file"} for name in own_sections}
+    return graph | {"if": {"required": ["lr_scheduler"], "not": {"required": ["trainer"]}}, "then": pynative}
 
 
 def _section_at(root: Schema, key: str) -> Schema:

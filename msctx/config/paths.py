@@ -15,6 +15,12 @@ WRITTEN = (
     *("parallel.dump_local_norm_path", "callbacks.*.directory", "callbacks.*.output_path", "callbacks.*.summary_dir"),
     *("tensorboard.tensorboard_dir", "monitor_config.dump_path", "profile_output", "checkpoint.save_path", "save_file"),
     *("*.data_loader.config.path_to_cache", "*.dataloader.config.path_to_cache", "*.data_loader.cache_dir"),
+    *(
+        "monitor.tensorboard.output_dir",
+        "monitor.tensorboard.tensorboard_dir",
+        "profiler.output_path",
+        "inference.output",
+    ),
     *("*.dataset_config.data_loader.config.path_to_cache", "*.dataset_config.data_loader.cache_dir"),
 )
 # What a job reads, by the end of the key's name.

@@ -1,7 +1,7 @@
 """What a dialect is. It reads here only the keys that `build_context` takes from any config."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,6 +11,7 @@ from msctx.diagnostics import MsctxError, spell
 from msctx.dialects.reader import Reader
 from msctx.dialects.registry import Registry, registry_for
 from msctx.layout.layout import Layout
+from msctx.layout.stages import Chunks, offset_for
 from msctx.schema import kinds
 from msctx.schema.kinds import ANYTHING, COUNT, FLAG, NATURAL, NUMBER, SECTION, SIZE_OR_ALL, TEXT
 from msctx.schema.options import MEASURED_PARTS
@@ -72,6 +73,17 @@ class Dialect(Reader, ABC):
     @abstractmethod
     def changes_for(self, job: "Job", layout: Layout) -> Changes:
         """What turns the job into this layout, with the settings that depend on it."""
+
+    def stage_changes(self, job: "Job", chunks: Chunks, recomputed: Sequence[int] | None) -> Changes:
+        """What gives each stage these layers, and recomputes so many of its first ones. None leaves that as it is."""
+        changes: Changes = {job.pipeline.offset: offset_for(chunks)}
+        if recomputed is None:
+            return changes | {job.recompute.layers: job.recompute.layers.value}
+        everything = list(recomputed) == [sum(counts) for counts in zip(*chunks, strict=True)]
+        return {job.recompute.layers: everything or (any(recomputed) and list(recomputed))} | changes
+
+    def field(self, key: str) -> Setting[Any]:
+        return self.read(key, ANYTHING)
 
     def write(self, changes: Mapping[Setting[Any], Any]) -> dict[str, Any]:
         """The edits to the config: each dotted key with its new value, as YAML would hold it."""
@@ -204,6 +216,22 @@ class Dialect(Reader, ABC):
             compare_ranks=self.read("msctx.compare_ranks", FLAG),
             reduce_degrees=self.read("msctx.reduce_degrees", FLAG),
             sharding=self.optional("msctx.sharding", SECTION),
+        )
+
+    def _schedule_of(self, schedule: Component | None, groups: tuple[Component, ...] = ()) -> Schedule:
+        if schedule is None or not self.registry.is_built_in(schedule):
+            return Schedule(groups=groups)
+        defaults = self.registry.release.signature(schedule.role, schedule.class_name).defaults
+        starts = ("decay_start_steps", "decay_start_ratio")
+        return Schedule(
+            schedule.whole,
+            schedule.class_name,
+            warmup_steps=schedule["warmup_steps"],
+            warmup_ratio=schedule["warmup_ratio"],
+            warmup_epochs=schedule["warmup_epochs"],
+            needs_warmup="warmup_ratio" in defaults and defaults.get("warmup_steps") is None,
+            groups=groups,
+            decay_starts=tuple(schedule[name] for name in starts if defaults.get(name, 0) is None),
         )
 
     def _also_in_context(self, name: str) -> str:

@@ -193,20 +193,7 @@ class Graph(Dialect):
     def schedule(self) -> Schedule:
         schedule = next((each for each in self.components if each.role == "lr"), None)
         groups = tuple(each for each in self.components if each.key.startswith(f"{_GROUPED}.grouped"))
-        if schedule is None or not self.registry.is_built_in(schedule):
-            return Schedule(groups=groups)
-        defaults = self.registry.release.signature(schedule.role, schedule.class_name).defaults
-        starts = ("decay_start_steps", "decay_start_ratio")
-        return Schedule(
-            schedule.whole,
-            schedule.class_name,
-            warmup_steps=schedule["warmup_steps"],
-            warmup_ratio=schedule["warmup_ratio"],
-            warmup_epochs=schedule["warmup_epochs"],
-            needs_warmup="warmup_ratio" in defaults and defaults.get("warmup_steps") is None,
-            groups=groups,
-            decay_starts=tuple(schedule[name] for name in starts if defaults.get(name, 0) is None),
-        )
+        return self._schedule_of(schedule, groups)
 
     def data(self) -> Data:
         names = kinds.list_of(TEXT)

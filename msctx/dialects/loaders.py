@@ -36,6 +36,22 @@ def training_loader(dialect: Dialect, *, is_legacy: bool) -> Loader:
     return found
 
 
+def pynative_loader(dialect: Dialect, loader: Component) -> Loader:
+    """That trainer looks this flag up with no default."""
+    flag = ("create_compressed_eod_mask",)
+    if loader.class_name == MEGATRON_LOADER:
+        found = _megatron(dialect, loader)
+        return replace(
+            found, needs=(*found.needs, (dialect.component("megatron_config", f"{loader.key}.config"), flag))
+        )
+    if loader.class_name == "HFDataLoader":
+        found = _hugging_face(dialect, loader, is_legacy=False)
+        return replace(found, needs=(*found.needs, (loader, flag)))
+    if loader.class_name == "MindDataset":
+        return replace(_mindrecord(dialect, loader), needs=((loader, ("dataset_files",)),))
+    return Loader(length=dialect.read(f"{loader.key}.seq_length", COUNT))
+
+
 def _megatron(dialect: Dialect, loader: Component) -> Loader:
     config = dialect.component("megatron_config", f"{loader.key}.config")
     needs: list[Need] = [(loader, (name,)) for name in ("datasets_type", "sizes", "config")]

@@ -1,25 +1,54 @@
 """MindFormers 2's PyNative files, with `parallelism:` and `training:`. Their trainer derives the data degree."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msctx.config import Config
-from msctx.diagnostics import MsctxError
+from msctx.config.tree import freeze
+from msctx.dialects import loaders
 from msctx.dialects.base import Dialect
 from msctx.dialects.model import McoreModel
 from msctx.dialects.registry import Registry
 from msctx.layout.layout import Layout
-from msctx.schema.kinds import ANYTHING, COUNT, DEGREE, FLAG, PARALLEL_MODE, SIZE_OR_ALL, TEXT
+from msctx.layout.stages import Chunks, as_ranges, layer_range, layers_of_each_stage, ranges_for
+from msctx.schema.kinds import (
+    ANY_NUMBER,
+    ANYTHING,
+    COUNT,
+    DEGREE,
+    FLAG,
+    PARALLEL_MODE,
+    SIZE_OR_ALL,
+    TEXT,
+    WHOLE,
+    list_of,
+)
+from msctx.schema.pynative import field_at
 from msctx.schema.releases import MINDFORMERS_RELEASES, RELEASES
-from msctx.sections import Batch, Changes, Data, Model, Parallelism, Pipeline, Setting, Task
-from msctx.sections.data import Loader
+from msctx.sections import (
+    Batch,
+    Changes,
+    Component,
+    Data,
+    Model,
+    Optimizer,
+    Parallelism,
+    Pipeline,
+    Recompute,
+    Schedule,
+    Setting,
+    Task,
+)
+from msctx.sections.data import NamedPath
 from msctx.sections.setting import fixed
 
 if TYPE_CHECKING:
     from msctx.job import Job
 
-_LOADER = "train_dataset.dataloader"
+_LOADER, _SCHEDULE = "train_dataset.dataloader", "parallelism.pipeline_parallel_schedule"
 
 
 class PyNative(Dialect):
@@ -34,7 +63,30 @@ class PyNative(Dialect):
     def registry(self) -> Registry:
         """An earlier release that happens to be installed says nothing about such a file."""
         is_named = self.mindformers and RELEASES[self.mindformers].since("2.0")
-        return Registry(RELEASES[self.mindformers if self.mindformers and is_named else MINDFORMERS_RELEASES[-1]])
+        return Registry(
+            RELEASES[self.mindformers if self.mindformers and is_named else MINDFORMERS_RELEASES[-1]],
+            sources=self.sources,
+        )
+
+    @cached_property
+    def components(self) -> tuple[Component, ...]:
+        model = self.component("mcore_config", "model", "model_type")
+        named = (
+            model,
+            self.component("mcore_models", "model", "architectures"),
+            self.component("lr", "lr_scheduler", "type"),
+        )
+        return tuple(each for each in named if each.is_section)
+
+    def field(self, key: str) -> Setting[Any]:
+        if (value := self.written(key) if key else self.config.written) is not None:
+            return Setting(key, "given", value, self.config.origin(key))
+        return fixed(freeze(field_at(self.registry.release.name, key).get("default")), key)
+
+    def paths(self) -> Iterator[NamedPath]:
+        yield self.read("checkpoint.load_path", ANYTHING), "weights"
+        yield self.read("checkpoint.base_load_path", ANYTHING), "weights"
+        yield from loaders.paths(self, self.component("dataset_loader", _LOADER, "type"))
 
     def task(self) -> Task:
         return replace(super().task(), is_whole=True)
@@ -65,18 +117,54 @@ class PyNative(Dialect):
         return self.read("training.local_batch_size", COUNT)
 
     def batch(self) -> Batch:
-        return replace(super().batch(), global_size=self.optional("training.global_batch_size", COUNT))
+        return replace(super().batch(), global_size=self.read("training.global_batch_size", COUNT, 1))
 
     def model(self) -> Model:
         config = self.component("mcore_config", "model", "model_type")
         architecture = self.component("mcore_models", "model", "architectures")
-        model, length = McoreModel(self, self.registry, config, architecture).model(), self.data().loader.length
-        model = replace(model, code=replace(model.code, is_tested=False))
+        model = McoreModel(self, self.registry, config, architecture).model()
+        tuning = replace(
+            model.tuning,
+            section=self.read("lora_config", ANYTHING),
+            is_lora="lora_config" in self.config,
+            rank=self.read("lora_config.lora_rank", COUNT, 8),
+            dropout=self.read("lora_config.lora_dropout", ANY_NUMBER, 0.0),
+            targets=self.read("lora_config.target_modules", TEXT),
+            freezes_by_itself=True,
+        )
+        experts = replace(model.experts, dispatcher=self.field("parallelism.moe_token_dispatcher_type"))
+        code = replace(model.code, is_tested=model.family.in_pynative, has_stages=model.family.pynative_pipeline)
+        model, length = replace(model, code=code, tuning=tuning, experts=experts), self.data().loader.length
         return model if model.sequence.given or length.state == "absent" else replace(model, sequence=length)
 
     def data(self) -> Data:
-        length = self.first_given(f"{_LOADER}.config.seq_length", f"{_LOADER}.seq_length")
-        return Data(Loader(length=self.read(length, COUNT)))
+        component = self.component("dataset_loader", _LOADER, "type")
+        return Data(
+            loaders.pynative_loader(self, component),
+            columns=self.read(f"{_LOADER}.column_names", list_of(TEXT), ("input_ids", "labels")),
+            workers=(self.read("train_dataset.num_parallel_workers", WHOLE),),
+            section=self.read("train_dataset", ANYTHING),
+        )
+
+    def recompute(self) -> Recompute:
+        """Both modes recompute the listed layers whole."""
+        listed, layers = self.field("recompute.full_recompute_layer"), frozenset[int]()
+        if self.written("recompute.mode") in ("full", "select"):
+            with suppress(ValueError, TypeError):  # a rule reports it
+                layers = frozenset(layer for each in listed.value for layer in layer_range(each))
+        return Recompute(
+            layers=Setting(listed.key, listed.state, layers, listed.origin),
+            regather_weights=fixed(True),
+            swap=self.read("swap.enable", FLAG, False),
+        )
+
+    def optimizer(self) -> Optimizer:
+        shards = self.read("parallelism.data_parallel_shard", SIZE_OR_ALL)
+        always = {"sharded": fixed(True), "level": fixed("level3"), "shard_size": shards, "swap": fixed(False)}
+        return replace(super().optimizer(), **always)  # type: ignore[arg-type]
+
+    def schedule(self) -> Schedule:
+        return self._schedule_of(next((each for each in self.components if each.role == "lr"), None))
 
     def layout(self, job: "Job") -> Layout:
         """Its trainer shards weights, gradients and optimizer state."""
@@ -87,9 +175,36 @@ class PyNative(Dialect):
             job.interleave if job.mesh.pp > 1 else 1,
             sequence_parallel=job.parallelism.sequence_parallel.value,
             optimizer_level=3,
-            shard_size=job.parallelism.weight_shards.value,
+            shard_size=job.mesh.dp // job.weight_copies * job.mesh.cp if job.weight_copies > 1 else -1,
             shard_threshold_kb=0,
+            scheduler="gpipe" if self.written(_SCHEDULE) == "gpipe" else "1f1b",
+            regathers=True,
         )
 
     def changes_for(self, job: "Job", layout: Layout) -> Changes:
-        raise MsctxError("search does not lay out MindFormers 2's PyNative files; `msctx estimate` sizes one layout")
+        mesh = layout.mesh
+        changes: Changes = {each: mesh.degree(axis) for axis, each in job.parallelism.degrees.items() if each.key}
+        changes |= {job.parallelism.sequence_parallel: mesh.mp > 1, job.optimizer.shard_size: layout.shard_size}
+        changes |= {job.batch.size: layout.micro_batch_size, job.pipeline.chunks: layout.interleave}
+        changes[job.batch.global_size] = layout.micro_batch_size * layout.micro_batches * mesh.dp
+        if mesh.pp > 1:
+            changes[self.field(_SCHEDULE)] = "interleaved_1f1b" if layout.interleave > 1 else "1f1b"
+        if mesh.cp > 1 and not any(
+            each.value for each in (*job.model.compressed_masks, job.data.loader.compressed_mask)
+        ):
+            changes[job.model.compressed_masks[1]] = True
+        if (dense_shards := self.field("parallelism.dense_fsdp_shard_size")).given:
+            changes[dense_shards] = None
+        return changes
+
+    def stage_changes(self, job: "Job", chunks: Chunks, recomputed: Sequence[int] | None) -> Changes:
+        is_even = len({count for row in chunks for count in row}) == 1
+        changes: Changes = {job.pipeline.layer_ranges: "auto" if is_even else ranges_for(chunks)}
+        if recomputed is not None:
+            stages = zip(layers_of_each_stage(chunks), recomputed, strict=True)
+            ranges = as_ranges(layer for layers, count in stages for layer in layers[:count])
+            changes |= {
+                self.field("recompute.mode"): "full" if ranges else "None",
+                job.recompute.layers: ranges or None,
+            }
+        return changes

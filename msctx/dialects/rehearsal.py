@@ -7,7 +7,7 @@ from typing import Any
 
 from msctx.config import Config
 from msctx.config.paths import model_folder, redirections
-from msctx.config.tree import nested
+from msctx.config.tree import nested, thaw
 from msctx.files import write_json
 
 _SPEED_UP = "context.ascend_config.parallel_speed_up_json_path"
@@ -77,3 +77,10 @@ def _without_weights(
     if "model.model_config.checkpoint_name_or_path" in config:
         changes["model.model_config.checkpoint_name_or_path"] = ""
     return changes
+
+
+def for_pynative_trainer(config: Config, folder: Path, steps: int) -> dict[str, Any]:
+    """It takes a few steps, saves nothing, and writes only into `folder`."""
+    changes = {"training.steps": max(steps, 1), "checkpoint.enable_save": False, "profiler.enable_profiling": False}
+    changes |= {"lr_scheduler.warmup_steps": 0} if config["lr_scheduler.warmup_steps"] else {}
+    return nested(redirections(config.tree, str(folder)) | changes, onto=thaw(config.written))

@@ -77,6 +77,8 @@ class ScriptCommand:
         config = read_config(path or self.config_path)
         if self.flags.mode == 1:
             return config
+        if config.is_pynative_file:
+            _refuse("", "it would give this PyNative file to the trainer of graph mode", "add `--mode 1`")
         options = dict(map(_option, self.flags.options or ()))
         config = read_config(config, {**self._values(_BEFORE_OPTIONS), **options})
         values = self._values(_AFTER_OPTIONS)

@@ -1,7 +1,7 @@
 """The typed job: a config's sections, the facts about its run that the config does not hold, and what follows."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import gcd, lcm
@@ -9,13 +9,14 @@ from typing import Any
 
 from msctx import sections
 from msctx.config import Config, Mode, ParallelMode, read_config
+from msctx.config.config import OVERRIDE
 from msctx.diagnostics import Diagnostic
 from msctx.dialects import DIALECTS, Dialect, Mcore
 from msctx.dialects.registry import Registry
 from msctx.job.inputs import Input, inputs_of
 from msctx.layout.layout import Layout
 from msctx.layout.mesh import COMPILER_ORDER, INFERENCE_ORDER, Mesh
-from msctx.layout.stages import Chunks, layers_per_chunk
+from msctx.layout.stages import Chunks, chunks_of_ranges, count_for, layers_of_each_stage, layers_per_chunk
 from msctx.schema.kinds import ANYTHING, Strategy
 from msctx.schema.options import OPTIONS, Option, Release
 from msctx.sections import Changes, Setting
@@ -117,6 +118,21 @@ class Job:
 
     def changes_for(self, layout: Layout) -> Changes:
         return self.dialect.changes_for(self, layout)
+
+    def stage_changes(self, chunks: Chunks, recomputed: Sequence[int] | None) -> Changes:
+        return self.dialect.stage_changes(self, chunks, recomputed)
+
+    def field(self, *names: str) -> Setting[Any]:
+        """Of a PyNative file, as it is written or by its default: `job.field("swap", "enable")`."""
+        return self.dialect.field(".".join(names))
+
+    def is_written_as_null(self, *names: str) -> bool:
+        """A null that `--set` or a fix gives removes the key instead."""
+        return self.config.origins.get(".".join(names)) is not OVERRIDE
+
+    @property
+    def base_files(self) -> tuple[str, ...]:
+        return self.config.files[1:]
 
     @cached_property
     def given_options(self) -> list[tuple[Option, Setting[object]]]:
@@ -281,7 +297,16 @@ class Job:
 
     def chunks(self) -> Chunks:
         """Layers per chunk of each stage; raises ValueError where the offsets are wrong."""
+        if (ranges := self.pipeline.layer_ranges.value) not in (None, "auto") and self.mesh.pp > 1:
+            return chunks_of_ranges(ranges, self.layers, self.mesh.pp, self.interleave)
         return layers_per_chunk(self.layers, self.mesh.pp, self.interleave, self.pipeline.offset.value)
+
+    def recomputed_layers(self) -> list[int]:
+        """How many on each stage."""
+        setting, stages = self.recompute.layers.value, layers_of_each_stage(self.chunks())
+        if isinstance(setting, frozenset):
+            return [len(setting.intersection(layers)) for layers in stages]
+        return [min(count_for(setting, stage), len(layers)) for stage, layers in enumerate(stages)]
 
     def _must_fit_exactly(self) -> bool:
         is_semi_auto = self.parallel_mode is ParallelMode.SEMI_AUTO_PARALLEL

@@ -37,12 +37,16 @@ class Family:
     legacy_layers: Mapping[str, str] = field(default_factory=lambda: _LLAMA_LAYERS)  # by their role, for LoRA
     training_keys: Mapping[str, Any] = field(default_factory=dict)  # what mcore needs beyond config.json to train it
     predicts: bool = True  # False: mcore can only train it
+    in_pynative: bool = False  # whether MindFormers 2's PyNative trainer has the model
+    pynative_pipeline: bool = True
     has_experts: bool = False
     has_dense_layers: bool = True  # False: only where the config asks for some
     has_kv_heads: bool = True
     has_qkv_bias: bool = False  # always, though neither its config.json nor mcore's class says so
     has_only_qkv_bias: bool = False  # where its config.json says `attention_bias`
     # The rest is about legacy models, each of which has code of its own.
+    has_output_bias: bool = False  # unless its config says otherwise
+    in_mcore: str = ""  # the family that trains the same model there
     is_tested: bool = False  # whether the rules were confirmed on it
     shares_layer_placement: bool = False
     copies_kv_heads: bool = False  # where the tensor degree is a multiple of their number
@@ -73,16 +77,19 @@ FAMILIES = {
         Family("llama", _BOTH, {}, "LlamaForCausalLM", is_tested=True, shares_layer_placement=True, derives_ffn=True),
         Family("chatglm2", _LEGACY, _QKV_BIAS, "ChatGLM2ForConditionalGeneration",
                legacy_layers=_GLM_LAYERS, shares_layer_placement=True, copies_kv_heads=True, shifts_labels=False),
-        Family("telechat", _BOTH, {}, "TelechatForCausalLM", legacy_layers=_TELECHAT_LAYERS, derives_ffn=True),
-        Family("deepseekv3", _LEGACY, _QK_NORM, "DeepseekV3ForCausalLM", has_experts=True),
+        Family("telechat", _BOTH, {}, "TelechatForCausalLM", legacy_layers=_TELECHAT_LAYERS, derives_ffn=True,
+               has_output_bias=True, in_mcore="telechat3"),
+        Family("deepseekv3", _LEGACY, _QK_NORM, "DeepseekV3ForCausalLM", has_experts=True, in_mcore="deepseek_v3"),
         Family("gpt2", _LEGACY, _GPT, "GPT2LMHeadModel", is_gated=False, legacy_layers=_GPT_LAYERS),
         Family("pangualpha", _LEGACY, _GPT, "PanguAlphaHeadModel", is_gated=False, legacy_layers=_GPT_LAYERS),
         Family("qwen2", _MCORE, {}, "Qwen2ForCausalLM", has_qkv_bias=True),
-        Family("qwen3", _MCORE, _QK_NORM, "Qwen3ForCausalLM", training_keys=_ROPE),
+        Family("qwen3", _MCORE, _QK_NORM, "Qwen3ForCausalLM", training_keys=_ROPE, in_pynative=True,
+               pynative_pipeline=False),
         Family("qwen3_moe", _MCORE, _QK_NORM, "Qwen3MoeForCausalLM", training_keys=_QWEN3_MOE_TRAINING,
                has_experts=True, has_dense_layers=False),
-        Family("deepseek_v3", _MCORE, {}, "DeepseekV3ForCausalLM", training_keys=_LATENT_TRAINING, has_experts=True),
-        Family("deepseek_v4", has_experts=True, has_kv_heads=False),
+        Family("deepseek_v3", _MCORE, {}, "DeepseekV3ForCausalLM", training_keys=_LATENT_TRAINING, has_experts=True,
+               in_pynative=True),
+        Family("deepseek_v4", has_experts=True, has_kv_heads=False, in_pynative=True),
         Family("telechat3", _MCORE, {}, "TeleChat3ForCausalLM", training_keys=_ROPE),
         Family("telechat3_moe", _MCORE, {}, "TeleChat3MoeForCausalLM", training_keys=_LATENT_TRAINING, predicts=False,
                has_experts=True, has_dense_layers=False),

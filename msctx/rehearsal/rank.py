@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from msctx.config import read_config
-from msctx.dialects.rehearsal import DATASET
+from msctx.dialects.rehearsal import DATASET, for_pynative_trainer
 from msctx.dialects.script import ScriptCommand
 from msctx.files import write_json, write_text
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
@@ -91,6 +91,10 @@ class Rehearsal:
     def runs_trainer(self) -> bool:
         return has_stand_ins(self.job) and (not self.script or bool(self.command))
 
+    @property
+    def runs_pynative_trainer(self) -> bool:
+        return self.job.config.is_pynative_file and (not self.script or bool(self.command))
+
 
 class Rank:
     def __init__(self, rehearsal: Rehearsal, rank: int, script: list[str], environ: Mapping[str, str]) -> None:
@@ -99,7 +103,7 @@ class Rank:
         self.folder.mkdir()
         self.log, self.report_path = self.folder / "rehearsal.log", self.folder / "report.json"
         variables = {
-            "MS_SIMULATION_LEVEL": str(int(rehearsal.memory)),
+            "MS_SIMULATION_LEVEL": str(int(rehearsal.memory or rehearsal.runs_pynative_trainer)),
             "RANK_SIZE": str(rehearsal.job.world_size),
             "RANK_ID": str(rank),
             "GLOG_v": "2",
@@ -115,7 +119,7 @@ class Rank:
         script = self._with_stand_ins(script)
         imports = [environ.get("PYTHONPATH"), *self._import_folders()]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, imports))
-        steps = 0 if rehearsal.build_only else rehearsal.steps
+        steps = 0 if rehearsal.build_only and not rehearsal.runs_pynative_trainer else rehearsal.steps
         arguments = [str(self.report_path), cluster_of(rehearsal.job).device, str(steps), *script]
         self.started = time.monotonic()
         with self.log.open("w") as log:
@@ -134,6 +138,8 @@ class Rank:
         self.parts = Parts()
         if script and not command:
             return script
+        if rehearsal.runs_pynative_trainer:
+            return self._for_pynative_trainer()
         if command and not has_stand_ins(job):
             return user_command(command.with_config(str(rehearsal.folder / "config.yaml")))
         self.parts = parts_of(job, self.rank, **rehearsal.depth)
@@ -146,6 +152,21 @@ class Rank:
         if command:
             self.parts.made_up["script"] = "its trainer was called directly, to give it the made-up parts"
         return []
+
+    def _for_pynative_trainer(self) -> list[str]:
+        job, steps = self.rehearsal.job, 0 if self.rehearsal.build_only else self.rehearsal.steps
+        path = self.folder / TRAINER_CONFIG
+        write_text(path, read_config(for_pynative_trainer(job.config, self.folder, steps)).to_yaml())
+        parts = ["model", "layout", "dataset", *["checkpoint"] * bool(job.weights), *["step"] * bool(steps)]
+        if find_spec("hyper_parallel"):
+            self.parts = Parts(
+                ["loader", *parts], {"weights": "which of them were loaded is not counted"} if job.weights else {}
+            )
+        else:
+            self.parts = Parts(
+                ["loader"], dict.fromkeys(parts, "hyper-parallel is not installed, so only the loader ran")
+            )
+        return [str(Path(__file__).with_name("pynative.py")), str(path), str(steps)]
 
     def _import_folders(self) -> Iterator[str]:
         """A registered model imports from beside the script. MindFormers wants all that its files name installed."""

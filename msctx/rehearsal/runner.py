@@ -11,6 +11,7 @@ import psutil
 
 from msctx.config.paths import moved_paths, owned_paths
 from msctx.diagnostics import SetupError
+from msctx.dialects.registry import installed_release
 from msctx.dialects.rehearsal import CHECKPOINT, DATASET
 from msctx.files import write_text
 from msctx.host.process import LAUNCHER_VARIABLES
@@ -22,6 +23,7 @@ from msctx.rehearsal.rank import Rank, has_stand_ins
 from msctx.rehearsal.rank import Rehearsal as Rehearsal
 from msctx.rehearsal.rank import Result as Result
 from msctx.rehearsal.standin import cann_variables
+from msctx.schema.releases import RELEASES, TESTED_RELEASE
 from msctx.system.processes import owning_descendants, user_command
 
 _BYTES_A_CHILD = 8 * 2**30
@@ -125,6 +127,12 @@ def _script(rehearsal: Rehearsal) -> list[str]:
             "a dry run cannot plan a prediction's memory: its shapes depend on values that are never computed; "
             "rehearse it without --memory"
         )
+    if rehearsal.runs_pynative_trainer:
+        if not RELEASES[installed_release() or TESTED_RELEASE].since("2.0"):
+            raise SetupError("this PyNative file needs MindFormers 2: `pip install --no-deps 'mindformers>=2'`")
+        if rehearsal.memory and not find_spec("hyper_parallel"):
+            raise SetupError("--memory needs the trainer, and that needs hyper-parallel; `msctx estimate` does not")
+        return []
     if rehearsal.script:
         words = user_command(rehearsal.script)
         if not words[0].endswith(".py"):

@@ -22,6 +22,7 @@ from msctx.schema.releases import MINDFORMERS_RELEASES
 FAMILIES = (
     *(
         "options",
+        "pynative_fields",
         "classes",
         "values",
         "model",
@@ -34,11 +35,33 @@ FAMILIES = (
         "optimizer",
         "mixes",
     ),
-    *("inference", "data", "files", "weights", "checkpoints", "pynative", "sharding", "memory", "overrides"),
+    *(
+        "inference",
+        "data",
+        "files",
+        "weights",
+        "checkpoints",
+        "pynative",
+        "pynative_training",
+        "sharding",
+        "memory",
+        "overrides",
+    ),
     *("patterns", "guards"),
 )
 # No layout mends or breaks what these find.
-BESIDE_THE_LAYOUT = ("classes", "values", "model", "folder", "data", "files", "weights", "patterns", "guards")
+BESIDE_THE_LAYOUT: tuple[str, ...] = (
+    "classes",
+    "values",
+    "model",
+    "folder",
+    "data",
+    "files",
+    "weights",
+    "patterns",
+    "guards",
+)
+BESIDE_THE_LAYOUT += ("pynative_fields", "pynative_training")
 for _family in FAMILIES:
     import_module(f"{__name__}.{_family}")
 

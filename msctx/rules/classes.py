@@ -7,7 +7,7 @@ from typing import Any
 
 from msctx.config.tree import thaw
 from msctx.diagnostics import Fix, nearest, spell
-from msctx.dialects import GRAPH_TRAINER
+from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
 from msctx.dialects.registry import could_read
 from msctx.job import Job
 from msctx.models import family_called
@@ -62,7 +62,7 @@ def _without_class(job: Job, part: Component) -> Findings:
 
 
 @rule(
-    "error", bad={"optimizer.type": "adamw"}, good={"optimizer.type": "AdamW"}, dialects=GRAPH_TRAINER, after_setup=True
+    "error", bad={"optimizer.type": "adamw"}, good={"optimizer.type": "AdamW"}, dialects=ANY_TRAINER, after_setup=True
 )
 def unknown_class(job: Job) -> Findings:
     """MindFormers' registry has no class of this name.
@@ -140,7 +140,7 @@ def _leaves_words_out(name: str, known: str) -> bool:
     return is_inside and words[-1:] == known_words[-1:]
 
 
-@rule("error", bad={"optimizer.beta1": 0.9}, good={"optimizer.beta1": None}, dialects=GRAPH_TRAINER, after_setup=True)
+@rule("error", bad={"optimizer.beta1": 0.9}, good={"optimizer.beta1": None}, dialects=ANY_TRAINER, after_setup=True)
 def unknown_argument(job: Job) -> Findings:
     """The class takes no such argument. If it ignores unknown arguments, a misspelt one is a warning."""
     for part in job.components:
@@ -173,7 +173,7 @@ def unknown_argument(job: Job) -> Findings:
     "error",
     bad={"lr_schedule.learning_rate": None},
     good={"lr_schedule.learning_rate": 0.0001},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
     after_setup=True,
 )
 def missing_argument(job: Job) -> Findings:

@@ -1,7 +1,7 @@
 """What the loader yields, and where that must agree with the model and the batch."""
 
 from msctx.diagnostics import nearest, spell
-from msctx.dialects import GRAPH_TRAINER
+from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
 from msctx.job import Job
 from msctx.rules.examples import ALPACA, CORPUS, HANDLERS, LOADER, MODEL, PACKING, RECORDS
 from msctx.rules.rule import Finding, Findings, renaming, rule
@@ -13,7 +13,7 @@ from msctx.sections import Changes
     "error",
     bad={**CORPUS, f"{LOADER}.config.split": None},
     good={f"{LOADER}.config.split": "1, 0, 0"},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
     after_setup=True,
 )
 def dataset_incomplete(job: Job) -> Findings:
@@ -81,7 +81,7 @@ def _lacking_sections(job: Job) -> Findings:
     "error",
     bad={**CORPUS, f"{LOADER}.config.seq_length": 128},
     good={f"{LOADER}.config.seq_length": 256},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
     after_setup=True,
 )
 def sequence_lengths(job: Job) -> Findings:
@@ -109,7 +109,7 @@ def sequence_lengths(job: Job) -> Findings:
     "warning",
     bad={**RECORDS, HANDLERS: [ALPACA | {"padding": False}, PACKING]},
     good={HANDLERS: [ALPACA]},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
 )
 def labels_shifted_twice(job: Job) -> Findings:
     """Each label must be the token that follows its input. This job shifts them twice: it runs, but learns wrongly.
@@ -132,7 +132,7 @@ def labels_shifted_twice(job: Job) -> Findings:
     "error",
     bad={**CORPUS, f"{LOADER}.config.create_attention_mask": True},
     good={f"{LOADER}.config.create_attention_mask": False},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
     after_setup=True,
 )
 def data_columns(job: Job) -> Findings:
@@ -175,7 +175,7 @@ def _unknown_inputs(job: Job) -> Findings:
     "error",
     bad={**CORPUS, f"{LOADER}.sizes": [4, 0, 0]},
     good={f"{LOADER}.sizes": [8, 0, 0]},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
     after_setup=True,
 )
 def too_few_samples(job: Job) -> Findings:
@@ -199,7 +199,7 @@ def too_few_samples(job: Job) -> Findings:
     "error",
     bad={f"{MODEL}.use_attn_mask_compression": True},
     good={f"{MODEL}.use_attn_mask_compression": False},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
     after_setup=True,
 )
 def compressed_mask(job: Job) -> Findings:

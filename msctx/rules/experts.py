@@ -3,7 +3,7 @@
 from math import gcd
 
 from msctx.config import ParallelMode
-from msctx.dialects import GRAPH_TRAINER, Mcore, PyNative
+from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER, Mcore, PyNative
 from msctx.job import Job
 from msctx.models import BIAS_CALLBACK
 from msctx.rules.examples import DP, EP, LAYERS, MODEL, MP, SEQUENCE_PARALLEL, SHARD_OPTIMIZER
@@ -52,7 +52,7 @@ def expert_degree(job: Job) -> Findings:
         yield Finding(setting, message, fix, confirmed=confirmed)
 
 
-@rule("error", bad={EP: 8, f"{MODEL}.num_experts": 4}, good={EP: 4}, example="moe", dialects=GRAPH_TRAINER)
+@rule("error", bad={EP: 8, f"{MODEL}.num_experts": 4}, good={EP: 4}, example="moe", dialects=ANY_TRAINER)
 def experts_per_rank(job: Job) -> Findings:
     """`expert_parallel` must divide the number of experts. In a dense mcore model it must be 1."""
     setting, ep = job.parallelism.ep, job.mesh.ep
@@ -90,7 +90,7 @@ def expert_dispatcher(job: Job) -> Findings:
     bad={f"{MODEL}.n_group": 3, f"{MODEL}.topk_group": 2},
     good={f"{MODEL}.n_group": 4},
     example="latent",
-    dialects=(Mcore,),
+    dialects=(Mcore, PyNative),
 )
 def router_groups(job: Job) -> Findings:
     """With grouped routing, `n_group` must divide the experts, and `topk_group` must divide `num_experts_per_tok`."""

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from msctx.config.paths import is_placeholder
-from msctx.dialects import GRAPH_TRAINER
+from msctx.dialects import ANY_TRAINER
 from msctx.job import Job
 from msctx.job.inputs import Input, has_tokenizer
 from msctx.rules.examples import CORPUS, LOADER
@@ -43,7 +43,7 @@ def missing_path(job: Job) -> Findings:
     "error",
     bad={**CORPUS, f"{LOADER}.config.data_path": ["1", "corpus.bin"]},
     good={f"{LOADER}.config.data_path": ["1", "corpus"]},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
     after_setup=True,
 )
 def wrong_path(job: Job) -> Findings:
@@ -79,7 +79,7 @@ def path_to_fill_in(job: Job) -> Findings:
     "error",
     bad={"train_dataset.data_loader": {"type": "MindDataset", "dataset_files": "notes.txt"}},
     good={"train_dataset": None},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
     after_setup=True,
 )
 def data_format(job: Job) -> Findings:

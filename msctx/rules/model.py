@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msctx.config import ParallelMode
 from msctx.config.tree import thaw
 from msctx.diagnostics import Fix, nearest, spell
-from msctx.dialects import GRAPH_TRAINER, Mcore
+from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER, Mcore
 from msctx.job import Job
 from msctx.rules.examples import MODEL
 from msctx.rules.rule import Finding, Findings, renaming, rule
@@ -22,7 +22,7 @@ def _is_built_in(job: Job) -> bool:
     "error",
     bad={f"{MODEL}.hiden_dropout": 0.0},
     good={f"{MODEL}.hiden_dropout": None},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
     after_setup=True,
 )
 def model_key(job: Job) -> Findings:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from msctx.config.loadable import obstacles
-from msctx.dialects import GRAPH_TRAINER, PyNative
+from msctx.dialects import ANY_TRAINER
 from msctx.job import Job
 from msctx.rules.examples import INTERLEAVE, SCHEDULER, SHARD_ACCUMULATOR, SHARD_LEVEL, SPEED_UP_FILE
 from msctx.rules.rule import Finding, Findings, rule
@@ -158,7 +158,7 @@ def no_effect(job: Job) -> Findings:
     "error",
     bad={"model.a.b.c.d.e.f.g.h.i.j": 1},
     good={"model.a": None},
-    dialects=(*GRAPH_TRAINER, PyNative),
+    dialects=ANY_TRAINER,
     after_setup=True,
 )
 def mindformers_cannot_read(job: Job) -> Findings:

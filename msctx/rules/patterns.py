@@ -19,8 +19,8 @@ _EXPERTS = ("experts.weight1", "experts.weight2", "router.weight", "shared_exper
 _MCORE_LAYERS = ("output_layer", *_ATTENTION, *_MLP, "experts", "eh_proj")
 _LEGACY_LAYERS = ("tok_embeddings", "lm_head", "wq", "wk", "wv", "wo", "w_qkv", "w1", "w2", "w3", "w_gate_hidden")
 _LORA_WEIGHTS = ("mindpet_delta_lora_a", "mindpet_delta_lora_b", "weight", "bias")
-_CELLS_OF_A_LAYER = ["input_layernorm", "self_attention", "pre_cross_attn_layernorm", "cross_attention", "mlp"]
-_CELLS_OF_A_LAYER += ["pre_mlp_layernorm", "hidden_states_dropout", "add", "add_bias", "cast"]
+CELLS_OF_A_LAYER = ["input_layernorm", "self_attention", "pre_cross_attn_layernorm", "cross_attention", "mlp"]
+CELLS_OF_A_LAYER += ["pre_mlp_layernorm", "hidden_states_dropout", "add", "add_bias", "cast"]
 _NAMES_OF_HUGGING_FACE = re.compile("embed_tokens|self_attn|[qkvo]_proj|(gate|up|down)_proj|lm_head|^model")
 
 
@@ -40,10 +40,10 @@ def recompute_pattern(job: Job) -> Findings:
     for setting in (job.recompute.select, job.recompute.communication) if job.task.trains else ():
         for pattern in _texts(setting):
             parts = pattern.split(r"\.")
-            if problem := next(filter(None, map(_why_no_expression, parts)), None):
+            if problem := next(filter(None, map(why_no_expression, parts)), None):
                 message = f"{spell(pattern)} is no regular expression: {problem}"
                 yield Finding(setting, message, advice=r"write `.*` for any name, as in 'mlp\..*'")
-            elif is_mcore and not any(re.fullmatch(parts[0], cell) for cell in _CELLS_OF_A_LAYER):
+            elif is_mcore and not any(re.fullmatch(parts[0], cell) for cell in CELLS_OF_A_LAYER):
                 message = f"{spell(pattern)} matches no cell of a layer, so it recomputes nothing"
                 yield Finding(setting, message, advice="start it with self_attention or mlp", confirmed=False)
 
@@ -91,7 +91,7 @@ def _texts(setting: Setting[object]) -> Iterator[str]:
     return (each for each in (value if isinstance(value, tuple | Mapping) else ()) if isinstance(each, str))
 
 
-def _why_no_expression(pattern: str) -> str | None:
+def why_no_expression(pattern: str) -> str | None:
     try:
         re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
@@ -126,7 +126,7 @@ def lora(job: Job) -> Findings:
     advice = f"write one such as '{example}'"
     if targets.state == "absent":
         yield Finding(tuning.section, "LoRA needs `target_modules`", advice=advice)
-    elif problem := _why_no_expression(targets.value):
+    elif problem := why_no_expression(targets.value):
         yield Finding(targets, f"{spell(targets.value)} is no regular expression: {problem}", advice=advice)
     elif not any(re.match(targets.value, name) for name in layers):
         yield Finding(targets, f"{spell(targets.value)} matches no layer of this model", advice=advice)

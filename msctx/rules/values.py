@@ -7,7 +7,7 @@ from typing import Any
 
 from msctx.config.tree import thaw
 from msctx.diagnostics import nearest, spell
-from msctx.dialects import GRAPH_TRAINER
+from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
 from msctx.job import Job
 from msctx.rules.examples import CORPUS, DP
 from msctx.rules.rule import Finding, Findings, renaming, rule
@@ -240,7 +240,7 @@ def _is_respelt(option: Option, written: Any, normal: Any) -> bool:
     "error",
     bad={"lr_schedule.warmup_ratio": None},
     good={"lr_schedule.warmup_steps": 10},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
     after_setup=True,
 )
 def warmup(job: Job) -> Findings:

@@ -17,13 +17,17 @@ _DIGEST_BITS = 128
 
 
 def compare_ranks(plan: Plan) -> None:
+    compare_configs(plan.job.config, plan.job.world_size)
+
+
+def compare_configs(config: Config, world_size: int) -> None:
     """One AllReduce of 128 numbers, whatever the size of the cluster. Only a mismatch gathers the settings."""
     if is_reboot_node():  # MindSpore has restarted this rank alone, and the others are past this point
         return
-    mine = json.dumps(shared_settings(plan.job.config), sort_keys=True).encode()
+    mine = json.dumps(shared_settings(config), sort_keys=True).encode()
     digest = int.from_bytes(sha256(mine).digest(), "big")
     ones = sum_over_ranks([digest >> bit & 1 for bit in range(_DIGEST_BITS)])
-    if all(count in (0, plan.job.world_size) for count in ones):
+    if all(count in (0, world_size) for count in ones):
         return
     lines = differences([json.loads(data) for data in gather_bytes(mine)])
     advice = "copy one config to every host, or set `msctx.compare_ranks: false`"

@@ -20,8 +20,7 @@ from msctx.schema.options import OPTIONS
 if TYPE_CHECKING:
     from msctx.runtime.context import Context
 
-_TESTED_RELEASES = ("1.6", "1.7", "1.8", "1.9")
-_SIMILAR_RELEASES = ("2.0", "2.1")  # their builder's source has the objects of 1.9
+_TESTED_RELEASES = ("1.6", "1.7", "1.8", "1.9", "2.0", "2.1")  # 2.0's builder has the source of 1.9's and 2.1's
 _PRECISION_SWITCHES = ("train_precision_sync", "infer_precision_sync")
 
 
@@ -33,7 +32,7 @@ def untested_release() -> str | None:
 
 
 def refuse_unknown_release() -> None:
-    if (reason := untested_release()) and _release() not in _SIMILAR_RELEASES:
+    if reason := untested_release():
         raise SetupError(f"{reason}; install one of those, or call MindFormers' own build_context")
 
 

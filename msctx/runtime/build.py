@@ -14,7 +14,7 @@ from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Pr
 from msctx.host.versions import judge_mindspore, mindspore_release, mindspore_version
 from msctx.job import Job, communicates, make_job
 from msctx.plan import Plan, Step, make_plan
-from msctx.plan.binding import BIND
+from msctx.plan.binding import BIND, binding_steps
 from msctx.plan.planner import COMPARE, INIT
 from msctx.rules import check_job
 from msctx.runtime import bridge
@@ -63,6 +63,18 @@ def init_context(
     """
     context = build_context({"use_parallel": use_parallel, "context": context_config, "parallel": parallel_config})
     return context.rank_id, context.device_num
+
+
+def bind_without_building(cfg: Source) -> Job:
+    """For a trainer that sets MindSpore up by itself."""
+    from msctx.runtime.affinity import bind_rank
+
+    config = read_config(cfg)
+    process = _this_process(config)
+    job = make_job(config, process.world_size)
+    for step in binding_steps(job, process, os.environ):
+        bind_rank(*step.args, **step.kwargs)
+    return job
 
 
 def substitute_overrides(cfg: Source) -> dict[str, Any]:

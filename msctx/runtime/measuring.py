@@ -6,16 +6,20 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 import psutil
 from mindspore import ops
+from mindspore.communication import GlobalComm, create_group
 
 import msctx
 from msctx.files import write_json
 from msctx.host.cpulist import format_list
+from msctx.host.npu_smi import Device
+from msctx.host.topology import discover, visible_devices
 from msctx.runtime.collectives import gather_bytes
 from msctx.sharding.axis import Axis, Tensor, is_simulated, on_cpu
 from msctx.sizing.calibration import BETWEEN, WITHIN
@@ -35,7 +39,7 @@ def main(output: str) -> None:
     found["collectives"] = []
     for place, ranks in groups.items():
         if len(ranks) > 1:
-            axis = Axis(len(ranks), ranks.index(rank), ctx._group(place.split()[0], list(ranks)))
+            axis = Axis(len(ranks), ranks.index(rank), _group(ranks, size))
             found["collectives"] += [each | {"place": place, "ranks": list(ranks)} for each in _collectives(ctx, axis)]
     own = json.dumps(found | {"node": rank // local_size}).encode()
     every = gather_bytes(own) if size > 1 and not is_simulated() else [own]
@@ -43,20 +47,29 @@ def main(output: str) -> None:
         write_json(output, [json.loads(each) for each in every])
 
 
+def _group(ranks: range, world_size: int) -> str:
+    if len(ranks) == world_size:
+        return str(GlobalComm.WORLD_COMM_GROUP)
+    create_group(name := f"msctx_measure_{ranks.start}_{ranks.step}", list(ranks))
+    return name
+
+
 def _about_this_rank(ctx: Any) -> dict[str, Any]:
     """The CPUs are read back from the kernel, thread by thread."""
-    threads = psutil.Process().threads()
-    cpus = set[int]().union(*(os.sched_getaffinity(thread.id) for thread in threads))
-    free = (
-        psutil.virtual_memory().available
-        if on_cpu()
-        else ms.hal.get_device_properties(ms.get_context("device_id")).free_memory
-    )
+    cpus: set[int] = set()
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            cpus |= os.sched_getaffinity(thread.id)
+    chip, free_mib = "CPU", psutil.virtual_memory().available // 2**20
+    if not on_cpu():
+        seen = visible_devices(discover().devices, os.environ)[ms.get_context("device_id") :]
+        device = seen[0] if seen else Device(0, "Ascend")
+        chip, free_mib = device.name, device.memory_mib - device.used_mib
     return {
         "rank": ctx.rank_id,
         "host": socket.gethostname(),
-        "chip": "CPU" if on_cpu() else ms.hal.get_device_name(ms.get_context("device_id")),
-        "free_mib": free // 2**20,
+        "chip": chip,
+        "free_mib": free_mib,
         "cpus": format_list(cpus),
         "binding": str(ctx.binding),
         "is_bound": bool(ctx.binding and ctx.binding.cpus_bound and cpus <= set(ctx.binding.cpus)),
@@ -67,7 +80,6 @@ def _tflops() -> float:
     """The mean over some seconds, so that a chip that is throttled or shared shows it."""
     side, dtype = (512, ms.float32) if on_cpu() else (8192, ms.bfloat16)
     matrix = ms.Tensor(np.random.default_rng(0).standard_normal((side, side), np.float32)).astype(dtype)
-    _seconds(lambda: ops.matmul(matrix, matrix))
     times: list[float] = []
     while sum(times) * _REPEATS < _MATRIX_SECONDS and not (times and is_simulated()):
         times.append(_seconds(lambda: ops.matmul(matrix, matrix)))
@@ -115,14 +127,19 @@ def _from_neighbour(axis: Axis, rows: Tensor) -> Tensor:
 
 def _seconds(call: Callable[[], Tensor]) -> float:
     """Of one call, as the mean of a few."""
-    ms.runtime.synchronize()
+    _wait_for(call())
     started = time.perf_counter()
     for _ in range(_REPEATS):
         result = call()
+    _wait_for(result)
+    return (time.perf_counter() - started) / _REPEATS
+
+
+def _wait_for(result: Tensor) -> None:
     if on_cpu():
         result.asnumpy()
-    ms.runtime.synchronize()
-    return (time.perf_counter() - started) / _REPEATS
+    else:
+        ms.runtime.synchronize()
 
 
 if __name__ == "__main__":

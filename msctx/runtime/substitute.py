@@ -1,15 +1,45 @@
 """Gives a script that imports MindFormers' `build_context` ours instead, with no edit."""
 
 import os
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msctx.system.imports import after_import, replace_everywhere
+
+if TYPE_CHECKING:
+    from msctx.job import Job
+
+_PYNATIVE_TRAINER = "mindformers.pynative.trainer.trainer"
 
 
 def substitute_builder() -> None:
     after_import("mindformers", lambda _: replace_everywhere("mindformers", "build_context", _ours_in_place_of))
+    after_import(_PYNATIVE_TRAINER, _watch_trainer)
+
+
+def _watch_trainer(module: Any) -> None:
+    """MindFormers 2's PyNative trainer calls no builder. So its ranks are bound first, and compared once they join."""
+    make, join = module.Trainer.__init__, module.init_process_group
+    jobs: list[Job] = []
+
+    @wraps(make)
+    def made(trainer: Any, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        from msctx.runtime.build import bind_without_building
+
+        jobs[:] = [bind_without_building(config)] if isinstance(config, str | Mapping) else []
+        make(trainer, config, *args, **kwargs)
+
+    @wraps(join)
+    def joined(*args: Any, **kwargs: Any) -> None:
+        from msctx.runtime.agreement import compare_configs
+
+        join(*args, **kwargs)
+        for job in jobs if not os.environ.get("MS_SIMULATION_LEVEL") else ():
+            if job.own.compare_ranks.value:
+                compare_configs(job.config, job.world_size)
+
+    module.Trainer.__init__, module.init_process_group = made, joined
 
 
 def _ours_in_place_of(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:

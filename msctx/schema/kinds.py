@@ -16,7 +16,7 @@ U = TypeVar("U")
 V = TypeVar("V")
 Degree = int | Literal["auto"]
 Strategy = tuple[tuple[int, ...], ...] | str
-LayerCounts = bool | tuple[Any, ...] | Mapping[str, Any]
+LayerCounts = bool | tuple[Any, ...] | Mapping[str, Any] | frozenset[int]  # a set holds layers by number
 
 MAX_RANKS = 2**20
 _MAX_INT = 2**31 - 1

@@ -319,7 +319,10 @@ SHARED_OPTIONS = (
     *("parallel.", "parallel_config.", "parallelism.", "recompute_config.", "runner_config.", "training."),
     "msctx.sharding",
 )
-SHARED_SECTIONS = ("model", "moe_config", "optimizer", "lr_schedule")
+SHARED_SECTIONS = (
+    *("model", "moe_config", "optimizer", "lr_schedule"),
+    *("training", "parallelism", "lr_scheduler", "recompute", "swap", "lora_config"),
+)
 
 # An unknown key is an error in these sections. In the others it belongs to someone else.
 OWN_SECTIONS = ("context", "parallel", "parallel_config", "msctx")

@@ -19,8 +19,8 @@ _FEWER_LAYERS = (4, 2, 1)
 
 def probes_for(space: Space, world_size: int, folder: Path) -> list[Job]:
     """Their data, and a copy of the model's config.json, are written to `folder`."""
-    if not (space.job.task.trains and space.job.task.is_whole):
-        raise MsctxError("--probes needs a whole MindFormers config for training")
+    if not (space.job.task.trains and space.job.task.trainer.given):
+        raise MsctxError("--probes needs a whole config for training in graph mode")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise MsctxError(f"{folder} is not an empty folder; name another for --probes")
     probes: dict[object, Candidate] = {}
@@ -39,9 +39,9 @@ def _choices(space: Space, world_size: int) -> Iterator[dict[str, Any]]:
     widest = gcd(world_size, space.cluster.devices_per_node, shape.heads if shape.latent else shape.kv_heads)
     short = min(sequence, _SHORT_SEQUENCE)
     yield {"sequence": sequence, "passes": 8, "mp": 1}  # computing
-    yield {"sequence": sequence, "passes": 8, "mp": widest}  # links within a host
+    yield {"sequence": sequence, "passes": 8, "mp": gcd(widest, 2)}  # links: two devices have only one between them
     yield {"sequence": short, "passes": 8, "mp": widest}  # fixed costs
-    yield {"sequence": sequence, "passes": 1, "mp": 1}  # the gradients' traffic
+    yield {"sequence": short, "passes": 1, "mp": 1}  # the gradients' traffic
     yield {"sequence": sequence, "passes": 8, "mp": gcd(widest, 2, world_size // 2), "pp": 2}
     yield {"sequence": sequence, "passes": 2, "mp": widest}
     yield {"sequence": short, "passes": 2, "mp": widest}

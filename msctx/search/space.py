@@ -10,7 +10,7 @@ from typing import Any
 from msctx.job import Job
 from msctx.layout.layout import Layout
 from msctx.layout.mesh import Mesh, divisors, is_device_count
-from msctx.layout.stages import Chunks, offset_for
+from msctx.layout.stages import Chunks
 from msctx.sections import Changes, Setting
 from msctx.sizing.cluster import Cluster, cluster_of, memory_cap_mib, memory_limit_mib
 from msctx.sizing.shape import Shape, shape_of
@@ -63,7 +63,7 @@ class Space:
     @classmethod
     def of(cls, job: Job, global_batch: int, held: Iterable[str] = ()) -> "Space":
         """`held` names the keys that keep the job's values."""
-        keys = set(held)
+        keys = set(held) - {""}
         unset = {job.optimizer.level: "level1", job.optimizer.sharded: False, job.optimizer.shard_size: -1}
         settings = (setting for setting in searched_settings(job) if setting.key in keys)
         fixed = {setting: unset.get(setting) if setting.value is None else setting.value for setting in settings}
@@ -78,12 +78,16 @@ class Space:
         for mp, cp, pp, dp in product(
             self.choices(parallelism.mp, divisors(tensor)),
             self.choices(parallelism.cp, pieces if self.job.model.flash_attention.value else [1]),
-            self.choices(parallelism.pp, range(1, shape.layers + 1)),
+            self.choices(parallelism.pp, range(1, shape.layers + 1) if self.job.model.code.has_stages else [1]),
             self.choices(parallelism.dp, divisors(self.global_batch)),
         ):
             size = dp * mp * cp * pp
             if size == (world_size or size) and is_device_count(size):
-                spread = divisors(gcd(shape.experts.count, dp * mp)) if shape.experts else [1]
+                spread = (
+                    divisors(gcd(shape.experts.count, dp * mp * (cp if shape.pynative else 1)))
+                    if shape.experts
+                    else [1]
+                )
                 yield from (Mesh(dp, mp, cp, pp, ep) for ep in self.choices(parallelism.ep, spread))
 
     def layouts(self, mesh: Mesh) -> Iterator[Layout]:
@@ -104,11 +108,9 @@ class Space:
 
     def settings(self, layout: Layout, chunks: Chunks, stages: Sequence[Stage]) -> dict[str, Any]:
         """The dotted keys that turn the job into this layout."""
-        job, counts = self.job, [stage.recomputed for stage in stages]
-        everything = all(stage.recomputed == stage.layers for stage in stages)
-        changes = job.changes_for(layout)
-        changes[job.recompute.layers] = self.fixed.get(job.recompute.layers, everything or (any(counts) and counts))
-        changes[job.pipeline.offset] = offset_for(chunks)
+        job = self.job
+        recomputed = None if job.recompute.layers in self.fixed else [stage.recomputed for stage in stages]
+        changes = job.changes_for(layout) | job.stage_changes(chunks, recomputed)
         return job.edits(changes | lower_limit(job, layout.mesh))
 
     @cached_property
@@ -143,6 +145,8 @@ class Space:
 
     def _levels(self, mesh: Mesh) -> list[int]:
         optimizer = self.job.optimizer
+        if self.shape.pynative:
+            return [3]
         levels = [int(level[-1]) for level in self.choices(optimizer.level, ["level3", "level2", "level1"])]
         wanted = self.fixed.get(optimizer.sharded, True if optimizer.level in self.fixed else None)
         if wanted is None:

@@ -6,8 +6,11 @@ from typing import Any
 
 from msctx.config import read_config
 from msctx.config.tree import Tree, nested
+from msctx.dialects.migration import migrated
 from msctx.dialects.starter import Starter
 from msctx.job import Job, make_job
+from msctx.layout.layout import Layout
+from msctx.layout.mesh import Mesh
 from msctx.rules.engine import raise_reading_errors
 from msctx.search.ranking import Candidate, Ranking, rank, smallest_cluster
 from msctx.search.serving import rank_predictions, smallest_serving_cluster
@@ -54,6 +57,9 @@ def start(starter: Starter, world_size: int, global_batch: int | None, settings:
     tree = nested(settings, onto=starter.tree(global_batch))
     job = make_job(read_config(tree), mindformers=starter.release.name)
     raise_reading_errors(job)
+    if starter.writes_pynative:
+        job = _as_pynative(job, global_batch)
+        tree = job.config.to_dict()
     if job.task.predicts:  # at first the cache holds one sequence
         one_sequence = -(-job.model.sequence.value // job.model.cache_block_size.value)
         job = job.with_values({job.model.cache_blocks.key: one_sequence})
@@ -73,9 +79,18 @@ def start(starter: Starter, world_size: int, global_batch: int | None, settings:
     return Start(tree, space, ranking)
 
 
+def _as_pynative(job: Job, global_batch: int) -> Job:
+    """By way of one rank that takes the whole batch."""
+    on_one_rank = job.changed(job.changes_for(Layout(Mesh(), micro_batches=global_batch, optimizer_level=1)))
+    return migrated(on_one_rank, "pynative", 1)[0]
+
+
 def _simple_choices(job: Job) -> dict[str, Any]:
     """The features that most often fail to compile together are taken only where nothing fits without them."""
-    simple: dict[str, Any] = {job.parallelism.cp.key: 1, job.pipeline.chunks.key: 1, job.optimizer.level.key: "level1"}
+    simple: dict[str, Any] = {job.parallelism.cp.key: 1, job.pipeline.chunks.key: 1}
+    if not job.optimizer.level.key:  # a PyNative file, which has no other choices
+        return simple
+    simple[job.optimizer.level.key] = "level1"
     if job.model.tuning.section.given and not job.model.expert_count:
         simple[job.parallelism.sequence_parallel.key] = False
     return simple

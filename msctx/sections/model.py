@@ -79,6 +79,7 @@ class Code:
     shifts_labels: bool  # unless its inputs are sliced already
     splits_vocabulary: bool  # whatever `whole_embedding` says
     stages_hold_mtp: bool  # MTP layers are dealt out to the stages with the others
+    has_stages: bool = True  # False: it cannot be built for a pipeline
 
 
 @dataclass(frozen=True)

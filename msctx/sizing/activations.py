@@ -74,7 +74,7 @@ class Activations:
 
     def loss(self) -> float:
         """The log-softmax, the one-hot labels and two products of them; an MTP layer keeps three more."""
-        copies: float = (2 if self.shape.as_published else 4) + 3 * self.shape.mtp_layers
+        copies = (2 if self.shape.as_published else 3.5 if self.shape.pynative else 4) + 3 * self.shape.mtp_layers
         mesh = self.layout.mesh
         if self.shape.mcore and mesh.cp > 1 and mesh.dp * self.layout.micro_batch_size > 1:
             copies += 3 if self.mp > 1 else 1.5  # buffers of the collectives that lay the logits out anew
@@ -100,7 +100,7 @@ class Activations:
 
     def _norm(self, output_tokens: float, width: int | None = None) -> float:
         """A norm keeps its input, in mcore as float32. The next layer keeps its output, gathered over mp."""
-        input_size = FLOAT32 if self.shape.mcore else self.size
+        input_size = FLOAT32 if self.shape.mcore and not self.shape.pynative else self.size
         return (self.own_tokens * input_size + output_tokens * self.size) * (width or self.shape.hidden)
 
     def _attention(self) -> float:
@@ -134,6 +134,8 @@ class Activations:
         shared = self.own_tokens * self.size * (4 * experts.shared_ffn + bool(experts.shared_ffn) * shape.hidden)
         # Tokens as they go to the experts and as they come back, and the first product of each expert.
         kept = attention + norm_and_router + shared + 2 * dispatched + 2 * routed * experts.ffn
+        if shape.pynative:  # which keeps the experts' activation, and their product, too
+            return SavedActivations(kept + 2 * routed * experts.ffn, self.residual, 2 * dispatched, 2 * dispatched)
         if self.layout.accumulates:
             return SavedActivations(kept, self._never_recomputed(), 7 * dispatched, 6 * dispatched)
         # In one graph the zeros of two gradients are made early, and what the experts exchange is never redone.
@@ -142,7 +144,7 @@ class Activations:
 
     def _never_recomputed(self) -> float:
         """A layer's input; and within one graph, the pieces into which latent attention cuts its projections."""
-        if (latent := self.shape.latent) is None or self.layout.accumulates:
+        if (latent := self.shape.latent) is None or self.layout.accumulates or self.shape.pynative:
             return self.residual
         by_head = self.tokens * self.shape.heads / self.mp * (2 * latent.plain + latent.rotary + latent.value)
         return self.residual + (self.own_tokens * (latent.query_rank + latent.kv_rank) + by_head) * self.size

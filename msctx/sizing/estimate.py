@@ -60,9 +60,8 @@ def _of_training(job: Job, shape: Shape) -> Estimate:
     layout, recompute = job.layout, job.recompute
     if job.parallel_mode is ParallelMode.AUTO_PARALLEL:
         raise NotUnderstood.because("in auto mode MindSpore chooses the splits", job)
-    stages = stages_of(
-        shape, _chunks(job), recompute.layers.value, recompute.select.value, recompute.communication.value
-    )
+    whole = False if shape.pynative and job.ranks == 1 else recompute.layers.value  # which that trainer then ignores
+    stages = stages_of(shape, _chunks(job), whole, recompute.select.value, recompute.communication.value)
     model, cluster = MemoryModel(shape, layout), cluster_of(job)
     memories = [_with_published(model, stage) for stage in stages]
     least = max(_least(job, shape, memory) for memory in memories)
@@ -84,8 +83,10 @@ def _with_published(model: MemoryModel, stage: Stage) -> Memory:
 
 
 def _least(job: Job, shape: Shape, memory: Memory) -> float:
-    if shape.training.swaps_activations or job.parallelism.dp_is == "derived":
+    if shape.training.swaps_activations:
         return memory.static
+    if shape.pynative:
+        return memory.static + memory.passes / _WORST_EXCESS
     if memory.published is None:
         return max(memory.static + memory.passes / _WORST_EXCESS, memory.peak / _WORST_EXCESS)
     is_known = job.model.family.is_tested and not shape.mcore
@@ -102,8 +103,6 @@ def _of_prediction(job: Job, shape: Shape) -> Estimate:
 
 
 def _chunks(job: Job) -> Chunks:
-    if job.parallelism.dp_is == "derived":
-        return balanced_chunks(job.layers, job.mesh.pp)
     try:
         return job.chunks()
     except ValueError as error:
@@ -119,7 +118,9 @@ def _assumptions(job: Job, shape: Shape) -> Iterator[str]:
     family, name = job.model.family, job.model.code.architecture.class_name
     if name and not name.lower().endswith(family.architecture.lower()):
         yield f"{name} is sized as a plain {family.architecture}; whatever else it holds is not counted"
-    if job.parallelism.dp_is == "derived":
-        yield "activations are counted as in graph mode, with nothing recomputed and the layers divided evenly"
+    if shape.pynative:
+        yield "one rank was compared with the dry run; what FSDP and recomputation keep was read from their source"
+    if shape.pynative and job.field("recompute", "select_module").given:
+        yield "the modules in `select_module` are counted as if they were kept"
     if shape.training.swaps_activations:
         yield "swapped activations are counted as device memory, as in the dry run, except in the lowest estimate"

@@ -21,12 +21,14 @@ class Memory:
     moments: float
     phases: dict[str, float]
     cache: float = 0  # a prediction's KV cache
+    dry_run_holds_moments: bool = False
     published: float | None = None  # what the passes take on a device, where published runs contradict the dry run
 
     @property
     def peak(self) -> float:
-        """As MindSpore's dry run counts it, which holds Adam's moments only while it updates them."""
-        return self.weights + self.accumulator + self.cache + max(self.phases.values())
+        """As MindSpore's dry run counts it. In graph mode that holds Adam's moments only while it updates them."""
+        static = self.static if self.dry_run_holds_moments else self.weights + self.accumulator + self.cache
+        return static + max(self.phases.values())
 
     @property
     def passes(self) -> float:
@@ -91,6 +93,8 @@ class MemoryModel:
 
     def memory(self, stage: Stage) -> Memory:
         layout, weights, trained = self.layout, self.weights(stage), self.trained(stage)
+        if self.shape.pynative:
+            return self._under_fsdp(stage, weights, trained)
         accumulator = (trained.bytes if layout.optimizer_level > 1 else trained.local_bytes) * layout.accumulates
         passes = self._accumulating_passes if layout.accumulates else self._single_pass
         loss, backward = passes(stage, weights)
@@ -98,6 +102,34 @@ class MemoryModel:
         constants = self.activations.constants()
         phases = {name: (size + constants) * self.shape.memory_factor for name, size in phases.items()}
         return Memory(weights.bytes + trained.bytes * self.is_lora, accumulator, self._moments(stage, trained), phases)
+
+    def _under_fsdp(self, stage: Stage, weights: WeightShare, trained: WeightShare) -> Memory:
+        """Gradients are float32, and each 16-bit weight has a float32 master copy. The update goes weight by weight."""
+        layout, runs, is_last = self.layout, self._runs(stage), self._is_last(stage)
+        one_pass = sum(
+            count * (self.kept[kind].recomputed if again else self.kept[kind].whole) for count, kind, again in runs
+        )
+        working = max((self.kept[kind].backward + self.kept[kind].whole * again for _, kind, again in runs), default=0)
+        units = (
+            [self.layer_weights[kind] for _, kind, _ in runs]
+            + [self.embedding] * (stage.index == 0)
+            + [self.head] * is_last
+        )
+        unit = max((each.gathered_values for each in units), default=0)
+        # In a pipeline gathered weights stay. Otherwise the head does, one unit runs, and the next is fetched.
+        gathered = weights.gathered_values if layout.mesh.pp > 1 else self.head.gathered_values + 2 * unit
+        alive = layout.in_flight(stage.index) * one_pass + gathered * self.shape.compute_bytes + self.activations.mask()
+        phases = {
+            "loss": alive + self.activations.loss() * is_last,
+            "backward": alive + working + unit * FLOAT32 * (not self.is_lora),
+            "update": 4 * FLOAT32 * trained.largest_values,
+        }
+        copies = 1 if self.shape.training.muon else 2
+        masters = trained.values - (self.embedding.values * (stage.index == 0) * (not self.is_lora))
+        moments = FLOAT32 * (copies * trained.values + masters * (self.shape.parameter_bytes != FLOAT32))
+        phases = {name: size * self.shape.memory_factor for name, size in phases.items()}
+        own = weights.bytes + trained.bytes * self.is_lora
+        return Memory(own, FLOAT32 * trained.values, moments, phases, dry_run_holds_moments=True)
 
     def _moments(self, stage: Stage, trained: WeightShare) -> float:
         """Muon keeps one copy of each matrix, in its own type, and two of the embedding and the head."""

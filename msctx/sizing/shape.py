@@ -78,6 +78,7 @@ class Shape:
     # Published runs of legacy models needed less than today's dry run plans: their releases copied no weights
     # for each micro batch, kept fewer logits, and honoured selective recomputation. This sizes such a run.
     as_published: bool = False
+    pynative: bool = False  # MindFormers 2's trainer, which shards by FSDP
     memory_factor: float = 1  # from measurements
 
     def layer_weights(self, with_experts: bool) -> list[Weight]:
@@ -152,7 +153,9 @@ def shape_of(job: Job) -> Shape:
     model, mcore = job.model, job.model.code.conversion is not None
     hidden, heads, layers = model.hidden.value, model.heads.value, model.layers.value
     experts = _experts(model) if model.expert_count else None
-    parameter_bytes = _bytes(model.parameter_dtype)
+    pynative = job.parallelism.dp_is == "derived"
+    parameter_bytes = _bytes(model.compute_dtype if pynative else model.parameter_dtype)
+    embedding_bytes = _bytes(model.embedding_dtype) if model.embedding_dtype.given else parameter_bytes
     return Shape(
         mcore=mcore,
         layers=layers,
@@ -164,7 +167,8 @@ def shape_of(job: Job) -> Shape:
         vocab=model.vocab.value,
         sequence=model.sequence.value,
         parameter_bytes=parameter_bytes,
-        embedding_bytes=_bytes(model.embedding_dtype) if model.embedding_dtype.given else parameter_bytes,
+        embedding_bytes=4 if pynative else embedding_bytes,
+        pynative=pynative,
         compute_bytes=_bytes(model.compute_dtype),
         latent=_latent(model) if model.latent.enabled.value else None,
         experts=experts,
@@ -172,7 +176,7 @@ def shape_of(job: Job) -> Shape:
         tied=model.tied_embeddings.value,
         head_norms=model.qk_norm.value,
         qkv_bias=model.qkv_bias.value,
-        float32_residual=mcore and model.float32_residual.value,
+        float32_residual=mcore and not pynative and model.float32_residual.value,
         fused_activation=model.fused_activation.value,
         flash_attention=mcore or model.flash_attention.value,
         compressed_mask=any(setting.value for setting in model.compressed_masks),

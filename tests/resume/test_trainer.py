@@ -39,9 +39,9 @@ def settings(changes):
     return [word for change in changes for word in ("--set", change)]
 
 
-def with_saves(folder, ranks, *changes):
+def with_saves(folder, ranks, *changes, family="qwen3"):
     """Steps 1 and 2, where a job would have left them."""
-    write_job(folder, task="finetune", ranks=ranks)
+    write_job(folder, family, task="finetune", ranks=ranks)
     (folder / "save.py").write_text(SAVES_TWICE)
     changes = [*changes, "callbacks.1.save_checkpoint_steps=1"]
     for rank in range(ranks):
@@ -56,7 +56,7 @@ def with_saves(folder, ranks, *changes):
 def resumed(folder, *changes):
     (rank,) = rehearse(folder, "job.yaml", "--resume", "--rank", 0, *settings(changes))
     assert rank["passed"], rank
-    assert (rank["weights"]["loaded"], rank["weights"]["missing"]) == (18, [])
+    assert (rank["weights"]["loaded"], rank["weights"]["missing"]) == (rank["weights"]["total"], [])
     assert not api.diagnose(rank["log"]).findings
     with open(rank["log"]) as log:
         return log.read()
@@ -70,7 +70,7 @@ def cut(folder, pattern):
 @pytest.mark.parametrize(("ranks", "format"), [(2, "safetensors"), (2, "ckpt"), (1, "safetensors")])
 def test_it_goes_on_from_the_last_whole_save(tmp_path, ranks, format):
     saves_as = f"callbacks.1.checkpoint_format={format}"
-    with_saves(tmp_path, ranks, saves_as)
+    with_saves(tmp_path, ranks, saves_as, family="llama" if format == "ckpt" else "qwen3")  # mcore saves no .ckpt
     cut(tmp_path, f"rank_{ranks - 1}/*-2_1.{format}")
     log = resumed(tmp_path, saves_as)
     assert (f"finetune_rank_0-1_1.{format}" in log, "-2_1." in log) == (True, False)

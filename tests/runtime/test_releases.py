@@ -54,7 +54,7 @@ def test_their_builder_stays_when_asked_or_when_ours_would_refuse(tmp_path, flag
 
 def test_an_unknown_release_is_refused_before_any_side_effect(tmp_path):
     code = "import mindformers, msctx; mindformers.__version__ = '7.0.0'; msctx.build_context({'output_dir': 'out'})"
-    assert "1.6 to 1.9, and this is 7.0" in python("-c", code, cwd=tmp_path).stderr
+    assert "1.6 to 2.1, and this is 7.0" in python("-c", code, cwd=tmp_path).stderr
     assert not (tmp_path / "out").exists()
 
 

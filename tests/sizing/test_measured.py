@@ -119,7 +119,7 @@ def test_each_probe_passes_its_rehearsal(tmp_path, family):
     api.init(write_folder(tmp_path, family), task=task, world_size=64, output=tmp_path / "job.yaml", mindformers="1.9")
     for probe in api.search(tmp_path / "job.yaml", probes=tmp_path / "probes").probes:
         (rank,) = rehearse(tmp_path, probe, "--rank", 0)
-        assert (rank["passed"], rank["made_up"], rank["data"]["steps"]) == (True, {}, 30), rank
+        assert (rank["passed"], "dataset" in rank["real"], rank["data"]["steps"]) == (True, True, 30), rank
 
 
 def test_an_all_to_all_between_hosts_goes_through_each_cards_own_link():

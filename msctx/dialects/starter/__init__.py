@@ -28,6 +28,12 @@ class Starter:
     release: MindFormers
     seq_length: int | None = None
     data: str | None = None
+    graph_mode: bool = False
+
+    @property
+    def writes_pynative(self) -> bool:
+        """Its tree is for graph mode all the same, and is then migrated."""
+        return self.release.since("2.0") and self._family.in_pynative and self.task != "predict" and not self.graph_mode
 
     def tree(self, global_batch: int) -> Tree:
         """Raises MsctxError for a model or a task that this release cannot run."""

@@ -1,0 +1,37 @@
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from msctx import api
+from msctx.api._diff import Difference
+from msctx.cli import common
+from msctx.diagnostics import printable, spell
+
+
+@click.command()
+@click.argument("first", shell_complete=common.complete_path, metavar="FILE")
+@click.argument("second", shell_complete=common.complete_path, metavar="FILE")
+@common.config_options()
+def diff(format: str, **options: Any) -> None:
+    """Compare two jobs as they would run.
+
+    Bases, aliases, defaults and dialects make no difference. What follows is compared too, such as the global batch,
+    the memory and the step time.
+    """
+    result = api.diff(**options)
+    if format == "json":
+        common.echo_json(result.to_dict())
+    elif result.changes:
+        echo_changes(result.changes)
+    else:
+        click.echo("the two jobs are the same")
+
+
+def echo_changes(changes: Sequence[Difference]) -> None:
+    def shown(value: object) -> str:
+        return "-" if value is None else printable(spell(value))
+
+    common.print_table(
+        ["", "before", "after"], ([printable(each.name), shown(each.before), shown(each.after)] for each in changes)
+    )
