@@ -149,6 +149,12 @@ FIELDS = {
     "measured": "what `--measured` has measured, and what is still assumed",
     "equally_fast": "how many of the candidates are within the time model's error of the fastest",
     "probes": "with `--probes`: the files",
+    "dropped": "the keys that have no counterpart",
+    "reason": "what that means for the training",
+    "changes": "what differs between the two jobs",
+    "name": "of a resolved value, of a key, or of what follows, such as `needed_mib`",
+    **dict.fromkeys(("before", "after"), "null where that job does not have it"),
+    "migrate notes": "what must happen to the checkpoints and the data",
     "version": "of the file's format",
     "measure ranks": "for each: `rank`, `node`, `host`, `chip`, `tflops`, `free_mib`, `cpus`, `binding`, `is_bound`",
     "collectives": "for each: `name`, `place`, `ranks`, `gigabytes_per_second`, `latency_seconds`, `correct`",
@@ -196,6 +202,8 @@ def examples(folder):
     job, start = ROOT / "configs/ascend_8.yaml", ["--task", "predict", "--world-size", 2]
     return {
         "init": [folder, "--task", "lora", "--world-size", 2, "--output", folder / "job.yaml"],
+        "migrate": [folder / "job.yaml", "--to", "pynative", "--output", folder / "new.yaml"],
+        "diff": [folder / "job.yaml", folder / "new.yaml"],
         "check": [folder / "bad.yaml"],
         "show": [job],
         "estimate": [folder, *start],

@@ -31,6 +31,7 @@ from msctx.schema.releases import MINDFORMERS_RELEASES, RELEASES
 from msctx.sections import (
     Batch,
     Changes,
+    Checkpoints,
     Component,
     Data,
     Model,
@@ -162,6 +163,11 @@ class PyNative(Dialect):
         shards = self.read("parallelism.data_parallel_shard", SIZE_OR_ALL)
         always = {"sharded": fixed(True), "level": fixed("level3"), "shard_size": shards, "swap": fixed(False)}
         return replace(super().optimizer(), **always)  # type: ignore[arg-type]
+
+    def checkpoints(self) -> Checkpoints:
+        """A `load_path` resumes, unless the file says otherwise."""
+        found = super().checkpoints()
+        return replace(found, resumes=bool(found.load.if_known()) and not found.resume.if_known())
 
     def schedule(self) -> Schedule:
         return self._schedule_of(next((each for each in self.components if each.role == "lr"), None))

@@ -4,13 +4,12 @@ from msctx.diagnostics import spell
 from msctx.dialects import PyNative
 from msctx.job import Job
 from msctx.layout.stages import balanced_chunks, ranges_for
+from msctx.rules.examples import PYNATIVE_EXPERTS
 from msctx.rules.pipeline import fewer_stages
 from msctx.rules.pynative_fields import IN_A_PYNATIVE_FILE, typed
 from msctx.rules.rule import Finding, Findings, nearest_divisors, round_up, rule
 from msctx.rules.world import fitted_degrees
 from msctx.schema.pynative import CP_METHODS, DISPATCHERS
-
-_WITH_EXPERTS = {"model.model_type": "deepseek_v3", "model.architectures": "DeepseekV3ForCausalLM"}
 
 
 @rule(
@@ -88,7 +87,7 @@ def pynative_batch(job: Job) -> Findings:
 
 @rule(
     "error",
-    bad={**_WITH_EXPERTS, "parallelism.pipeline_parallel": 2, "model.num_hidden_layers": 3},
+    bad={**PYNATIVE_EXPERTS, "parallelism.pipeline_parallel": 2, "model.num_hidden_layers": 3},
     good={"parallelism.pipeline_parallel_layers_per_stage": ["0-1", "2-2"]},
     example="pynative",
     dialects=(PyNative,),
@@ -231,7 +230,10 @@ def pynative_tensor(job: Job) -> Findings:
 
 @rule(
     "error",
-    bad={**_WITH_EXPERTS, "parallelism": {"expert_parallel": 8, "moe_token_dispatcher_type": "alltoall_deredundency"}},
+    bad={
+        **PYNATIVE_EXPERTS,
+        "parallelism": {"expert_parallel": 8, "moe_token_dispatcher_type": "alltoall_deredundency"},
+    },
     good={"parallelism.moe_token_dispatcher_type": "alltoall_deredundancy"},
     **IN_A_PYNATIVE_FILE,
 )

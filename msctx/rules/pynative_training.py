@@ -74,7 +74,7 @@ def pynative_callbacks(job: Job) -> Findings:
 
 @rule("error", bad={"checkpoint.enable_save": True}, good={"checkpoint.save_path": "saves"}, **IN_A_PYNATIVE_FILE)
 def pynative_checkpoint(job: Job) -> Findings:
-    """Saving is on by default, and needs `save_path`. Hugging Face's weights need `no_load_optim: true`.
+    """Saving is on by default, and needs `save_path`.
 
     A `load_path` that is empty makes the trainer warn, and then train from random weights.
     """
@@ -84,19 +84,11 @@ def pynative_checkpoint(job: Job) -> Findings:
     adapters, base = typed(job, "checkpoint", "save_trainable_only"), typed(job, "checkpoint", "base_load_path")
     if adapters.value and not (base.value or "").strip():
         yield Finding(adapters, f"it needs `{base.name}`", advice="name the folder of the frozen weights there")
-    weights, skips_optimizer = job.weights, job.checkpoints.resume
-    if weights and weights.path and weights.path.is_dir():
-        names = {each.name for each in weights.path.iterdir()}
-        if not names:
-            yield Finding(
-                weights.setting, f"{weights.name} is empty, so the weights would stay random", advice="correct it"
-            )
-        elif (
-            names & {"config.json", "model.safetensors.index.json"}
-            and not skips_optimizer.if_known()
-            and job.task.trains
-        ):
-            yield Finding(weights.setting, "Hugging Face's weights have no optimizer state", {skips_optimizer: True})
+    weights = job.weights
+    if weights and weights.path and weights.path.is_dir() and not any(weights.path.iterdir()):
+        yield Finding(
+            weights.setting, f"{weights.name} is empty, so the weights would stay random", advice="correct it"
+        )
 
 
 @rule(

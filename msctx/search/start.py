@@ -6,11 +6,9 @@ from typing import Any
 
 from msctx.config import read_config
 from msctx.config.tree import Tree, nested
-from msctx.dialects.migration import migrated
+from msctx.dialects.migration import new_pynative_file
 from msctx.dialects.starter import Starter
 from msctx.job import Job, make_job
-from msctx.layout.layout import Layout
-from msctx.layout.mesh import Mesh
 from msctx.rules.engine import raise_reading_errors
 from msctx.search.ranking import Candidate, Ranking, rank, smallest_cluster
 from msctx.search.serving import rank_predictions, smallest_serving_cluster
@@ -58,8 +56,8 @@ def start(starter: Starter, world_size: int, global_batch: int | None, settings:
     job = make_job(read_config(tree), mindformers=starter.release.name)
     raise_reading_errors(job)
     if starter.writes_pynative:
-        job = _as_pynative(job, global_batch)
-        tree = job.config.to_dict()
+        tree = new_pynative_file(job, global_batch)
+        job = job.with_config(read_config(tree))
     if job.task.predicts:  # at first the cache holds one sequence
         one_sequence = -(-job.model.sequence.value // job.model.cache_block_size.value)
         job = job.with_values({job.model.cache_blocks.key: one_sequence})
@@ -77,12 +75,6 @@ def start(starter: Starter, world_size: int, global_batch: int | None, settings:
         written = make_job(read_config(tree), world_size, mindformers=starter.release.name)
         ranking = replace(ranking, candidates=[replace(ranking.candidates[0], job=written, estimate=estimate(written))])
     return Start(tree, space, ranking)
-
-
-def _as_pynative(job: Job, global_batch: int) -> Job:
-    """By way of one rank that takes the whole batch."""
-    on_one_rank = job.changed(job.changes_for(Layout(Mesh(), micro_batches=global_batch, optimizer_level=1)))
-    return migrated(on_one_rank, "pynative", 1)[0]
 
 
 def _simple_choices(job: Job) -> dict[str, Any]:

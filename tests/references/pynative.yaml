@@ -13,7 +13,7 @@ model:
   num_hidden_layers: 2
   hidden_size: 384
   num_attention_heads: 8
-  num_key_value_heads: 8
+  num_key_value_heads: 4
   intermediate_size: 1024
   vocab_size: 1024
   seq_length: 256
@@ -32,6 +32,6 @@ train_dataset:
     config:
       seq_length: 256
       split: 1, 0, 0
-      data_path: ["1", corpus]
+      data_path: ["1", "obs://bucket/corpus"]
       create_attention_mask: false
       create_compressed_eod_mask: false

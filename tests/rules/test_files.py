@@ -100,5 +100,5 @@ def test_json_data_must_be_json(tmp_path):
 def test_a_pynative_file_is_told_to_load_no_optimizer(tmp_path):
     (tmp_path / "hf").mkdir()
     (tmp_path / "hf/config.json").write_text("{}")
-    config = read_config(small_job("pynative", {"checkpoint": {"load_path": "hf", "no_load_optim": False}}))
+    config = read_config(small_job("pynative", {"checkpoint.load_path": "hf"}))
     assert [each.fix for each in check_job(make_job(config)).diagnostics] == [{"checkpoint.no_load_optim": True}]

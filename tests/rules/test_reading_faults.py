@@ -57,7 +57,7 @@ def test_a_stray_section_switches_no_rule_off():
 @pytest.mark.parametrize(
     ("changes", "code"),
     [
-        ({"parallelism.expert_parallel": 16}, "pynative-expert-degree"),
+        ({**keys.PYNATIVE_EXPERTS, "parallelism.expert_parallel": 16}, "pynative-expert-degree"),
         (
             {"parallelism": {"tensor_parallel": 4, "sequence_parallel": True}, "model.num_attention_heads": 6},
             "pynative-heads",
@@ -65,6 +65,9 @@ def test_a_stray_section_switches_no_rule_off():
         (
             {
                 "parallelism": {"context_parallel": 4, "context_parallel_method": "ulysses"},
+                "model.use_attn_mask_compression": True,
+                "model.seq_length": 2048,
+                "train_dataset.dataloader.config.seq_length": 2048,
                 "model.num_attention_heads": 6,
             },
             "pynative-heads",

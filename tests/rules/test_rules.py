@@ -174,7 +174,8 @@ def test_the_only_errors_in_mindformers_own_files_are_true():
 def test_mindformers_own_files_are_not_called_too_large():
     reports = map(msctx.check, (SHARED / "mindformers-configs").rglob("*.yaml"))
     too_large = [report.path.rpartition("/")[2] for report in reports if "will-not-fit" in codes(report, "warning")]
-    assert too_large == ["run_glm2_6b.yaml"]  # as it is written, it trains 6B parameters with Adam on one card
+    # As they are written, these train 6B parameters with Adam on one card: 12 bytes for each, with the gradients.
+    assert set(too_large) == {"run_glm2_6b.yaml", "run_glm3_6b.yaml"}
 
 
 def test_the_schema_takes_our_configs_and_refuses_mistakes():

@@ -13,7 +13,7 @@ from tests.sizing.references import error_of, estimated_peak, measured_peaks
 from tests.support import MODEL, REFERENCES, ROOT, SHARED, needs_shared, small_job
 
 
-@pytest.mark.parametrize(("set_aside", "mean_percent", "worst_percent"), [(False, 1.1, 11.9), (True, 2.9, 24.0)])
+@pytest.mark.parametrize(("set_aside", "mean_percent", "worst_percent"), [(False, 1.0, 11.9), (True, 1.7, 16.9)])
 def test_peaks_are_as_close_as_the_manual_says(set_aside, mean_percent, worst_percent):
     errors = [100 * abs(error_of(row)) for row in measured_peaks() if row["set_aside"] == set_aside]
     assert round(mean(errors), 1) <= mean_percent

@@ -2,11 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+from msctx.config.tree import Tree
 from msctx.diagnostics import MsctxError
 from msctx.dialects.migration.from_legacy import from_legacy
 from msctx.dialects.migration.from_pynative import from_pynative
 from msctx.dialects.migration.move import Move
 from msctx.dialects.migration.to_pynative import to_pynative
+from msctx.layout.layout import Layout
+from msctx.layout.mesh import Mesh
 
 if TYPE_CHECKING:
     from msctx.job import Job
@@ -33,3 +36,9 @@ def migrated(job: "Job", target: str, world_size: int) -> tuple["Job", list[Move
         moves.append(Move(job, world_size))
         job = step(moves[-1])
     return job, moves
+
+
+def new_pynative_file(job: "Job", global_batch: int) -> Tree:
+    """From a new mcore config that has no layout yet, by way of one rank that takes the whole batch."""
+    on_one_rank = job.changed(job.changes_for(Layout(Mesh(), micro_batches=global_batch, optimizer_level=1)))
+    return migrated(on_one_rank, "pynative", 1)[0].config.to_dict()
