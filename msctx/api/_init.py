@@ -61,6 +61,8 @@ def init(
     starter = starter_of(model_dir, task, seq_length, os.fspath(data) if data else None, mindformers)
     starter = replace(starter, graph_mode=graph_mode)
     left_out, messenger = starter.unknown_keys(), Messenger(progress)
+    if starter.has_pynative_class and not (starter.writes_pynative or graph_mode):
+        messenger.note("this is written for graph mode: the PyNative trainer cannot load this folder's weights")
     cluster, notes = calibrated(measured, {}, cluster_values({"device": device}), messenger)
     messenger.status("searching for a layout")
     begun = start(starter, world_size, global_batch, cluster_values({"device": DEFAULT_DEVICE}) | cluster)

@@ -16,7 +16,8 @@ from msctx.dialects.migration import TARGETS, migrated
 from msctx.files import write_text
 from msctx.rules.engine import raise_reading_errors
 
-_ABOUT_FILES = ("missing-file", "missing-path")  # which may be only on the cluster
+# Files may be only on the cluster, or may still have to be converted.
+_ABOUT_FILES = ("missing-file", "missing-path", "pynative-weights")
 
 
 @dataclass(frozen=True)

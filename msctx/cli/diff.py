@@ -8,6 +8,8 @@ from msctx.api._diff import Difference
 from msctx.cli import common
 from msctx.diagnostics import printable, spell
 
+_WIDEST_VALUE = 40
+
 
 @click.command()
 @click.argument("first", shell_complete=common.complete_path, metavar="FILE")
@@ -29,9 +31,13 @@ def diff(format: str, **options: Any) -> None:
 
 
 def echo_changes(changes: Sequence[Difference]) -> None:
-    def shown(value: object) -> str:
-        return "-" if value is None else printable(spell(value))
+    """A long value stands below the table, which would otherwise be too wide to read."""
+    rows = [[printable(each.name), _shown(each.before), _shown(each.after)] for each in changes]
+    long = [row for row in rows if max(map(len, row[1:])) > _WIDEST_VALUE]
+    common.print_table(["", "before", "after"], (row for row in rows if row not in long))
+    for name, before, after in long:
+        click.echo(f"{name}\n  before: {before}\n  after:  {after}")
 
-    common.print_table(
-        ["", "before", "after"], ([printable(each.name), shown(each.before), shown(each.after)] for each in changes)
-    )
+
+def _shown(value: object) -> str:
+    return "-" if value is None else printable(spell(value))

@@ -37,9 +37,7 @@ from msctx.schema.kinds import MAX_RANKS
     type=click.Choice(STARTER_RELEASES),
     help="The release that will run the job.  [default: the installed one, else 1.9]",
 )
-@click.option(
-    "--graph-mode", is_flag=True, help="For MindFormers 2, write graph mode although the model has a PyNative class."
-)
+@click.option("--graph-mode", is_flag=True, help="Pretrain in graph mode, although MindFormers 2 has a PyNative class.")
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
 @common.format_option()
 def init(format: str, **options: Any) -> None:

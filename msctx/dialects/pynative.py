@@ -134,7 +134,8 @@ class PyNative(Dialect):
             freezes_by_itself=True,
         )
         experts = replace(model.experts, dispatcher=self.field("parallelism.moe_token_dispatcher_type"))
-        code = replace(model.code, is_tested=model.family.in_pynative, has_stages=model.family.pynative_pipeline)
+        is_tested = model.family.in_pynative and self.name in model.family.sized_in
+        code = replace(model.code, is_tested=is_tested, has_stages=model.family.pynative_pipeline)
         model, length = replace(model, code=code, tuning=tuning, experts=experts), self.data().loader.length
         return model if model.sequence.given or length.state == "absent" else replace(model, sequence=length)
 

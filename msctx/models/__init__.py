@@ -39,6 +39,7 @@ class Family:
     predicts: bool = True  # False: mcore can only train it
     in_pynative: bool = False  # whether MindFormers 2's PyNative trainer has the model
     pynative_pipeline: bool = True
+    pynative_converts_weights: bool = False  # whether that class can load Hugging Face's weights, since 2.1
     has_experts: bool = False
     has_dense_layers: bool = True  # False: only where the config asks for some
     has_kv_heads: bool = True
@@ -89,7 +90,7 @@ FAMILIES = {
                has_experts=True, has_dense_layers=False),
         Family("deepseek_v3", _MCORE, {}, "DeepseekV3ForCausalLM", training_keys=_LATENT_TRAINING, has_experts=True,
                in_pynative=True),
-        Family("deepseek_v4", has_experts=True, has_kv_heads=False, in_pynative=True),
+        Family("deepseek_v4", has_experts=True, has_kv_heads=False, in_pynative=True, pynative_converts_weights=True),
         Family("telechat3", _MCORE, {}, "TeleChat3ForCausalLM", training_keys=_ROPE),
         Family("telechat3_moe", _MCORE, {}, "TeleChat3MoeForCausalLM", training_keys=_LATENT_TRAINING, predicts=False,
                has_experts=True, has_dense_layers=False),

@@ -59,5 +59,10 @@ RECORDS = {f"{LOADER}.type": "HFDataLoader", f"{LOADER}.path": "json", "pretrain
 PYNATIVE_EXPERTS: dict[str, object] = {
     "model.model_type": "deepseek_v3",
     "model.architectures": "DeepseekV3ForCausalLM",
+    "model.moe_grouped_gemm": True,
+    "model.moe_intermediate_size": 128,
+    "model.first_k_dense_replace": 1,
+    "model.num_nextn_predict_layers": 0,
+    "model.n_routed_experts": 16,
+    "model.num_key_value_heads": 8,
 }
-PYNATIVE_EXPERTS |= {"model.moe_grouped_gemm": True, "model.moe_intermediate_size": 128}

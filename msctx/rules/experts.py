@@ -72,7 +72,7 @@ def experts_per_rank(job: Job) -> Findings:
     bad={EP: 4, f"{MODEL}.moe_token_dispatcher_type": "alltoall_deredundency"},
     good={f"{MODEL}.moe_token_dispatcher_type": "alltoall"},
     example="moe",
-    dialects=(Mcore,),
+    dialects=(Mcore, PyNative),
 )
 def expert_dispatcher(job: Job) -> Findings:
     """`alltoall_deredundency` sends tokens host by host, so the expert degree must cover a host."""
@@ -114,7 +114,7 @@ def router_groups(job: Job) -> Findings:
     bad={LAYERS: 2, f"{MODEL}.first_k_dense_replace": 3},
     good={f"{MODEL}.first_k_dense_replace": 1},
     example="latent",
-    dialects=(Mcore,),
+    dialects=(Mcore, PyNative),
 )
 def expert_layers(job: Job) -> Findings:
     """The pattern of dense and expert layers must fit the model, which has at most one MTP layer."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from msctx.config.tree import thaw
-from msctx.dialects import GRAPH_TRAINER
+from msctx.dialects import ANY_TRAINER
 from msctx.job import Job
 from msctx.rules.examples import MODEL
 from msctx.rules.rule import Finding, Findings, rule
@@ -32,7 +32,7 @@ class _Subject:
     "error",
     bad={f"{MODEL}.nope_layer_interval": 0},
     good={f"{MODEL}.nope_layer_interval": None},
-    dialects=GRAPH_TRAINER,
+    dialects=ANY_TRAINER,
     after_setup=True,
     is_last_resort=True,
 )
@@ -68,10 +68,10 @@ def _subjects(job: Job) -> Iterator[_Subject]:
             yield _of_section(job, part, "the monitor", guards_of(release.name, part.role))
         elif part.class_name and job.registry.is_built_in(part):
             yield _of_section(job, part, part.class_name, guards_of(release.name, f"{part.role} {part.class_name}"))
-    if model.code.conversion and model.code.is_built_in:
+    if model.code.conversion and model.code.is_built_in and (job.is_mcore or model.code.is_tested):
         parts = ["model"]
         parts += ["latent"] if job.task.trains and model.latent.enabled.if_known() else []
-        parts += ["experts"] if job.task.trains and model.family.has_experts else []
+        parts += ["experts"] if job.task.trains and model.family.has_experts and job.is_mcore else []
         guards = [guard for part in parts for guard in guards_of(release.name, part)]
         yield _Subject(model.code.name or "the model", guards, model.field, lambda name: _field(job, name))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msctx.config import ParallelMode
 from msctx.config.tree import thaw
 from msctx.diagnostics import Fix, nearest, spell
-from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER, Mcore
+from msctx.dialects import ANY_TRAINER, Mcore, PyNative
 from msctx.job import Job
 from msctx.rules.examples import MODEL
 from msctx.rules.rule import Finding, Findings, renaming, rule
@@ -28,7 +28,7 @@ def _is_built_in(job: Job) -> bool:
 def model_key(job: Job) -> Findings:
     """Qwen3 refuses a key that it does not know, and up to MindFormers 1.8 every mcore model does.
 
-    Other models ignore it, so there a misspelt key is a warning.
+    Other models and the PyNative trainer ignore it, so there a misspelt key is a warning.
     """
     code, release = job.model.code, job.registry.release
     part = code.config
@@ -37,7 +37,7 @@ def model_key(job: Job) -> Findings:
         return
     known = {*signature.defaults, *release.model_keys}
     is_strict = code.conversion and code.conversion.refuses(trains=job.task.trains)
-    refuses = bool(is_strict) and code.is_built_in and release.since("1.7")
+    refuses = bool(is_strict) and code.is_built_in and release.since("1.7") and job.is_mindformers
     for name, setting in part.arguments.items():
         if name in known or name in job.model.stored:
             continue
@@ -53,13 +53,13 @@ def model_key(job: Job) -> Findings:
     "error",
     bad={f"{MODEL}.init_method_std": 0.01},
     good={f"{MODEL}.init_method_std": None},
-    dialects=(Mcore,),
+    dialects=(Mcore, PyNative),
     after_setup=True,
 )
 def model_keys_conflict(job: Job) -> Findings:
     """Two keys set one field of the model's TransformerConfig. The default of its Hugging Face name counts as one."""
     part, targets = job.model.code.config, job.registry.release.model_keys
-    if not _is_built_in(job) or not job.model.code.conversion:
+    if not _is_built_in(job) or not job.model.code.conversion or not (job.is_mcore or job.model.code.is_tested):
         return
     defaults = job.registry.release.signature(part.role, job.model.family.name).defaults
     is_strict = job.model.code.conversion.refuses_others_in_training
@@ -123,19 +123,21 @@ def model_class(job: Job) -> Findings:
         yield Finding(setting, f"{code.name} is not the class of {job.model.family.name}", {setting: own})
 
 
-@rule("error", bad={f"{MODEL}.head_dim": 63}, good={f"{MODEL}.head_dim": 64}, dialects=GRAPH_TRAINER, after_setup=True)
+@rule("error", bad={f"{MODEL}.head_dim": 63}, good={f"{MODEL}.head_dim": 64}, dialects=ANY_TRAINER, after_setup=True)
 def model_unsupported(job: Job) -> Findings:
     """The model does not support this value, alone or together with another of its keys."""
     if _is_built_in(job) and job.model.code.is_tested and job.task.trains:
         yield from _of_attention(job)
-        yield from _of_mcore(job) if job.model.code.conversion else ()
+        yield from _of_mcore(job) if job.is_mcore else ()
+        if job.model.code.conversion and job.model.family.has_experts and job.model.experts.ffn.is_known:
+            yield from _of_experts(job)
 
 
 def _of_attention(job: Job) -> Findings:
     model = job.model
     size = model.head_size.otherwise(None) or model.hidden.value // model.heads.value
     ring = model.compressed_masks[0]
-    if ring.value and model.code.conversion and job.mesh.cp == 1 and job.mesh.size > 1:
+    if ring.value and job.is_mcore and job.mesh.cp == 1 and job.mesh.size > 1:
         yield Finding(ring, "ring attention needs `context_parallel` above 1", {ring: False})
     if size % 2 and not model.latent.enabled.value:
         message = f"rotary embeddings (RoPE) need an even head size, but it is {size}"
@@ -163,8 +165,6 @@ def _of_mcore(job: Job) -> Findings:
     if model.latent.enabled.value and model.layers.is_known and model.mtp_layers.value and factor.state == "absent":
         place = model.mtp_layers if model.mtp_layers.given else model.code.config.whole
         yield Finding(place, f"an MTP layer needs `{factor.name}`", {factor: 0.3})
-    if model.family.has_experts and model.experts.ffn.is_known:
-        yield from _of_experts(job)
 
 
 def _of_experts(job: Job) -> Findings:
@@ -204,14 +204,12 @@ def _unsupported(job: Job) -> Iterator[tuple[Setting[object], object, str]]:
             yield model.experts.per_token, 1, "with softmax scores, unless `moe_router_pre_softmax` is on"
 
 
-@rule(
-    "error", bad={"optimizer.type": "Muon"}, good={"optimizer.type": "AdamW"}, dialects=GRAPH_TRAINER, after_setup=True
-)
+@rule("error", bad={"optimizer.type": "Muon"}, good={"optimizer.type": "AdamW"}, dialects=ANY_TRAINER, after_setup=True)
 def muon_needs_latent(job: Job) -> Findings:
-    """MindFormers' Muon works only on mcore models with multi-head latent attention (MLA), and float32 weights."""
+    """Muon needs a model with latent attention (MLA) that is not legacy, and in graph mode float32 weights."""
     name = job.optimizer.name
     if job.task.trains and name.if_known() == "Muon" and _is_built_in(job):
         if not job.model.code.conversion or not job.model.latent.enabled.value:
             yield Finding(name, "Muon needs a model with latent attention (MLA)", advice="use AdamW")
-        elif (dtype := job.model.parameter_dtype).value in ("bfloat16", "bf16"):
+        elif (dtype := job.model.parameter_dtype).value in ("bfloat16", "bf16") and job.is_mcore:
             yield Finding(dtype, "Muon cannot update bfloat16 weights", {dtype: "float32"})

@@ -1,15 +1,20 @@
 """Where MindFormers 2's PyNative trainer has rules of its own. It derives the data-parallel degree itself."""
 
+import re
+
 from msctx.diagnostics import spell
 from msctx.dialects import PyNative
 from msctx.job import Job
 from msctx.layout.stages import balanced_chunks, ranges_for
 from msctx.rules.examples import PYNATIVE_EXPERTS
+from msctx.rules.patterns import why_no_expression
 from msctx.rules.pipeline import fewer_stages
 from msctx.rules.pynative_fields import IN_A_PYNATIVE_FILE, typed
 from msctx.rules.rule import Finding, Findings, nearest_divisors, round_up, rule
 from msctx.rules.world import fitted_degrees
 from msctx.schema.pynative import CP_METHODS, DISPATCHERS
+
+_QKV = "model.decoder.layers.0.self_attention.linear_qkv"
 
 
 @rule(
@@ -204,7 +209,10 @@ def _ulysses(job: Job, method: str) -> Findings:
     **IN_A_PYNATIVE_FILE,
 )
 def pynative_tensor(job: Job) -> Findings:
-    """Tensor parallelism splits the sequence, the vocabulary and the FFN. MLA then needs `q_lora_rank`."""
+    """Tensor parallelism splits the sequence, the vocabulary and the FFN. MLA then needs `q_lora_rank`.
+
+    Without MLA, an adapter on `linear_qkv` is not split as its layer is, and the first step fails.
+    """
     if (mp := job.mesh.mp) == 1:
         return
     model = job.model
@@ -221,6 +229,11 @@ def pynative_tensor(job: Job) -> Findings:
             )
     if model.latent.enabled.value and not model.latent.query_rank.value:
         yield Finding(job.parallelism.mp, "with tensor parallelism, MLA needs `q_lora_rank`", {job.parallelism.mp: 1})
+    targets = model.tuning.targets
+    adapts_qkv = (pattern := targets.otherwise("")) and not why_no_expression(pattern) and re.search(pattern, _QKV)
+    if adapts_qkv and not model.latent.enabled.value:
+        message = "LoRA on `linear_qkv` does not go with tensor parallelism"
+        yield Finding(targets, message, {job.parallelism.mp: 1}, confirmed=job.registry.release.since("2.1"))
     if (
         model.expert_count
         and (balancing := model.field("moe_router_load_balancing_type")).if_known() == "global_aux_loss"

@@ -35,12 +35,14 @@ def pynative_model(job: Job) -> Findings:
     if model.flash_attention.given and not model.flash_attention.value and not model.latent.enabled.value:
         message = "flash attention would run all the same, on keys of the wrong shape"
         yield Finding(model.flash_attention, message, {model.flash_attention: True})
+    if model.activation.if_known() == "swiglu" and not model.fused_activation.value:
+        yield Finding(model.activation, "the PyNative model has `swiglu` only fused", {model.activation: "silu"})
+    if model.code.is_tested and model.rope.kind.if_known() == "yarn" and not model.latent.enabled.value:
+        yield Finding(model.rope.kind, "YaRN needs latent attention (MLA)", {model.rope.kind: "rope"})
     balancing, weight = model.field("moe_router_load_balancing_type"), model.field("moe_aux_loss_coeff")
     if model.expert_count and weight.if_known() and balancing.if_known() not in _BALANCING:
         message = f"with `{weight.name}`, the balancing must be {' or '.join(_BALANCING)}"
         yield Finding(balancing if balancing.given else weight, message, {balancing: "seq_aux_loss"})
-    if model.expert_count and not model.experts.grouped_gemm.value:
-        yield Finding(model.experts.grouped_gemm, "experts need `moe_grouped_gemm`", {model.experts.grouped_gemm: True})
 
 
 @rule("error", bad={"training.max_norm": 0}, good={"training.max_norm": 1.0}, **IN_A_PYNATIVE_FILE)
@@ -89,6 +91,28 @@ def pynative_checkpoint(job: Job) -> Findings:
         yield Finding(
             weights.setting, f"{weights.name} is empty, so the weights would stay random", advice="correct it"
         )
+
+
+@rule(
+    "error",
+    bad={"checkpoint.load_path": "same_model", "checkpoint.no_load_optim": True},
+    good={"checkpoint.load_path": None},
+    **IN_A_PYNATIVE_FILE,
+)
+def pynative_weights(job: Job) -> Findings:
+    """Of the PyNative classes, only DeepSeek-V4's can load Hugging Face's weights, since 2.1, and never to resume."""
+    model, release, resume = job.model, job.registry.release, job.checkpoints.resume
+    for weights in job.inputs if model.code.is_built_in else ():
+        if weights.content != "weights" or not weights.path or not any(weights.path.glob("*model.safetensors*")):
+            continue
+        if not (model.family.pynative_converts_weights and release.since("2.1")):
+            message = (
+                f"the PyNative {model.family.name} of MindFormers {release.name} cannot load Hugging Face's weights"
+            )
+            advice = "name a save of this trainer, or load them in graph mode (`msctx migrate --to mcore`)"
+            yield Finding(weights.setting, message, advice=advice)
+        elif job.task.trains and job.checkpoints.resumes and weights.setting.key == job.checkpoints.load.key:
+            yield Finding(weights.setting, "Hugging Face's weights hold no optimizer state", {resume: True})
 
 
 @rule(

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import gcd
 from typing import Any
 
-from msctx.dialects import GRAPH_TRAINER, Mcore, PyNative
+from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER, Mcore, PyNative
 from msctx.job import Job
 from msctx.rules.examples import CP, CP_ALGORITHM, DP, FLASH, HEADS, KV_HEADS, MODEL, MP, SEQUENCE_PARALLEL, ULYSSES
 from msctx.rules.rule import Finding, Findings, nearest_divisors, round_up, rule
@@ -70,7 +70,7 @@ def kv_heads_per_rank(job: Job) -> Findings:
         yield _indivisible(job, kv_heads, "key-value heads")
 
 
-@rule("error", bad={f"{MODEL}.hidden_size": 520, HEADS: 16}, good={f"{MODEL}.hidden_size": 528}, dialects=GRAPH_TRAINER)
+@rule("error", bad={f"{MODEL}.hidden_size": 520, HEADS: 16}, good={f"{MODEL}.hidden_size": 528}, dialects=ANY_TRAINER)
 def hidden_per_head(job: Job) -> Findings:
     """The hidden size must be a multiple of the heads, even where `head_dim` is given."""
     if not job.model.code.is_tested or _is_mcore_inference(job):

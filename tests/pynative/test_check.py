@@ -69,6 +69,19 @@ def test_the_script_needs_mode_1():
         api.estimate(script=script)
 
 
+WRONG_IN_THE_MODEL = [
+    *(("init_method_std", 0.01), ("head_dim", 63), ("hidden_size", 258), ("nope_layer_interval", 0)),
+    *(("hidden_act", "swiglu"), ("normalization", "BatchNorm"), ("compute_dtype", "bf17"), ("hidden_dropout", 0)),
+    *(("position_embedding_type", "yarn"), ("rms_norm_eps", "1e-6")),
+]
+
+
+@pytest.mark.parametrize(("name", "value"), WRONG_IN_THE_MODEL)
+def test_the_models_values_are_checked_as_in_graph_mode(name, value):
+    errors = msctx.check(small_job("pynative", {f"model.{name}": value}), world_size=8).errors
+    assert [each.key for each in errors] == [f"model.{name}"]
+
+
 LATE_SLIPS = [
     *(("clean", {"optimizer.weight_decay": 0}), ("clean", {"optimizer.betas": [0.9]})),
     *(("clean", {"training.rampup_batch_size": [4, 3, 8]}), ("clean", {"training.rampup_batch_size": [4, 4, 8]})),
@@ -93,6 +106,9 @@ LATE_SLIPS = [
         ("clean-context", {"model.apply_rope_fusion": True}),
     ),
     ("clean-context", {"parallelism.context_parallel_method": "ulysses"}),
+    *(("clean", {f"model.{name}": value}) for name, value in WRONG_IN_THE_MODEL),
+    *(("clean", {"model.use_ring_attention": True}), ("clean", {"optimizer.type": "Muon"})),
+    *(("clean-moe", {"model.first_k_dense_replace": 9}), ("clean-moe", {"model.num_experts_per_tok": 99})),
 ]
 
 

@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from msctx import api, check
+from msctx import api, check, load_config
+from msctx.config.tree import nested
 from msctx.sizing.shape import NotUnderstood
 from tests.pynative.oracles import changed, loader_verdicts, release, trainer_verdicts
 from tests.rehearsal.test_evidence import write_sparse_weights
@@ -97,8 +98,8 @@ def test_the_peak_of_one_rank_is_the_dry_runs(tmp_path):
 
 def test_init_writes_a_pynative_file_unless_asked_for_graph_mode(tmp_path):
     model, job = write_folder(tmp_path, "qwen3", **QWEN3_32B, max_position_embeddings=4096), tmp_path / "job.yaml"
-    options = {"task": "finetune", "world_size": 16, "output": job, "mindformers": "2.1", "force": True}
-    started = api.init(model, **options)
+    options = {"task": "pretrain", "world_size": 16, "output": job, "mindformers": "2.1", "force": True}
+    started = api.init(model, global_batch=32, **options)
     sized = api.estimate(job, world_size=16)
     assert (loader_verdicts([job]), sized.estimate.verdict, sized.job.global_batch) == (["loads"], "fits", 32)
     assert sized.estimate.needed_mib == started.best.estimate.needed_mib
@@ -111,28 +112,29 @@ def test_init_writes_a_pynative_file_unless_asked_for_graph_mode(tmp_path):
     assert api.estimate(job).job.is_mcore
 
 
+@pytest.mark.parametrize("task", ["finetune", "lora"])
+def test_a_task_that_loads_the_folders_weights_gets_graph_mode(tmp_path, task):
+    model, job, messages = write_folder(tmp_path, "qwen3"), tmp_path / "job.yaml", []
+    api.init(model, task=task, world_size=1, output=job, mindformers="2.1", progress=messages.append)
+    assert api.estimate(job).job.is_mcore
+    assert any("graph mode" in each.text for each in messages if each.kind == "note")
+
+
 @needs_shared
 @needs_mindformers
 @slow
-@pytest.mark.parametrize(
-    ("family", "task"), [("qwen3", "pretrain"), ("qwen3", "finetune"), ("qwen3", "lora"), ("deepseek_v3", "pretrain")]
-)
-def test_the_real_trainer_takes_what_init_writes(tmp_path, family, task):
-    model = (
-        write_folder(tmp_path, family, num_nextn_predict_layers=0)
-        if family != "qwen3"
-        else write_folder(tmp_path, family)
-    )
-    write_sparse_weights(model, 1) if task != "pretrain" else None
-    (tmp_path / "data.json").write_text(json.dumps([{"instruction": "a", "output": "b c d"}] * 4))
-    data = tmp_path / ("data/corpus" if task == "pretrain" else "data.json")
-    job = tmp_path / "job.yaml"
-    api.init(model, task=task, world_size=1, output=job, mindformers="2.1", data=data, global_batch=2, seq_length=256)
-    job.write_text(
-        job.read_text().replace("steps: 1000", "steps: 2").replace("enable_save: true", "enable_save: false")
-    )
-    (verdict,) = trainer_verdicts(tmp_path, 1, job)
-    assert (verdict.get("error"), verdict.get("steps")) == (None, 2)
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+def test_the_real_trainer_takes_what_init_writes_but_not_hugging_faces_weights(tmp_path, family):
+    model = write_folder(tmp_path, family, **({} if family == "qwen3" else {"num_nextn_predict_layers": 0}))
+    job, sizes = tmp_path / "job.yaml", {"world_size": 1, "global_batch": 2, "seq_length": 256}
+    api.init(model, task="pretrain", output=job, mindformers="2.1", data=tmp_path / "data/corpus", **sizes)
+    short = nested({"training.steps": 2, "checkpoint.enable_save": False}, onto=load_config(job).to_dict())
+    write_sparse_weights(model, 1)
+    loading = nested({"checkpoint.load_path": str(model), "checkpoint.no_load_optim": True}, onto=short)
+    files = write_yaml(job, short), write_yaml(tmp_path / "loads.yaml", loading)
+    runs, loads = trainer_verdicts(tmp_path, 1, *files)
+    assert (runs.get("error"), runs.get("steps"), "'template'" in loads["error"]) == (None, 2, True)
+    assert [[each.code for each in check(file, world_size=1).errors] for file in files] == [[], ["pynative-weights"]]
 
 
 @needs_mindformers

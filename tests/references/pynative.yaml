@@ -24,6 +24,7 @@ lr_scheduler:
   learning_rate: 0.0001
   warmup_steps: 0
 train_dataset:
+  num_parallel_workers: 1
   dataloader:
     type: BlendedMegatronDatasetDataLoader
     datasets_type: GPTDataset
@@ -32,6 +33,9 @@ train_dataset:
     config:
       seq_length: 256
       split: 1, 0, 0
+      seed: 1
+      eod: 1
+      pad: -1
       data_path: ["1", "obs://bucket/corpus"]
       create_attention_mask: false
       create_compressed_eod_mask: false

@@ -1,6 +1,5 @@
 """Severity is earned: MindFormers must fail each error rule's bad example for that reason, and pass its good one."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,8 @@ from msctx.config import read_config
 from msctx.config.tree import nested
 from msctx.job import make_job
 from msctx.rules import RULES
+from tests.pynative.oracles import trainer_verdicts
+from tests.rules.files import write_safetensors
 from tests.rules.reasons import REASONS
 from tests.support import needs_mindformers, needs_shared, python, small_job, write_yaml
 
@@ -27,8 +28,10 @@ BEYOND_THE_DRIVER = {
     "memory-limit": "a simulated card grows to any limit, which a real one cannot",
     **dict.fromkeys(("too-many-ranks", "cluster-nodes", "sharding-policy"), "these settings are msctx's own"),
     **dict.fromkeys(("checkpoint-files", "checkpoint-ranks", "weight-shapes", "data-format"), "needs real files"),
+    **dict.fromkeys(("pynative-unread", "pynative-optimizer"), "the job runs, and trains the wrong thing"),
 }
 ERRORS = [code for code, rule in RULES.items() if rule.severity == "error" and code not in BEYOND_THE_DRIVER]
+PYNATIVE_ERRORS = [code for code in ERRORS if RULES[code].example == "pynative"]
 
 
 @pytest.fixture(scope="module")
@@ -50,19 +53,36 @@ def with_a_whole_dataset(tree):
 
 
 @pytest.mark.parametrize("mended", [False, True], ids=["bad", "good"])
-@pytest.mark.parametrize("code", ERRORS)
+@pytest.mark.parametrize("code", [code for code in ERRORS if code not in PYNATIVE_ERRORS])
 def test_real_stack_agrees(code, mended, tmp_path, driver_env, judge):
     rule = RULES[code]
     tree = with_a_whole_dataset(small_job(rule.example, rule.bad, rule.good if mended else {}))
     path = write_yaml(tmp_path / "job.yaml", tree)
-    job, env = make_job(read_config(path), rule.facts.get("ranks")), dict(driver_env)
-    if job.config.is_pynative_file:
-        if "MINDFORMERS_2" not in os.environ:
-            pytest.skip("MINDFORMERS_2 does not name a folder that holds MindFormers 2.1")
-        env["PYTHONPATH"] += os.pathsep + os.environ["MINDFORMERS_2"]
-    if job.task.trains and not job.config.is_pynative_file:
+    job = make_job(read_config(path), rule.facts.get("ranks"))
+    if job.task.trains:
         error = judge(f"{code}-{mended}", tree, job.world_size, 0)[1]["error"]
     else:
-        result = python(Path(__file__).with_name("real_stack.py"), path, job.world_size, env=env, cwd=tmp_path)
+        result = python(Path(__file__).with_name("real_stack.py"), path, job.world_size, env=driver_env, cwd=tmp_path)
         error = "" if "DRY RUN: passed" in result.stdout else result.stderr.rpartition("\n    raise ")[2]
     assert not error if mended else REASONS[code] in error, error
+
+
+def test_the_pynative_trainer_agrees(tmp_path):
+    write_safetensors(tmp_path / "same_model/model.safetensors", {"model.embed_tokens.weight": (1024, 384)})
+    corpus = {"train_dataset.dataloader.config.data_path": ["1", "data/corpus"]}
+    files = [
+        write_yaml(tmp_path / f"{code}-{name}.yaml", small_job("pynative", corpus, RULES[code].bad, changes))
+        for code in PYNATIVE_ERRORS
+        for name, changes in (("bad", {}), ("good", RULES[code].good))
+    ]
+    verdicts = {Path(each["file"]).stem: each for each in trainer_verdicts(tmp_path, 8, *files)}
+    for code in PYNATIVE_ERRORS:
+        bad, good = verdicts[f"{code}-bad"], verdicts[f"{code}-good"]
+        assert REASONS[code] in bad["error"]
+        if code in (
+            "pynative-dispatcher",
+            "pynative-checkpoint",
+        ):  # a dry run routes no token; the stand-in cannot save
+            assert good["stage"] == "step", good
+        else:
+            assert "error" not in good, good

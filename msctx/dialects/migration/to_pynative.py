@@ -48,7 +48,7 @@ _NOT_IN_THE_MODEL = {
     "moe_expert_capacity_factor": "experts have no capacity there, so no token is dropped",
     "moe_z_loss_coeff": "the router has no z-loss there",
     "input_sliced_sig": "that model never shifts the labels",
-    "qkv_concat": "its loader of Hugging Face's weights needs no such switch",
+    "qkv_concat": "it only matters for loading Hugging Face's weights in graph mode",
 }
 _REASONS = {
     **dict.fromkeys(("parallel", "parallel_config", "context", "recompute_config"), _SPEED),
@@ -213,6 +213,8 @@ def _model(move: Move) -> None:
         move.drop(deviation.key, f"new weights always have a deviation of {_DEVIATION} there")
     move.carry_section(MODEL, "model")
     move.values["model.initializer_range"] = _DEVIATION
+    if model.activation.if_known() == "swiglu" and not model.fused_activation.value:
+        move.values["model.hidden_act"] = "silu"  # the same function, in a gated layer
     move.values |= {"model.model_type": model.family.name, "model.architectures": model.code.name}
     move.values |= {"model.seq_length": model.sequence.value, "model.use_flash_attention": True}
     if move.job.mesh.cp > 1 and not move.job.data.loader.compressed_mask.value:
@@ -276,7 +278,6 @@ def _checkpoints(move: Move) -> None:
     if load or folder:
         move.values |= {"checkpoint.load_path": load or folder, "checkpoint.no_load_optim": not resumes}
     move.notes.append(
-        "The PyNative trainer loads Hugging Face's safetensors and its own `iteration_N` folders, but no "
-        "`rank_N` folders. "
-        "Convert those to Hugging Face's form; the optimizer's state cannot come with them. Save into a new folder."
+        "For this model the PyNative trainer loads only `iteration_N` folders, and neither Hugging Face's weights "
+        "nor `rank_N` folders. A job that needs those must stay in graph mode. Save into a new folder."
     )

@@ -31,9 +31,13 @@ class Starter:
     graph_mode: bool = False
 
     @property
+    def has_pynative_class(self) -> bool:
+        return self.release.since("2.0") and self._family.in_pynative
+
+    @property
     def writes_pynative(self) -> bool:
-        """Its tree is for graph mode all the same, and is then migrated."""
-        return self.release.since("2.0") and self._family.in_pynative and self.task != "predict" and not self.graph_mode
+        """Its tree is for graph mode all the same, and is then migrated. Any other task loads the folder's weights."""
+        return self.has_pynative_class and self.task == "pretrain" and not self.graph_mode
 
     def tree(self, global_batch: int) -> Tree:
         """Raises MsctxError for a model or a task that this release cannot run."""
