@@ -76,7 +76,9 @@ def follow(block, checkout):
         command, *shown = session.splitlines()
         words = shlex.split(command)
         result = msctx(*words[:1], *(["--output", "logs"] if words[0] == "rehearse" else []), *words[1:], cwd=checkout)
-        assert result.returncode == any(line.startswith(("error", "cause")) for line in shown), output_of(result)
+        assert result.returncode == any(line.startswith(("error", "cause", "it ended after")) for line in shown), (
+            output_of(result)
+        )
         printed = (result.stdout + result.stderr).splitlines()
         assert [line for line in shown if line not in printed] == [], output_of(result)
 

@@ -74,8 +74,8 @@ class PyNative(Dialect):
         model = self.component("mcore_config", "model", "model_type")
         named = (
             model,
-            self.component("mcore_models", "model", "architectures"),
-            self.component("lr", "lr_scheduler", "type"),
+            Component("mcore_models", "model", self.config, "architectures", is_typed=True),
+            Component("lr", "lr_scheduler", self.config, "type", is_typed=True),
         )
         return tuple(each for each in named if each.is_section)
 
@@ -135,7 +135,7 @@ class PyNative(Dialect):
         )
         experts = replace(model.experts, dispatcher=self.field("parallelism.moe_token_dispatcher_type"))
         is_tested = model.family.in_pynative and self.name in model.family.sized_in
-        code = replace(model.code, is_tested=is_tested, has_stages=model.family.pynative_pipeline)
+        code = replace(model.code, is_tested=is_tested, has_stages=model.family.pynative_pipeline, is_compiled=False)
         model, length = replace(model, code=code, tuning=tuning, experts=experts), self.data().loader.length
         return model if model.sequence.given or length.state == "absent" else replace(model, sequence=length)
 
@@ -146,6 +146,7 @@ class PyNative(Dialect):
             columns=self.read(f"{_LOADER}.column_names", list_of(TEXT), ("input_ids", "labels")),
             workers=(self.read("train_dataset.num_parallel_workers", WHOLE),),
             section=self.read("train_dataset", ANYTHING),
+            starts_over=True,
         )
 
     def recompute(self) -> Recompute:

@@ -9,6 +9,9 @@ BIAS_CALLBACK = "TopkBiasBalanceCallback"  # moves the bias with which a router 
 # The linear layers of a decoder layer, by their role.
 MCORE_LAYERS = {"query key value": "linear_qkv", "output": "linear_proj", "up": "linear_fc1", "down": "linear_fc2"}
 MCORE_LAYERS |= {"latent": "linear_qkv", "latent query": "linear_qb", "latent key value": "linear_kvb"}
+PYNATIVE_QKV = (
+    "model.decoder.layers.0.self_attention.linear_qkv"  # the whole name, which LoRA's pattern is held against
+)
 # Without `mla_qkv_concat`, latent attention has these instead.
 MCORE_LATENT_LAYERS = {
     "latent": "linear_kv_down_proj",

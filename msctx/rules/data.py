@@ -190,7 +190,7 @@ def too_few_samples(job: Job) -> Findings:
     steps = (job.task.epochs.if_known() or 0) * (samples // job.global_batch)
     if samples < job.global_batch:
         message = f"{samples} samples do not fill one global batch of {job.global_batch}"
-        yield Finding(sizes, message, {sizes: [job.global_batch, *others]}, confirmed=job.is_mindformers)
+        yield Finding(sizes, message, {sizes: [job.global_batch, *others]}, confirmed=not job.data.starts_over)
     elif job.batch.sink_mode.value and 0 < steps < sink_size.value:
         yield Finding(sink_size, f"the job has only {steps} steps, fewer than `sink_size`", {sink_size: 1})
 

@@ -68,10 +68,10 @@ def _subjects(job: Job) -> Iterator[_Subject]:
             yield _of_section(job, part, "the monitor", guards_of(release.name, part.role))
         elif part.class_name and job.registry.is_built_in(part):
             yield _of_section(job, part, part.class_name, guards_of(release.name, f"{part.role} {part.class_name}"))
-    if model.code.conversion and model.code.is_built_in and (job.is_mcore or model.code.is_tested):
+    if model.code.conversion and model.code.is_built_in and model.code.is_tested:
         parts = ["model"]
         parts += ["latent"] if job.task.trains and model.latent.enabled.if_known() else []
-        parts += ["experts"] if job.task.trains and model.family.has_experts and job.is_mcore else []
+        parts += ["experts"] if job.task.trains and model.family.has_experts and model.code.is_compiled else []
         guards = [guard for part in parts for guard in guards_of(release.name, part)]
         yield _Subject(model.code.name or "the model", guards, model.field, lambda name: _field(job, name))
 

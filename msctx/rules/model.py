@@ -37,7 +37,7 @@ def model_key(job: Job) -> Findings:
         return
     known = {*signature.defaults, *release.model_keys}
     is_strict = code.conversion and code.conversion.refuses(trains=job.task.trains)
-    refuses = bool(is_strict) and code.is_built_in and release.since("1.7") and job.is_mindformers
+    refuses = bool(is_strict) and code.is_built_in and release.since("1.7") and code.is_compiled
     for name, setting in part.arguments.items():
         if name in known or name in job.model.stored:
             continue
@@ -59,7 +59,7 @@ def model_key(job: Job) -> Findings:
 def model_keys_conflict(job: Job) -> Findings:
     """Two keys set one field of the model's TransformerConfig. The default of its Hugging Face name counts as one."""
     part, targets = job.model.code.config, job.registry.release.model_keys
-    if not _is_built_in(job) or not job.model.code.conversion or not (job.is_mcore or job.model.code.is_tested):
+    if not _is_built_in(job) or not job.model.code.conversion or not job.model.code.is_tested:
         return
     defaults = job.registry.release.signature(part.role, job.model.family.name).defaults
     is_strict = job.model.code.conversion.refuses_others_in_training
@@ -128,7 +128,7 @@ def model_unsupported(job: Job) -> Findings:
     """The model does not support this value, alone or together with another of its keys."""
     if _is_built_in(job) and job.model.code.is_tested and job.task.trains:
         yield from _of_attention(job)
-        yield from _of_mcore(job) if job.is_mcore else ()
+        yield from _of_mcore(job) if job.model.code.is_compiled_mcore else ()
         if job.model.code.conversion and job.model.family.has_experts and job.model.experts.ffn.is_known:
             yield from _of_experts(job)
 
@@ -137,7 +137,7 @@ def _of_attention(job: Job) -> Findings:
     model = job.model
     size = model.head_size.otherwise(None) or model.hidden.value // model.heads.value
     ring = model.compressed_masks[0]
-    if ring.value and job.is_mcore and job.mesh.cp == 1 and job.mesh.size > 1:
+    if ring.value and model.code.is_compiled_mcore and job.mesh.cp == 1 and job.mesh.size > 1:
         yield Finding(ring, "ring attention needs `context_parallel` above 1", {ring: False})
     if size % 2 and not model.latent.enabled.value:
         message = f"rotary embeddings (RoPE) need an even head size, but it is {size}"
@@ -211,5 +211,5 @@ def muon_needs_latent(job: Job) -> Findings:
     if job.task.trains and name.if_known() == "Muon" and _is_built_in(job):
         if not job.model.code.conversion or not job.model.latent.enabled.value:
             yield Finding(name, "Muon needs a model with latent attention (MLA)", advice="use AdamW")
-        elif (dtype := job.model.parameter_dtype).value in ("bfloat16", "bf16") and job.is_mcore:
+        elif (dtype := job.model.parameter_dtype).value in ("bfloat16", "bf16") and job.model.code.is_compiled:
             yield Finding(dtype, "Muon cannot update bfloat16 weights", {dtype: "float32"})

@@ -6,6 +6,7 @@ from msctx.diagnostics import spell
 from msctx.dialects import PyNative
 from msctx.job import Job
 from msctx.layout.stages import balanced_chunks, ranges_for
+from msctx.models import PYNATIVE_QKV
 from msctx.rules.examples import PYNATIVE_EXPERTS
 from msctx.rules.patterns import why_no_expression
 from msctx.rules.pipeline import fewer_stages
@@ -13,8 +14,6 @@ from msctx.rules.pynative_fields import IN_A_PYNATIVE_FILE, typed
 from msctx.rules.rule import Finding, Findings, nearest_divisors, round_up, rule
 from msctx.rules.world import fitted_degrees
 from msctx.schema.pynative import CP_METHODS, DISPATCHERS
-
-_QKV = "model.decoder.layers.0.self_attention.linear_qkv"
 
 
 @rule(
@@ -173,7 +172,7 @@ def pynative_context(job: Job) -> Findings:
         yield Finding(mask, "context parallelism has only the causal mask", {mask: "causal"})
     if model.sequence.value % (cp * job.mesh.mp):
         message = f"a sequence of {model.sequence.value} does not split over cp {cp} x tp {job.mesh.mp}"
-        yield Finding(job.parallelism.cp, message, advice="change `seq_length`, or the degrees")
+        yield Finding(model.sequence, message, advice="change `seq_length`, or the degrees")
     if loader.is_megatron and (
         "position_ids" not in job.data.columns.value or "attention_mask" in job.data.columns.value
     ):
@@ -230,7 +229,9 @@ def pynative_tensor(job: Job) -> Findings:
     if model.latent.enabled.value and not model.latent.query_rank.value:
         yield Finding(job.parallelism.mp, "with tensor parallelism, MLA needs `q_lora_rank`", {job.parallelism.mp: 1})
     targets = model.tuning.targets
-    adapts_qkv = (pattern := targets.otherwise("")) and not why_no_expression(pattern) and re.search(pattern, _QKV)
+    adapts_qkv = (
+        (pattern := targets.otherwise("")) and not why_no_expression(pattern) and re.search(pattern, PYNATIVE_QKV)
+    )
     if adapts_qkv and not model.latent.enabled.value:
         message = "LoRA on `linear_qkv` does not go with tensor parallelism"
         yield Finding(targets, message, {job.parallelism.mp: 1}, confirmed=job.registry.release.since("2.1"))

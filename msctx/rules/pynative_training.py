@@ -95,7 +95,7 @@ def pynative_checkpoint(job: Job) -> Findings:
 
 @rule(
     "error",
-    bad={"checkpoint.load_path": "same_model", "checkpoint.no_load_optim": True},
+    bad={"checkpoint.load_path": "same_model", "checkpoint.no_load_optim": True, "model.hidden_size": 512},
     good={"checkpoint.load_path": None},
     **IN_A_PYNATIVE_FILE,
 )

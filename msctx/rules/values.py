@@ -109,8 +109,7 @@ def wrong_value(job: Job) -> Findings:
     It is a warning where the trainer starts and goes wrong later, as with `'false'`, which it takes for true.
     """
     refused = {each.key for each in job.problems if each.severity == "error"}
-    # The other sections of a PyNative file have types of their own.
-    for part in job.components if job.is_mindformers else (job.model.code.config,):
+    for part in (each for each in job.components if not each.is_typed):
         signature = job.registry.signature(part) or Signature()
         for name, setting in part.arguments.items():
             if setting.key in OPTIONS or setting.key in refused or (setting.value == "" and not part.key):
@@ -126,7 +125,7 @@ def wrong_value(job: Job) -> Findings:
 def _demands(job: Job, part: Component, signature: Signature, name: str) -> Iterator[tuple[Kind[Any], bool]]:
     """Each kind that the value must be of, and whether the trainer has been seen to fail otherwise."""
     is_own = bool(part.class_key) and not job.registry.is_built_in(part) and part.role != "mcore_config"
-    of_its_class = [f"{part.role} {part.class_name}"] if job.is_mindformers else []  # PyNative ones have other choices
+    of_its_class = [f"{part.role} {part.class_name}"] if job.model.code.is_compiled else []
     scopes = [] if is_own else [part.role, *of_its_class]
     is_tested = job.registry.release.is_tested and job.task.trains
     yield from ((REQUIRED_VALUES[each][name], is_tested) for each in scopes if name in REQUIRED_VALUES.get(each, ()))

@@ -18,6 +18,7 @@ class Component:
     key: str
     config: Config
     class_key: str | None = None  # under which it names its class
+    is_typed: bool = False  # its loader checks each value against a table of fields, as that of a PyNative file does
 
     @cached_property
     def whole(self) -> Setting[Any]:

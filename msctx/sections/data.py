@@ -51,3 +51,4 @@ class Data:
     task_class: Setting[object] = absent()
     evaluation: Setting[object] = absent()
     processor: Setting[object] = absent()
+    starts_over: bool = False  # when the samples run out, also within a step

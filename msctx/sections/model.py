@@ -80,6 +80,11 @@ class Code:
     splits_vocabulary: bool  # whatever `whole_embedding` says
     stages_hold_mtp: bool  # MTP layers are dealt out to the stages with the others
     has_stages: bool = True  # False: it cannot be built for a pipeline
+    is_compiled: bool = True  # False: a class written for PyNative mode, which has other limits
+
+    @property
+    def is_compiled_mcore(self) -> bool:
+        return self.is_compiled and self.conversion is not None
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def test_real_stack_agrees(code, mended, tmp_path, driver_env, judge):
 
 
 def test_the_pynative_trainer_agrees(tmp_path):
-    write_safetensors(tmp_path / "same_model/model.safetensors", {"model.embed_tokens.weight": (1024, 384)})
+    write_safetensors(tmp_path / "same_model/model.safetensors", {"model.embed_tokens.weight": (1024, 512)})
     corpus = {"train_dataset.dataloader.config.data_path": ["1", "data/corpus"]}
     files = [
         write_yaml(tmp_path / f"{code}-{name}.yaml", small_job("pynative", corpus, RULES[code].bad, changes))
