@@ -1,10 +1,13 @@
 """Remake the manual's figures: `python -m benchmarks [NAME]...`. They need MindFormers and ../shared."""
 
+import compileall
 import sys
 
-from benchmarks import binding, rates, sizing, speed, training
+from benchmarks import binding, rates, sizing, slips, speed, training
+from tests.support import ROOT
 
 BENCHMARKS = {
+    "slips": slips.found,
     "check": speed.check,
     "launch": speed.launch,
     "restart": speed.restart,
@@ -28,6 +31,7 @@ ON_REQUEST = {"references": sizing.remake_references}
 every = BENCHMARKS | ON_REQUEST
 if unknown := set(sys.argv[1:]) - set(every):
     sys.exit(f"no benchmark {unknown.pop()}; there are {', '.join(every)}")
+compileall.compile_dir(ROOT / "msctx", quiet=1)  # as pip has done for the peers, whatever the environment says
 for name in sys.argv[1:] or BENCHMARKS:
     print(f"\n## {name}", flush=True)
     every[name]()

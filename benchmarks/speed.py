@@ -20,6 +20,8 @@ from tests.support import ROOT, SHARED, reference_environment, write_yaml
 QWEN_32B = SHARED / "mindformers-configs/r1.9.0/configs/qwen3/pretrain_qwen3_32b_4k.yaml"
 DEEPSEEK_671B = SHARED / "mindformers-configs/r1.9.0/configs/deepseek3/pretrain_deepseek3_671b.yaml"
 PYTHON, MSCTX = [sys.executable], [sys.executable, "-m", "msctx"]
+STEP = "2026-01-01 10:00:00,000 - mindformers[a.py:1] - INFO - {{ step:[{}/9999999], loss: 2.1, per_step_time: 7ms }}\n"
+STEPS = "".join(map(STEP.format, range(1, 10_000)))  # 1 MB
 
 
 def measure(*command, runs=1, env=(), files=(), status=0):
@@ -62,14 +64,13 @@ def check():
 
 def diagnose():
     """1,024 logs of 1 MB, in the page cache. One rank has failed, and the others have timed out."""
-    line = "2026-01-01 10:00:00,000 - mindformers[callback.py:1] - INFO - { Epoch:[ 1/ 1], step:[ 7/ 9], loss: 2.1 }\n"
     noise = "[WARNING] DEVICE(7,7f,python):2026-01-01-10:00:00.000.000 [a.cc:1] Wait] Waiting for the other ranks\n"
     ending = 'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\nRuntimeError: {}\n'
-    for name, filler in (("training", line), ("only warnings", noise)):
+    for name, text in (("training", STEPS), ("only warnings", noise * (2**20 // len(noise)))):
         with tempfile.TemporaryDirectory() as folder:
             for rank in range(1024):
                 error = "Out of Memory!!!" if rank == 700 else "EI0002: The wait times out."
-                Path(folder, f"worker_{rank}.log").write_text(filler * (2**20 // len(filler)) + ending.format(error))
+                Path(folder, f"worker_{rank}.log").write_text(text + ending.format(error))
             print(f"logs of {name}:")
             grep = measure("grep", "-c", "ERROR", *Path(folder).iterdir(), runs=3, status=1)
             compare(measure(*MSCTX, "diagnose", folder, runs=3, status=1), grep, "grep -c ERROR")
@@ -77,18 +78,13 @@ def diagnose():
 
 def report():
     """1,024 logs of 1 MB of steps; then one log of 500 MB, which ends in an exception."""
-    step = (
-        "2026-01-01 10:00:00,000 - mindformers[a.py:1] - INFO - "
-        "{{ step:[{}/9999999], loss: 2.1, per_step_time: 7ms }}\n"
-    )
     with tempfile.TemporaryDirectory() as folder:
-        text = "".join(map(step.format, range(1, 10_000)))
         for rank in range(1024):
-            Path(folder, f"worker_{rank}.log").write_text(text)
+            Path(folder, f"worker_{rank}.log").write_text(STEPS)
         grep = measure("grep", "-c", "loss", *Path(folder).iterdir(), runs=3)
         compare(measure(*MSCTX, "report", folder, runs=3), grep, "grep -c loss")
     with tempfile.NamedTemporaryFile("w", suffix=".log") as log:
-        log.writelines(map(step.format, range(1, 4_600_000)))
+        log.writelines(map(STEP.format, range(1, 4_600_000)))
         print("Traceback (most recent call last):\nValueError: bad", file=log, flush=True)
         print("diagnose, 500 MB:")
         grep = measure("grep", "-n", "Traceback", log.name, runs=3)

@@ -25,4 +25,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
+python -m compileall -q msctx # the tests start it hundreds of times, perhaps under PYTHONDONTWRITEBYTECODE
 exec pytest --numprocesses 2 --dist worksteal "$@"
