@@ -79,7 +79,7 @@ def rehearse(
     job = job_of(target, world_size, ignored, mindspore=mindspore_release())
     options: dict[str, Any] = {"script": script, "command": target.command, "memory": memory, "steps": steps}
     options |= {"time_limit": timeout, "keep_builder": keep_builder, "build_only": build_only}
-    options |= {"ignored": (*job.config.ignored, *rule_names(ignore))}
+    options |= {"ignored": (*target.config.ignored, *rule_names(ignore))}  # `no_check` leaves the evidence in force
     with as_if_resumed(job, messenger, resume=resume) as job:
         require_ranks(checked(job, messenger), ranks)
         cuts: dict[str, Any] = {}

@@ -88,7 +88,8 @@ def _hugging_face(dialect: Dialect, loader: Component, *, is_legacy: bool) -> Lo
     )
     if packing:
         shifts = packing["pack_strategy"].otherwise(loader["packing"].otherwise(None)) == "pack"
-        shifts = shifts and not loader["streaming"].otherwise(False)
+        if loader["streaming"].otherwise(False):
+            shifts, found = False, replace(found, packs_stream=loader["streaming"])
         found = replace(found, length=dialect.read(f"{packing.key}.seq_length", COUNT), needs_sliced_inputs=True)
         found = replace(found, label_shifts=found.label_shifts + ((packing.whole,) if shifts else ()))
     elif alpaca:

@@ -9,6 +9,7 @@ _MOST_LINES = 6
 _LOGGED_ERROR = re.compile(r"\[ERROR\] (?:PARALLEL|PIPELINE|OPTIMIZER|DEVICE)\(.*?\] \w+\] (.*)")
 _GRAPH_FRAME = re.compile(r"In file (\S+?):(\d+)")
 _STACK_HEADING = re.compile(r"\n-{20,}\n- (?!Framework Error Message|Kernel select failed)")
+_DATASETS_CAUSE = re.compile(r"- Python Call Stack: *\n-+\n(?:.*\n)*?(\S.*)\n\n-{20,}")  # that section's last line
 _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]),
@@ -19,6 +20,7 @@ _NOT_THE_USERS = (
 def summarise(error: str, log: Sequence[str]) -> str:
     """The exception's own words. Where sharding fails they say little, and the cause was logged before."""
     raised = [line for line in _STACK_HEADING.split(error)[0].splitlines() if line.strip("- ")]
+    raised += _DATASETS_CAUSE.findall(error)
     logged = dict.fromkeys(match[1] for match in map(_LOGGED_ERROR.match, log) if match)
     lines = [*raised[: _MOST_LINES // 2], *(line for line in logged if line not in error), *raised[_MOST_LINES // 2 :]]
     return "\n".join(line[:500] for line in lines[:_MOST_LINES])

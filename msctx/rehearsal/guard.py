@@ -48,7 +48,7 @@ def redirect_builders() -> None:
 def _redirect_mindformers(mindformers: Any) -> None:
     """A config is redirected when it is read, and again when it is used: the script may have changed it."""
 
-    def redirect_loaded(config: Any, *args: Any, **kwargs: Any) -> None:
+    def redirect_loaded(config: Any, /, *args: Any, **kwargs: Any) -> None:
         read(config, *args, **kwargs)
         if args:
             _redirect(config)

@@ -3,10 +3,10 @@
 from msctx.diagnostics import nearest, spell
 from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
 from msctx.job import Job
-from msctx.rules.examples import ALPACA, CORPUS, HANDLERS, LOADER, MODEL, PACKING, RECORDS
+from msctx.rules.examples import ALPACA, CORPUS, HANDLERS, LOADER, MODEL, PACKING, RECORDS, STREAMING
 from msctx.rules.rule import Finding, Findings, renaming, rule
-from msctx.schema.values import HUGGING_FACE_OPTIONS
-from msctx.sections import Changes
+from msctx.schema.values import HUGGING_FACE_FORMATS, HUGGING_FACE_OPTIONS, HUGGING_FACE_READERS
+from msctx.sections import Changes, Component
 
 
 @rule(
@@ -56,9 +56,37 @@ def data_handlers(job: Job) -> Findings:
     if loader.takes_models_tokenizer and not job.checkpoints.model_folder.if_known():
         advice = "set `pretrained_model_dir`, at the top level or under the handler's `tokenizer`"
         yield Finding(loader.handlers[0].whole, "nothing names the folder of this handler's tokenizer", advice=advice)
-    for name, setting in loader.options.arguments.items() if loader.options else ():
+    if loader.options:
+        yield from _wrong_options(loader.options)
+
+
+def _wrong_options(loader: Component) -> Findings:
+    for name, setting in loader.arguments.items():
         if name not in HUGGING_FACE_OPTIONS and (near := nearest(name, HUGGING_FACE_OPTIONS, cutoff=0.8)):
             yield renaming(setting, near, f"the loader takes no `{name}`", among=HUGGING_FACE_OPTIONS)
+    reader, path = loader["load_func"], loader["path"]
+    if reader.is_known and reader.value not in HUGGING_FACE_READERS:
+        advice = f"choose from {', '.join(HUGGING_FACE_READERS)}"
+        yield Finding(reader, f"`datasets` cannot load data with {spell(reader.value)}", advice=advice)
+    if loader["data_files"].given and (name_of_format := HUGGING_FACE_FORMATS.get(str(path.otherwise("")))):
+        yield Finding(path, f"`datasets` has no format called {spell(path.value)}", {path: name_of_format})
+
+
+@rule(
+    "warning",
+    bad={**RECORDS, HANDLERS: [ALPACA | {"padding": False}, PACKING], **STREAMING},
+    good={HANDLERS: [ALPACA]},
+    dialects=ANY_TRAINER,
+)
+def stream_loses_samples(job: Job) -> Findings:
+    """When Hugging Face's loader packs a stream, it throws away the sample after each one that it packs.
+
+    So the job trains on less than half of the data. It fails with `generator raised StopIteration` if a rank's samples
+    end at one that it would throw away.
+    """
+    if (streaming := job.data.loader.packs_stream) and job.registry.release.since("1.8"):
+        advice = "remove the packing handler and pad the samples, or pack the data before the job"
+        yield Finding(streaming, "packing a stream skips every second sample, and can fail at its end", advice=advice)
 
 
 def _cuts_labels(job: Job) -> bool:

@@ -56,6 +56,7 @@ FROZEN = {"freeze_include": ["*"], "freeze_exclude": ["*lora*"]}
 RESHARDS = {"load_ckpt_format": "safetensors", "auto_trans_ckpt": True}
 RATE = {"type": "ConstantWarmUpLR", "learning_rate": 1.0e-5, "warmup_steps": 1}
 RECORDS = {f"{LOADER}.type": "HFDataLoader", f"{LOADER}.path": "json", "pretrained_model_dir": "with_tokenizer"}
+STREAMING = {f"{LOADER}.streaming": True, f"{LOADER}.size": 64, f"{LOADER}.dataset_state_dir": "state"}
 PYNATIVE_EXPERTS: dict[str, object] = {
     "model.model_type": "deepseek_v3",
     "model.architectures": "DeepseekV3ForCausalLM",

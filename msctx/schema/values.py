@@ -189,6 +189,10 @@ SUPPLIED = {
 # Classes whose signature takes any further argument, but whose code refuses all except these.
 ONLY_MORE = {"optimizer Adam": ("use_lazy", "use_offload")}
 
+HUGGING_FACE_READERS = ("load_dataset", "load_from_disk")
+# Endings of files whose format `load_dataset` knows under another name.
+HUGGING_FACE_FORMATS = {"jsonl": "json", "ndjson": "json", "txt": "text"}
+
 # Those of HFDataLoader itself, and the usual ones that it passes on to `datasets`.
 HUGGING_FACE_OPTIONS = (
     *("load_func", "handler", "shuffle", "create_attention_mask", "create_compressed_eod_mask", "use_broadcast_data"),

@@ -58,6 +58,12 @@ def test_frozen_weights_that_stay_random_fail_it(tmp_path, depth):
     assert len(rank["weights"]["missing"]) == 18
 
 
+def test_no_check_leaves_the_evidence_in_force(tmp_path):
+    write_job(tmp_path, "qwen3_moe", "finetune")
+    rank = build(tmp_path, "--no-check", "--set", f"{MODEL}.architectures=[Qwen3ForCausalLM]")
+    assert (rank["passed"], rank["code"]) == (False, "model-class"), rank
+
+
 def test_quick_counts_the_layers_that_it_does_not_compile(tmp_path):
     without_tensor(write_job(tmp_path, num_hidden_layers=4), "model.layers.3.mlp.down_proj.weight")
     (rank,) = rehearse(tmp_path, "job.yaml", "--quick")

@@ -94,6 +94,7 @@ def test_hugging_faces_weights_cannot_train_deepseek(tmp_path):
         ("dense", {keys.HANDLERS: [keys.ALPACA], f"{MODEL}.seq_length": None}, ["sequence-lengths"]),
         ("dense", {keys.HANDLERS: [keys.PACKING | {"seq_length": 1024}]}, ["sequence-lengths"]),
         ("dense", {keys.HANDLERS: [keys.ALPACA], "train_dataset.input_columns": ["loss_mask"]}, ["data-columns"]),
+        ("dense", {keys.HANDLERS: [keys.ALPACA], f"{keys.LOADER}.load_func": "load"}, ["data-handlers"]),
         ("legacy", {keys.HANDLERS: [keys.ALPACA]}, ["sequence-lengths"]),
         ("legacy", {keys.HANDLERS: [keys.ALPACA | {"seq_length": 255}]}, []),
         ("legacy", {keys.HANDLERS: [keys.ALPACA], f"{MODEL}.input_sliced_sig": False}, ["labels-shifted-twice"]),
@@ -102,6 +103,12 @@ def test_hugging_faces_weights_cannot_train_deepseek(tmp_path):
 def test_hugging_faces_handlers_against_the_model(kind, changes, codes, tmp_path):
     folder = {"pretrained_model_dir": str(write_folder(tmp_path, "qwen3"))} if kind == "dense" else {}
     assert list(found(HANDLED, folder, changes, kind=kind)) == codes
+
+
+def test_a_files_ending_is_not_its_format(tmp_path):
+    (tmp_path / "data.jsonl").write_text('{"text": "a"}')
+    error = found(HANDLED, {f"{keys.LOADER}.path": "jsonl", f"{keys.LOADER}.data_files": "data.jsonl"})["data-handlers"]
+    assert error.fix == {f"{keys.LOADER}.path": "json"}
 
 
 def test_a_mindrecord_folder_of_shards_and_its_columns(tmp_path):
