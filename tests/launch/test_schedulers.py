@@ -132,7 +132,7 @@ def test_an_ascend_job_whose_scheduler_pod_has_no_devices(job, hosts):
 @pytest.mark.slow
 def test_a_real_job_from_a_rank_table(job, hosts):
     servers = [
-        {"server_id": "a-pod", "container_ip": f"192.0.2.{n + 1}", "device": [{"device_id": "0", "rank_id": str(n)}]}
+        {"server_id": f"pod{n}", "container_ip": f"192.0.2.{n + 1}", "device": [{"device_id": "0", "rank_id": str(n)}]}
         for n in (0, 1)
     ]
     (job / "hccl.json").write_text(json.dumps({"status": "completed", "server_list": servers}))
