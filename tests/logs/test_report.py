@@ -166,7 +166,8 @@ def test_the_page_draws_offline_and_keeps_text_as_text(tmp_path):
     msctx("report", tmp_path, "--plot", tmp_path / "page.html")
     flags = ("--headless", "--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path}/user")
     drawn = run("chromium", *flags, "--dump-dom", (tmp_path / "page.html").as_uri()).stdout
-    assert (drawn.count('class="js-line"'), ">restart</text>" in drawn) == (3, True)
+    lines = re.findall(r'<path d="M[^"]+" class="line', drawn)  # a curve and a restart in each chart
+    assert (drawn.count("<svg"), len(lines), drawn.count(">restart</text>")) == (3, 6, 3)
     assert ("&lt;b id=evil&gt;" in drawn, '<b id="evil">' in drawn) == (True, False)
 
 
