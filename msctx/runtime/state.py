@@ -24,7 +24,7 @@ from msctx.runtime.log import logger
 from msctx.runtime.others import Others
 from msctx.runtime.ranks import Ranks
 from msctx.sharding import randomness, tensor_files
-from msctx.sharding.axis import Tensor
+from msctx.sharding.axis import Tensor, overwrite
 from msctx.sharding.cells import Cell, named_buffers
 from msctx.sharding.placement import Placement, is_counted_here, is_placed, overlaps, shape_of
 from msctx.sharding.pretrained import some
@@ -92,7 +92,7 @@ def load(folder: Path, subjects: Subjects, ranks: Ranks) -> Any:
         (random_state,) = files.pieces(key, Placement.whole(index["tensors"][key]["shape"]))
     for key, entry in entries.items():
         part = tensor_files.read(pieces[key], entry.placement.held, entry.tensor.dtype)
-        entry.tensor.assign_value(part)
+        overwrite(entry.tensor, part)
     for leaf in (each for each in others.leaves if each.key in wanted):
         if isinstance(leaf.value, np.ndarray):
             leaf.value[...] = entries[leaf.key].tensor.asnumpy()

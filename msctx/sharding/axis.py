@@ -147,6 +147,14 @@ def unpacked_means(sums: Tensor, parts: Sequence[Tensor], count: int) -> tuple[T
     return tuple(mean.astype(part.dtype, copy=False) for mean, part in zip(means, parts, strict=True))
 
 
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """An operator's result that is assigned a tensor from the host no longer waits for MindSpore's queue.
+
+    The script's next `assign_value` would then free it while an operator reads it. Parameters always wait.
+    """
+    tensor.assign_value(value if isinstance(tensor, ms.Parameter) else _same(value))
+
+
 def is_simulated() -> bool:
     """In a dry run, tensors have shapes but no values."""
     return bool(os.environ.get("MS_SIMULATION_LEVEL"))

@@ -77,7 +77,7 @@ class Reducer:
 
     def _arrive(self, number: int, gradient: Tensor) -> Tensor:
         slot = self._slots[number]
-        total = ms.Tensor(gradient) if slot.deferred is None else gradient + slot.deferred
+        total = ms.Tensor(gradient if slot.deferred is None else gradient + slot.deferred)  # see `overwrite`
         if Reducer.defers and self._axes:
             slot.deferred = total
             return ops.zeros_like(gradient)

@@ -7,7 +7,7 @@ from typing import Any
 
 from msctx.sharding import compiler, eager, misuse, pretrained, slices, tensor_files
 from msctx.sharding.assignment import DONE, CellPlan, assign
-from msctx.sharding.axis import Place
+from msctx.sharding.axis import Place, overwrite
 from msctx.sharding.cells import Cell, override, stored_buffers
 from msctx.sharding.gathering import gatherer_of
 from msctx.sharding.policy import Policy, PolicyError
@@ -73,14 +73,14 @@ def _find_stored(net: Cell, plans: Mapping[str, CellPlan], weights: list[eager.W
         weight.stored = stored.get(id(weight.parameter))
     for buffer in (buffer for plan in plans.values() for buffer in plan.cell._buffers.values()):
         if piece := stored.get(id(buffer)):
-            buffer.assign_value(tensor_files.read([piece], piece.held, buffer.dtype))
+            overwrite(buffer, tensor_files.read([piece], piece.held, buffer.dtype))
 
 
 def _send_buffers(plans: Mapping[str, CellPlan], place: Place) -> None:
     for plan in plans.values():
         for buffer in stored_buffers(plan.cell).values():
             if (first := eager.from_rank_0(buffer, place)) is not buffer:
-                buffer.assign_value(first)
+                overwrite(buffer, first)
 
 
 def _refuse_copies(plans: Mapping[str, CellPlan], place: Place) -> None:
