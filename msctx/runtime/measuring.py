@@ -12,7 +12,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 import psutil
-from mindspore import ops
+from mindspore import mint, ops
 from mindspore.communication import GlobalComm, create_group
 
 import msctx
@@ -40,7 +40,9 @@ def main(output: str) -> None:
     for place, ranks in groups.items():
         if len(ranks) > 1:
             axis = Axis(len(ranks), ranks.index(rank), _group(ranks, size))
-            found["collectives"] += [each | {"place": place, "ranks": list(ranks)} for each in _collectives(ctx, axis)]
+            found["collectives"] += [
+                each | {"place": place, "ranks": list(ranks)} for each in _collectives(ctx, axis, ranks)
+            ]
     own = json.dumps(found | {"node": rank // local_size}).encode()
     every = gather_bytes(own) if size > 1 and not is_simulated() else [own]
     if rank == first:
@@ -86,7 +88,7 @@ def _tflops() -> float:
     return 2 * side**3 * len(times) / sum(times) / 1e12
 
 
-def _collectives(ctx: Any, axis: Axis) -> Iterator[dict[str, Any]]:
+def _collectives(ctx: Any, axis: Axis, members: range) -> Iterator[dict[str, Any]]:
     """Each rank's tensor has one row for each rank, filled with a number that says whose and which it is."""
     ranks, others = axis.size, np.arange(axis.size)
     share = (ranks - 1) / ranks
@@ -95,7 +97,7 @@ def _collectives(ctx: Any, axis: Axis) -> Iterator[dict[str, Any]]:
         "all-reduce": (axis.sum, ranks * (others.sum() + others), 2 * share),
         "all-gather": (lambda rows: axis.join(rows[:1], 0), ranks * others, share),
         "all-to-all": (lambda rows: axis.exchange(rows, 0, 1).reshape(rows.shape), ranks * others + axis.index, share),
-        "send": (lambda rows: _from_neighbour(axis, rows), ranks * _sender(axis) + others, 1),
+        "send": (lambda rows: _from_neighbour(axis, members, rows), ranks * _sender(axis) + others, 1),
     }
     for name, (call, expected, traffic) in kinds.items():
         times, is_correct = [], True
@@ -115,13 +117,15 @@ def _sender(axis: Axis) -> int:
     return axis.index - axis.index % 2
 
 
-def _from_neighbour(axis: Axis, rows: Tensor) -> Tensor:
+def _from_neighbour(axis: Axis, members: range, rows: Tensor) -> Tensor:
     if on_cpu():  # which has no send
         return axis.join(rows, 0)[_sender(axis) * axis.size :][: axis.size]
     if axis.index % 2:
-        return ops.Receive(0, _sender(axis), list(rows.shape), rows.dtype, axis.group)()
+        received = mint.empty_like(rows)
+        mint.distributed.recv(received, members[_sender(axis)], axis.group)
+        return received
     if axis.index + 1 < axis.size:
-        ops.Send(0, axis.index + 1, axis.group)(rows)
+        mint.distributed.send(rows, members[axis.index + 1], axis.group)
     return rows
 
 
