@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 
 from msctx import SetupError
 from msctx.host.versions import judge_mindspore
-from tests.search.folders import write_folder
+from tests.search.folders import write_folder, write_sparse_weights
 from tests.support import ROOT, msctx, output_of, python, run
 
 # The light install is tested on these too: "python3.10 python3.14"
@@ -74,11 +74,11 @@ def test_the_light_install_runs_every_command_that_needs_no_mindspore(tmp_path, 
     run(scripts / "pip", "install", f"git+{repository.as_uri()}#subdirectory=light", check=True)
     assert run(scripts / "pip", "check").returncode == 0
     assert megabytes(scripts.parent) < 100
-    write_folder(work, "qwen3")
+    write_sparse_weights(write_folder(work, "qwen3"), 1)
     (work / "worker_0.log").write_text("step 1 loss 2.0\n")
     commands = ["--version", "init qwen3 --task lora --world-size 8 --output job.yaml", "explain world-size", "schema"]
     commands += [f"{name} job.yaml" for name in ("check --strict", "show", "estimate", "search")]
-    for words in (*commands, "topo --ranks 1", "diagnose ."):
+    for words in (*commands, "topo --ranks 1", "diagnose .", "report . --plot page.html"):
         result = run(scripts / "msctx", *words.split(), cwd=work)
         assert (result.returncode, "None" in result.stdout[:30]) == (0, False), output_of(result)
     for words in ("doctor", "rehearse job.yaml", f"launch {ROOT}/configs/cpu.yaml -- {ROOT}/examples/train.py"):

@@ -94,10 +94,12 @@ def _other_slices(job: Job, save: RankSave) -> str | None:
     """The attention's output is split by mp in its columns, and by the optimizer's shards in its rows."""
     shapes = (each.shape for name, each in tensors(save.first).items() if _ATTENTION_OUTPUT.search(name))
     saved = next((shape for shape in shapes if len(shape) == 2), None)
-    if saved is None or not job.model.hidden.if_known():
+    if saved is None or not job.model.hidden.if_known() or not job.model.heads.if_known():
         return None
     layout, model = job.layout, job.model
-    rows, columns = model.hidden.value, model.heads.value * model.head_size.value // job.mesh.mp
+    head_size = model.latent.value_size if model.latent.enabled.if_known() else model.head_size
+    rows = model.hidden.value
+    columns = model.heads.value * head_size.otherwise(rows // model.heads.value) // job.mesh.mp
     is_sharded = layout.optimizer_level and 4 * rows * columns >= 1024 * layout.shard_threshold_kb
     shards = (layout.shard_size if layout.shard_size > 0 else job.mesh.dp * job.mesh.cp) if is_sharded else 1
     expected = (rows if rows % shards else rows // shards, columns)

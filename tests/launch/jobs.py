@@ -27,7 +27,7 @@ if when == "before":
 if when == "shutdown":
     atexit.register(fail, how)  # runs after MindSpore's own exit handler, which is registered later
 ctx = msctx.build_context(overrides={"optimizer.lr": ctx_lr} if (ctx_lr := os.environ.get("LR")) else {})
-print("READY", ctx.rank_id, ctx.config["seed"], sys.argv[3:])
+print(f"READY {ctx.rank_id} {ctx.config['seed']} {sys.argv[3:]}")  # in one write: ranks may share the pipe
 if when == "forever":
     subprocess.Popen(["sleep", "300"], start_new_session=True)
 open(f"ready_{ctx.rank_id}", "w").close()

@@ -32,7 +32,7 @@ def describe(network: Any, job: Job) -> Model:
         of_one_rank=job.mesh.mp * job.mesh.pp > 1 and not job.compiler_shards,
         vocabulary=getattr(config, "vocab_size", None),
         model_type=job.model.code.config.class_name or job.model.family.name,
-        is_of_its_type=not is_registered_pair or wanted.model_type == config.model_type,
+        is_of_its_type=not is_registered_pair or isinstance(config, wanted),
         differences=dict(_differences(vars(config) if config else {}, job)),
     )
 
