@@ -17,6 +17,7 @@ ALPACA, PACKING = "AlpacaInstructDataHandler", "PackingHandler"
 TOKEN_COLUMNS = ("input_ids", "labels", "loss_mask", "position_ids")
 
 _HUGGING_FACE = ("HFDataLoader", "CommonDataLoader")
+_KEYS_OF_HANDLERS = {ALPACA: ("seq_length", "tokenizer"), PACKING: ("seq_length",), "take": ("n",), "skip": ("n",)}
 
 
 def training_loader(dialect: Dialect, *, is_legacy: bool) -> Loader:
@@ -79,7 +80,7 @@ def _hugging_face(dialect: Dialect, loader: Component, *, is_legacy: bool) -> Lo
     tokenizers = [each["tokenizer"].otherwise(None) for each in handlers.values()]
     found = Loader(
         mask_length=dialect.read(f"{loader.key}.compressed_eod_mask_length", COUNT, 128),
-        needs=tuple(_needs_of_hugging_face(loader, alpaca, packing)),
+        needs=tuple(_needs_of_hugging_face(loader, handlers)),
         handlers=tuple(_handlers(dialect, loader)),
         options=loader,
         label_shifts=(alpaca.whole,) if alpaca else (),
@@ -104,14 +105,12 @@ def _hugging_face(dialect: Dialect, loader: Component, *, is_legacy: bool) -> Lo
     return replace(found, columns=TOKEN_COLUMNS[:2] if ends_with_alpaca else ())
 
 
-def _needs_of_hugging_face(loader: Component, alpaca: Component | None, packing: Component | None) -> Iterator[Need]:
+def _needs_of_hugging_face(loader: Component, handlers: dict[str, Component]) -> Iterator[Need]:
     yield loader, ("path", "dataset_path")
     if loader["streaming"].otherwise(False) is True:
         yield from ((loader, (name,)) for name in ("size", "dataset_state_dir"))
-    if alpaca:
-        yield from ((alpaca, (name,)) for name in ("seq_length", "tokenizer"))
-    if packing:
-        yield packing, ("seq_length",)
+    for name, handler in handlers.items():
+        yield from ((handler, (key,)) for key in _KEYS_OF_HANDLERS.get(name, ()))
 
 
 def _mindrecord(dialect: Dialect, loader: Component) -> Loader:

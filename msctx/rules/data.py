@@ -5,7 +5,7 @@ from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
 from msctx.job import Job
 from msctx.rules.examples import ALPACA, CORPUS, HANDLERS, LOADER, MODEL, PACKING, RECORDS, STREAMING
 from msctx.rules.rule import Finding, Findings, renaming, rule
-from msctx.schema.values import HUGGING_FACE_FORMATS, HUGGING_FACE_OPTIONS, HUGGING_FACE_READERS
+from msctx.schema.values import HUGGING_FACE_FORMATS, HUGGING_FACE_OPTIONS, HUGGING_FACE_READERS, PACK_STRATEGIES
 from msctx.sections import Changes, Component
 
 
@@ -50,6 +50,10 @@ def data_handlers(job: Job) -> Findings:
             place, fix = (handler.class_setting, {handler.class_setting: near}) if near else (handler.whole, {})
             message = f"MindFormers {release.name} has no handler called {spell(handler.class_name)}"
             yield Finding(place, message, fix, f"did you mean {near}?" if near else f"choose from {', '.join(known)}")
+        strategy = handler["pack_strategy"]
+        if strategy.otherwise("pack") not in PACK_STRATEGIES and not loader.packs_stream:
+            advice = f"choose from {', '.join(PACK_STRATEGIES)}"
+            yield Finding(strategy, f"`pack_strategy` cannot be {spell(strategy.value)}", advice=advice)
     if loader.unpadded and not job.data.dynamic_batch.if_known():
         message = "without padding or packing, the samples have different lengths"
         yield Finding(loader.unpadded, message, {loader.unpadded: True})
@@ -64,6 +68,8 @@ def _wrong_options(loader: Component) -> Findings:
     for name, setting in loader.arguments.items():
         if name not in HUGGING_FACE_OPTIONS and (near := nearest(name, HUGGING_FACE_OPTIONS, cutoff=0.8)):
             yield renaming(setting, near, f"the loader takes no `{name}`", among=HUGGING_FACE_OPTIONS)
+    if loader["seq_length"].given and loader["data_files"].given:
+        yield Finding(loader["seq_length"], "the loader takes no `seq_length`", advice="give it to the handlers")
     reader, path = loader["load_func"], loader["path"]
     if reader.is_known and reader.value not in HUGGING_FACE_READERS:
         advice = f"choose from {', '.join(HUGGING_FACE_READERS)}"

@@ -95,6 +95,9 @@ def test_hugging_faces_weights_cannot_train_deepseek(tmp_path):
         ("dense", {keys.HANDLERS: [keys.PACKING | {"seq_length": 1024}]}, ["sequence-lengths"]),
         ("dense", {keys.HANDLERS: [keys.ALPACA], "train_dataset.input_columns": ["loss_mask"]}, ["data-columns"]),
         ("dense", {keys.HANDLERS: [keys.ALPACA], f"{keys.LOADER}.load_func": "load"}, ["data-handlers"]),
+        ("dense", {keys.HANDLERS: [keys.PACKING | {"pack_strategy": "packs"}]}, ["data-handlers"]),
+        ("dense", {keys.HANDLERS: [keys.ALPACA, {"type": "take"}]}, ["dataset-incomplete"]),
+        ("dense", {keys.HANDLERS: [keys.ALPACA], f"{MODEL}.window_size": True}, ["wrong-value"]),
         ("legacy", {keys.HANDLERS: [keys.ALPACA]}, ["sequence-lengths"]),
         ("legacy", {keys.HANDLERS: [keys.ALPACA | {"seq_length": 255}]}, []),
         ("legacy", {keys.HANDLERS: [keys.ALPACA], f"{MODEL}.input_sliced_sig": False}, ["labels-shifted-twice"]),
@@ -109,6 +112,14 @@ def test_a_files_ending_is_not_its_format(tmp_path):
     (tmp_path / "data.jsonl").write_text('{"text": "a"}')
     error = found(HANDLED, {f"{keys.LOADER}.path": "jsonl", f"{keys.LOADER}.data_files": "data.jsonl"})["data-handlers"]
     assert error.fix == {f"{keys.LOADER}.path": "json"}
+
+
+def test_the_length_belongs_to_the_handlers(tmp_path):
+    (tmp_path / "data.json").write_text('{"text": "a"}')
+    error = found(HANDLED, {f"{keys.LOADER}.seq_length": 256, f"{keys.LOADER}.data_files": "data.json"})[
+        "data-handlers"
+    ]
+    assert error.key == f"{keys.LOADER}.seq_length"
 
 
 def test_a_mindrecord_folder_of_shards_and_its_columns(tmp_path):
