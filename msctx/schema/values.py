@@ -135,7 +135,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind[Any]]] = {
         **_SIZES, **dict.fromkeys(_MCORE_COUNTS, _COUNT), **{f"{name}_dtype": _DTYPE for name in _MCORE_DTYPES},
         **dict.fromkeys(("beta_fast", "beta_slow"), _POSITIVE), "rms_norm_eps": _FLOAT,
         **dict.fromkeys(("mscale", "routed_scaling_factor", "rope_theta", "initializer_range"), ANY_NUMBER),
-        "pad_token_id": _WHOLE, "window_size": _sized(integer(-1), 2, "two whole numbers, such as [128, 0]"),
+        "pad_token_id": _WHOLE, "window_size": _sized(_WHOLE, 2, "two whole numbers, such as [128, 0]"),
         "router_dense_type": _DTYPE, "hidden_dropout": _DROPOUT, "attention_dropout": _DROPOUT,
         "hidden_act": any_case("gelu", "swiglu", "silu", "fusedswiglu"),
         "normalization": one_of("RMSNorm", "LayerNorm"), "moe_aux_loss_coeff": ANY_NUMBER,
