@@ -7,4 +7,4 @@ enter_environment .venv --editable .
 run="output_dir=output/demo-$(date +%Y%m%d-%H%M%S)"
 msctx launch configs/cpu.yaml --set "$run" -- examples/train.py
 msctx launch configs/cpu.yaml --set "$run" --set msctx.sharding.state=zero3 --set parallel.parallel_mode=STAND_ALONE \
-  -- examples/train.py
+  -- examples/train.py 60
