@@ -34,6 +34,9 @@ class HangWatch:
             self._last_progress = peers.last_progress = max(peers.last_progress, self._last_progress)
         return now - self._last_progress > self._timeout
 
+    def all_wait_in_init(self) -> bool:
+        return sum(stack.waits_in == "init" for stack in self._stacks.values()) == len(self._logs)
+
     def close(self) -> None:
         for log in self._logs:
             log.close()

@@ -96,7 +96,7 @@ class _Watch:
             if peers and (news := peers.news()):
                 headline, *lines = news.split("\n")
                 return Outcome(1, headline, tuple(lines))
-            if self.hangs and self.hangs.has_hung(peers, is_forming=self._is_forming()):
+            if self.hangs and self.hangs.has_hung(peers, is_forming=self._is_forming(self.hangs)):
                 return self.narrator.hang(self.take_stacks())
             self.show_output()
             time.sleep(_POLL_SECONDS)
@@ -212,18 +212,19 @@ class _Watch:
         has_survivors = not set(self.ranks) <= self.events.statuses.keys()
         return has_survivors and time.monotonic() - self.first_failure < EMERGENCY_SECONDS
 
-    def _is_forming(self) -> bool:
-        """On one host, once some ranks have joined, the others are late for a reason of their own."""
+    def _is_forming(self, hangs: HangWatch) -> bool:
+        """On one host, once some ranks have joined, those that are not in `init` are late for a reason of their own.
+
+        One that is in it may need many attempts: on a busy CPU, MindSpore often drops a connection that was good.
+        """
         is_up = (
             self.is_up
             or len(self.joined) == self.cluster.workers
             or (not self.launch.communicates and self._all_have_started())
         )
-        return (
-            not is_up
-            and time.monotonic() - self.started < self.launch.timeout
-            and not (self.cluster.nodes == 1 and self.joined)
-        )
+        if is_up or time.monotonic() - self.started >= self.launch.timeout:
+            return False
+        return self.cluster.nodes > 1 or not self.joined or hangs.all_wait_in_init()
 
     def _abandoned_barrier(self, peers: Peers | None) -> Outcome | None:
         first_to_leave = self.events.first_to_leave()

@@ -62,6 +62,7 @@ def start(job, *words, prefix=(), env=()):
 
 def wait_for(*paths):
     deadline = time.monotonic() + 200
-    while not all(path.exists() for path in paths):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    for path in paths:
+        while processes_in(path.parent) and not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert path.exists(), [ending.read_text() for ending in path.parent.rglob("ending_*.json")]

@@ -20,6 +20,15 @@ if ctx.rank_id == 1:
     read_shard()
 ctx.barrier()
 """
+KEEPS_KNOCKING = """
+import os, socket, msctx
+if os.environ["RANK_ID"] == "1":
+    deaf = socket.socket()
+    deaf.bind(("127.0.0.1", 0))
+    os.environ["MS_SCHED_PORT"] = str(deaf.getsockname()[1])
+msctx.build_context()
+"""
+SLEEPS = "import os, time, msctx; time.sleep(300 * int(os.environ['RANK_ID'])); msctx.build_context()"
 PLAIN = """
 import os, sys, time
 import mindspore as ms
@@ -55,6 +64,20 @@ def test_a_hang_is_shown_while_it_runs_and_then_stopped(job):
     for text in (running, output.rpartition("error: ")[2]):
         assert text.index("rank 1 is in read_shard, hangs.py:5") < text.index("rank 0 waits in barrier"), text
     assert (launch.returncode, diagnosis(job / "logs")) == (1, (1, "hang"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "code", "words"),
+    [(KEEPS_KNOCKING, "missing-ranks", "rank 1 never joined within 35 s"), (SLEEPS, "hang", "rank 1 is in <module>")],
+    ids=["in init", "before init"],
+)
+def test_a_late_rank_hangs_only_if_it_is_not_trying_to_join(job, script, code, words):
+    (job / "late.py").write_text(script)
+    result = msctx("launch", CPU, "--log-dir", "logs", "--hang-timeout", 9, "--timeout", 35, "--", "late.py", cwd=job)
+    assert "1 of 2 ranks have joined" in output_of(result)
+    assert words in result.stderr
+    assert diagnosis(job / "logs")[1] == code
 
 
 def test_a_silent_job_that_moves_on_is_no_hang(job):
