@@ -51,8 +51,7 @@ class Narrator:
         rank = (own or witnesses)[0].rank
         status, log = self.events.statuses[rank], self.logs[rank]
         if absentees and (rank is None or not own):
-            headline = f"{absentees} within {self.launch.timeout} s"
-            return Outcome(1, headline, (), str(log.path), cause=Cause("missing-ranks", headline), code="missing-ranks")
+            return self.never_joined(absentees, str(log.path))
         details, exit_status = tuple(last_words(log.last_lines())), status if status > 0 else 128 - status
         if not own and rank is not None:
             return self._only_waited(rank, Outcome(exit_status, "", details, str(log.path), code="silent-ranks"))
@@ -80,6 +79,10 @@ class Narrator:
         rank = stack_views.odd_rank(stacks)
         cause = Cause("hang", f"{headline}: {places}" if places else headline, rank)
         return Outcome(1, headline, log=str(self.logs[rank].path) if rank is not None else "", cause=cause, code="hang")
+
+    def never_joined(self, absentees: str, log: str = "") -> Outcome:
+        headline = f"{absentees} within {self.launch.timeout} s"
+        return Outcome(1, headline, (), log, cause=Cause("missing-ranks", headline), code="missing-ranks")
 
     def absentees(self, joined: set[int]) -> str | None:
         cluster = self.launch.cluster

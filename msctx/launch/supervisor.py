@@ -97,7 +97,7 @@ class _Watch:
                 headline, *lines = news.split("\n")
                 return Outcome(1, headline, tuple(lines))
             if self.hangs and self.hangs.has_hung(peers, is_forming=self._is_forming(self.hangs)):
-                return self.narrator.hang(self.take_stacks())
+                return self._explain_hang(self.hangs)
             self.show_output()
             time.sleep(_POLL_SECONDS)
         return Outcome(1)
@@ -274,8 +274,17 @@ class _Watch:
         return [rank for rank in absent if self.logs[rank].lacks(_CLUSTER_IS_UP)]
 
     def _explain_failure(self) -> Outcome:
+        return self.narrator.failure(self._failures(), self._absentees())
+
+    def _explain_hang(self, hangs: HangWatch) -> Outcome:
+        """MindSpore's time for joining starts after its import, so ours can end first."""
+        if hangs.all_wait_in_init() and (absentees := self._absentees()):
+            return self.narrator.never_joined(absentees)
+        return self.narrator.hang(self.take_stacks())
+
+    def _absentees(self) -> str | None:
         timed_out = time.monotonic() - self.started >= self.launch.timeout and not self.is_up
-        return self.narrator.failure(self._failures(), self.narrator.absentees(self.joined) if timed_out else None)
+        return self.narrator.absentees(self.joined) if timed_out else None
 
 
 def _has_living_children() -> bool:
