@@ -97,9 +97,9 @@ def _other_slices(job: Job, save: RankSave) -> str | None:
     if saved is None or not job.model.hidden.if_known() or not job.model.heads.if_known():
         return None
     layout, model = job.layout, job.model
-    head_size = model.latent.value_size if model.latent.enabled.if_known() else model.head_size
+    latent_size = model.latent.value_size.otherwise(None) if model.latent.enabled.if_known() else None
     rows = model.hidden.value
-    columns = model.heads.value * head_size.otherwise(rows // model.heads.value) // job.mesh.mp
+    columns = model.heads.value * (latent_size or model.values_per_head) // job.mesh.mp
     is_sharded = layout.optimizer_level and 4 * rows * columns >= 1024 * layout.shard_threshold_kb
     shards = (layout.shard_size if layout.shard_size > 0 else job.mesh.dp * job.mesh.cp) if is_sharded else 1
     expected = (rows if rows % shards else rows // shards, columns)

@@ -135,7 +135,7 @@ def model_unsupported(job: Job) -> Findings:
 
 def _of_attention(job: Job) -> Findings:
     model = job.model
-    size = model.head_size.otherwise(None) or model.hidden.value // model.heads.value
+    size = model.values_per_head
     ring = model.compressed_masks[0]
     if ring.value and model.code.is_compiled_mcore and job.mesh.cp == 1 and job.mesh.size > 1:
         yield Finding(ring, "ring attention needs `context_parallel` above 1", {ring: False})

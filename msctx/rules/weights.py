@@ -122,7 +122,7 @@ def _shape(job: Job, part: str) -> tuple[int, int] | None:
         return hidden, model.ffn.value
     heads = {"q_proj": model.heads, "wq": model.heads, "k_proj": model.kv_heads, "wk": model.kv_heads}
     if (count := heads.get(part.rpartition(".")[2])) and not model.latent.enabled.value:
-        return count.value * model.head_size.otherwise(hidden // model.heads.value), hidden
+        return count.value * model.values_per_head, hidden
     return None
 
 

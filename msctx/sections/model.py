@@ -154,6 +154,11 @@ class Model:
         return (*dense, experts.count, experts.ffn, experts.groups, experts.dense_layers, experts.layer_pattern)
 
     @property
+    def values_per_head(self) -> int:
+        """Where no head size is given, the heads share the hidden size."""
+        return self.head_size.otherwise(None) or max(self.hidden.value // self.heads.value, 1)
+
+    @property
     def config_json(self) -> dict[str, object]:
         return {name: each.value for name, each in self.stored.items()}
 

@@ -162,7 +162,7 @@ def shape_of(job: Job) -> Shape:
         hidden=hidden,
         heads=heads,
         kv_heads=model.kv_heads.value,
-        head_size=model.head_size.otherwise(max(hidden // heads, 1)),
+        head_size=model.values_per_head,
         ffn=0 if experts and all(experts.in_layer) else model.ffn.value,
         vocab=model.vocab.value,
         sequence=model.sequence.value,
