@@ -25,12 +25,14 @@ _PAGE = """<!DOCTYPE html>
 
 def page(series: Series, lines: Iterable[str]) -> str:
     curves = {"loss": series.loss, "gradient norm": series.gradient_norm, "seconds a step": series.seconds}
-    charts = [_chart(name, curve, series) for name, curve in curves.items() if any(map(isfinite, curve.values))]
+    charts = [_chart(name, curve, series) for name, curve in curves.items() if curve.values]
     return _PAGE.format(text=escape("\n".join(lines)), charts="\n".join(charts))
 
 
 def _chart(name: str, curve: Curve, series: Series) -> str:
     """As SVG. All charts span the same steps."""
+    if not any(map(isfinite, curve.values)):
+        return f"<p><strong>The {name} is NaN or infinite at every step.</strong></p>"
     finite = [0.0, *filter(isfinite, curve.values)]
     bottom, top = min(finite), max(finite)
     chart = pygal.XY(width=1100, height=280, style=_STYLE, js=(), allow_interruptions=True, legend_at_bottom=True)

@@ -171,6 +171,14 @@ def test_the_page_draws_offline_and_keeps_text_as_text(tmp_path):
     assert ("&lt;b id=evil&gt;" in drawn, '<b id="evil">' in drawn) == (True, False)
 
 
+def test_the_page_says_why_a_curve_has_no_chart(tmp_path):
+    write_log(log := tmp_path / "worker_0.log", range(1, 30))
+    log.write_text(re.sub(r"loss: +[\d.]+", "loss: nan", log.read_text()))
+    msctx("report", tmp_path, "--plot", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert ("The loss is NaN or infinite at every step" in page, page.count("<svg")) == (True, 2)
+
+
 @needs_shared
 def test_it_agrees_with_what_mindformers_printed():
     folder = SHARED / "runs/llama3-lora-batch32"
