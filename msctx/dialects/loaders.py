@@ -99,9 +99,10 @@ def _hugging_face(dialect: Dialect, loader: Component, *, is_legacy: bool) -> Lo
         unpadded = alpaca["padding"] if alpaca["padding"].otherwise(True) is False else None
         found = replace(found, length=length, extra_tokens=int(is_legacy), unpadded=unpadded)
     found = _with_mask(dialect, found, loader.key, always=bool(packing))
-    if found.mask_column:
-        return found
     ends_with_alpaca = alpaca and list(handlers)[-1] in (ALPACA, "take", "shuffle", "select")
+    if found.mask_column:
+        flag = "create_attention_mask" if found.mask_column == "attention_mask" else "create_compressed_eod_mask"
+        return replace(found, unpacked_mask=loader[flag] if ends_with_alpaca and not packing else None)
     return replace(found, columns=TOKEN_COLUMNS[:2] if ends_with_alpaca else ())
 
 

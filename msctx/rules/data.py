@@ -5,8 +5,16 @@ from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
 from msctx.job import Job
 from msctx.rules.examples import ALPACA, CORPUS, HANDLERS, LOADER, MODEL, PACKING, RECORDS, STREAMING
 from msctx.rules.rule import Finding, Findings, renaming, rule
-from msctx.schema.values import HUGGING_FACE_FORMATS, HUGGING_FACE_OPTIONS, HUGGING_FACE_READERS, PACK_STRATEGIES
+from msctx.schema.values import (
+    HUGGING_FACE_FORMATS,
+    HUGGING_FACE_METHODS,
+    HUGGING_FACE_OPTIONS,
+    HUGGING_FACE_READERS,
+    PACK_STRATEGIES,
+)
 from msctx.sections import Changes, Component
+
+_KEYS_OF_OWN_HANDLERS = ("seq_length", "tokenizer", "padding", "pack_strategy")
 
 
 @rule(
@@ -40,20 +48,18 @@ def dataset_incomplete(job: Job) -> Findings:
 def data_handlers(job: Job) -> Findings:
     """Hugging Face's loader runs MindFormers' own handlers, or methods of `datasets` such as `take`.
 
-    The samples must end up with one length, and a tokenizer must come from `pretrained_model_dir`.
+    The samples must end up with one length, and a tokenizer must come from `pretrained_model_dir`. The loader makes
+    a mask only for packed samples.
     """
-    loader, release = job.data.loader, job.registry.release
-    known = release.names("data_handler")
+    loader = job.data.loader
     for handler in loader.handlers:
-        if not handler.class_name.islower() and handler.class_name not in known:
-            near = nearest(handler.class_name, known, cutoff=0.9)
-            place, fix = (handler.class_setting, {handler.class_setting: near}) if near else (handler.whole, {})
-            message = f"MindFormers {release.name} has no handler called {spell(handler.class_name)}"
-            yield Finding(place, message, fix, f"did you mean {near}?" if near else f"choose from {', '.join(known)}")
-        strategy = handler["pack_strategy"]
-        if strategy.otherwise("pack") not in PACK_STRATEGIES and not loader.packs_stream:
-            advice = f"choose from {', '.join(PACK_STRATEGIES)}"
-            yield Finding(strategy, f"`pack_strategy` cannot be {spell(strategy.value)}", advice=advice)
+        yield from _wrong_handler(job, handler)
+    if mask := loader.unpacked_mask:
+        advice = "add a PackingHandler, or turn this off and use the columns input_ids and labels"
+        streams = loader.options["streaming"].if_known() if loader.options else False
+        may_run = streams and job.data.columns.given  # a stream passes the flag over
+        message = f"`{mask.name}` needs packed samples, and no handler packs them"
+        yield Finding(mask, message, advice=advice, confirmed=job.registry.release.is_tested and not may_run)
     if loader.unpadded and not job.data.dynamic_batch.if_known():
         message = "without padding or packing, the samples have different lengths"
         yield Finding(loader.unpadded, message, {loader.unpadded: True})
@@ -62,6 +68,25 @@ def data_handlers(job: Job) -> Findings:
         yield Finding(loader.handlers[0].whole, "nothing names the folder of this handler's tokenizer", advice=advice)
     if loader.options:
         yield from _wrong_options(loader.options)
+
+
+def _wrong_handler(job: Job, handler: Component) -> Findings:
+    release, name = job.registry.release, handler.class_name
+    known = HUGGING_FACE_METHODS if name.islower() else release.names("data_handler")
+    if name not in known:
+        near = nearest(name, known, cutoff=0.75 if name.islower() else 0.9)
+        place, fix = (handler.class_setting, {handler.class_setting: near}) if near else (handler.whole, {})
+        message = f"MindFormers {release.name} has no handler called {spell(name)}"
+        advice = f"did you mean {near}?" if near else f"choose from {', '.join(known)}"
+        is_sure = bool(near) or not name.islower()  # a newer `datasets` may have more methods
+        yield Finding(place, message, fix, advice, confirmed=is_sure)
+    elif name.islower() and (strays := [handler[key] for key in _KEYS_OF_OWN_HANDLERS if handler[key].given]):
+        message = f"`{name}` is a method of `datasets`, and takes no `{strays[0].name}`"
+        yield Finding(strays[0], message, advice="give it to one of MindFormers' handlers")
+    strategy = handler["pack_strategy"]
+    if strategy.otherwise("pack") not in PACK_STRATEGIES and not job.data.loader.packs_stream:
+        advice = f"choose from {', '.join(PACK_STRATEGIES)}"
+        yield Finding(strategy, f"`pack_strategy` cannot be {spell(strategy.value)}", advice=advice)
 
 
 def _wrong_options(loader: Component) -> Findings:
@@ -154,7 +179,7 @@ def labels_shifted_twice(job: Job) -> Findings:
     loader, model = job.data.loader, job.model
     cause = "so the model learns to predict the token after the next"
     if len(loader.label_shifts) > 1:
-        advice = "remove this handler, and give the one before it `padding: true` and the columns input_ids and labels"
+        advice = "remove this handler and the loader's masks; use `padding: true`, and the columns input_ids and labels"
         yield Finding(loader.label_shifts[1], f"packing shifts the labels a second time, {cause}", advice=advice)
     elif loader.label_shifts and not loader.needs_sliced_inputs and _cuts_labels(job):
         fix: Changes = {model.sliced_inputs: True}
@@ -187,6 +212,10 @@ def _other_columns(job: Job) -> Findings:
         if named and len(named) != len(loader.columns):
             message = f"the loader gives {len(loader.columns)} columns, but `input_columns` names {len(named)}"
             yield Finding(columns, message, fix, confirmed=is_tested)
+    elif loader.options and loader.columns and not loader.mask_column and columns.state == "absent":
+        if job.data.task_class.if_known() == "CausalLanguageModelDataset":
+            message = "without a mask, the trainer does not fill in `input_columns`"
+            yield Finding(job.data.section, message, {columns: loader.columns}, confirmed=is_tested)
     elif loader.columns and (lacking := [name for name in named if name not in loader.columns]):
         message = f"the loader gives no `{lacking[0]}`, only {', '.join(loader.columns)}"
         yield Finding(columns, message, fix, confirmed=is_tested)

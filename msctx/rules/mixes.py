@@ -1,5 +1,7 @@
 """Features that work alone, but that MindSpore cannot compile together. The differential benchmark found these."""
 
+from fnmatch import fnmatchcase
+
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.job import Job
 from msctx.rules.examples import (
@@ -28,7 +30,17 @@ def _sharding_level(job: Job) -> str | None:
     shards_norms = job.mesh.mp > 1 and job.optimizer.shard_threshold_kb.value == 0
     has_copies = job.mesh.dp * job.mesh.cp > 1 or (shards_norms and job.optimizer.level.value == "level3")
     is_sharded = job.optimizer.sharded.value and has_copies and job.optimizer.shard_size.value != 1
-    return job.optimizer.level.value if is_sharded else None
+    return (job.optimizer.level.value or "level1") if is_sharded else None
+
+
+def _shards_frozen_embedding(job: Job) -> bool:
+    model, name = job.model, "embedding.word_embeddings.weight"
+    if not model.tuning.is_lora or not _sharding_level(job):
+        return False
+    is_frozen = any(fnmatchcase(name, pattern) for pattern in model.tuning.frozen.otherwise(()))
+    is_spared = any("embed" in pattern for pattern in model.tuning.unfrozen.otherwise(()))
+    kilobytes = 4 * model.vocab.value * model.hidden.value / 1024
+    return is_frozen and not is_spared and kilobytes >= (job.optimizer.shard_threshold_kb.value or 0)
 
 
 def _is_confirmed(job: Job) -> bool:
@@ -66,13 +78,16 @@ def sharded_weights_in_pipeline(job: Job) -> Findings:
 def tied_embeddings_in_pipeline(job: Job) -> Findings:
     """With `tie_word_embeddings`, two pipeline stages hold the embedding.
 
-    mcore cannot shard its gradient, and legacy Llama cannot share it.
+    mcore cannot shard its gradient, nor shard it at all if LoRA freezes it. Legacy Llama cannot share it.
     """
     if not _compiles(job) or job.mesh.pp == 1 or not job.model.tied_embeddings.value:
         return
     if not job.model.code.conversion and job.mesh.dp > 1:
         message, advice = "legacy Llama cannot tie embeddings across stages", "use one pipeline stage"
         yield Finding(job.parallelism.pp, message, advice=advice, confirmed=_is_confirmed(job))
+    elif _shards_frozen_embedding(job):
+        message = "the optimizer cannot shard a frozen embedding that two stages share"
+        yield Finding(job.optimizer.sharded, message, {job.optimizer.sharded: False}, confirmed=_is_confirmed(job))
     elif (level := _sharding_level(job)) in ("level2", "level3"):
         message = f"{level} cannot shard an embedding that two stages share"
         yield Finding(job.optimizer.level, message, {job.optimizer.level: "level1"}, confirmed=_is_confirmed(job))

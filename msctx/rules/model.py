@@ -1,6 +1,6 @@
 """The model's own keys, and what its family can do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from msctx.config import ParallelMode
 from msctx.config.tree import thaw
@@ -11,6 +11,7 @@ from msctx.rules.examples import MODEL
 from msctx.rules.rule import Finding, Findings, renaming, rule
 from msctx.schema.releases import RELEASES, span
 from msctx.sections import Setting
+from msctx.sections.model import Model
 
 
 def _is_built_in(job: Job) -> bool:
@@ -150,14 +151,11 @@ def _of_attention(job: Job) -> Findings:
 
 
 def _of_mcore(job: Job) -> Findings:
-    model, rope = job.model, job.model.rope
+    model = job.model
     for setting, value, reason in _unsupported(job):
         if setting.given and setting.value == value:
             yield Finding(setting, f"`{setting.name}` cannot be {spell(value)} {reason}", {setting: None}, "remove it")
-    if rope.scaling_kind and (rope.scaling_kind != "yarn" or not model.latent.enabled.value):
-        message = f"`rope_scaling` is {rope.scaling_kind}, and mcore trains only YaRN, with latent attention (MLA)"
-        advice = "set `rope_scaling: null` in the config, if this model can be trained without it"
-        yield Finding(rope.scaling, message, {rope.scaling: None} if "rope_scaling" not in model.stored else {}, advice)
+    yield from _of_rope_scaling(model)
     if job.parallel_mode is ParallelMode.AUTO_PARALLEL and model.flash_attention.value:
         mode = job.parallelism.mode
         yield Finding(mode, "mcore's flash attention has no auto-parallel mode", {mode: 1})
@@ -165,6 +163,21 @@ def _of_mcore(job: Job) -> Findings:
     if model.latent.enabled.value and model.layers.is_known and model.mtp_layers.value and factor.state == "absent":
         place = model.mtp_layers if model.mtp_layers.given else model.code.config.whole
         yield Finding(place, f"an MTP layer needs `{factor.name}`", {factor: 0.3})
+
+
+def _of_rope_scaling(model: Model) -> Findings:
+    rope, written = model.rope, model.rope.scaling.if_known()
+    if rope.scaling_kind and (rope.scaling_kind != "yarn" or not model.latent.enabled.value):
+        message = f"`rope_scaling` is {rope.scaling_kind}, and mcore trains only YaRN, with latent attention (MLA)"
+        advice = "set `rope_scaling: null` in the config, if this model can be trained without it"
+        yield Finding(rope.scaling, message, {rope.scaling: None} if "rope_scaling" not in model.stored else {}, advice)
+    elif isinstance(written, Mapping):
+        if written and "factor" not in written:
+            yield Finding(rope.scaling, "`rope_scaling` needs a `factor`", advice="add it")
+    elif written not in (None, "None"):
+        crashes = isinstance(written, int | float) and not model.latent.enabled.value  # otherwise it is passed over
+        message = f"`rope_scaling` cannot be {spell(written)}: it is a section with `type` and `factor`, or null"
+        yield Finding(rope.scaling, message, {rope.scaling: None}, "remove it", confirmed=crashes)
 
 
 def _of_experts(job: Job) -> Findings:

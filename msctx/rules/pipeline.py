@@ -98,17 +98,22 @@ def few_micro_batches(job: Job) -> Findings:
     "error",
     bad={**TWO_STAGES, INTERLEAVE: True, SCHEDULER: "zero_bubble_v", CHUNKS: 2, LAYERS: 4},
     good={MICRO_BATCHES: 4},
-    dialects=(Mcore,),
+    dialects=GRAPH_TRAINER,
 )
 def zero_bubble(job: Job) -> Findings:
     """`zero_bubble_v` needs two chunks on each of two or more stages, and two micro batches for each stage.
 
-    A list under `recompute` needs a row for each chunk.
+    A list under `recompute` needs a row for each chunk. Legacy Llama does not place its layers for this schedule.
     """
     scheduler, chunks, recompute = job.pipeline.scheduler, job.pipeline.chunks, job.recompute.layers
     if not job.compiler_shards or scheduler.value != "zero_bubble_v":
         return
     stages, rows = job.mesh.pp, recompute.value
+    if not job.is_mcore:
+        if stages > 1 and job.model.code.is_built_in and job.model.family.shares_layer_placement:
+            was_seen = job.model.code.is_tested and job.registry.release.name == "1.9"
+            yield Finding(scheduler, "zero_bubble_v needs an mcore model", {scheduler: "1f1b"}, confirmed=was_seen)
+        return
     if stages < 2:
         yield Finding(scheduler, "zero_bubble_v needs a pipeline", {scheduler: "1f1b"})
         return

@@ -194,6 +194,14 @@ HUGGING_FACE_READERS = ("load_dataset", "load_from_disk")
 # Endings of files whose format `load_dataset` knows under another name.
 HUGGING_FACE_FORMATS = {"jsonl": "json", "ndjson": "json", "txt": "text"}
 
+# The methods of a `datasets` dataset that return a dataset, and so can be handlers.
+HUGGING_FACE_METHODS = (
+    *("take", "skip", "select", "shard", "shuffle", "sort", "repeat", "batch", "map", "filter", "flatten", "decode"),
+    *("add_column", "add_item", "remove_columns", "rename_column", "rename_columns", "select_columns", "cast"),
+    *("cast_column", "class_encode_column", "align_labels_with_mapping", "flatten_indices", "to_iterable_dataset"),
+    *("with_format", "with_transform"),
+)
+
 # Those of HFDataLoader itself, and the usual ones that it passes on to `datasets`.
 HUGGING_FACE_OPTIONS = (
     *("load_func", "handler", "shuffle", "create_attention_mask", "create_compressed_eod_mask", "use_broadcast_data"),

@@ -30,6 +30,7 @@ class Loader:
     takes_models_tokenizer: bool = False
     handlers: tuple[Component, ...] = ()
     unpadded: Setting[object] | None = None  # what leaves its samples of different lengths
+    unpacked_mask: Setting[object] | None = None  # what asks for a mask, of samples that nothing packs
     packs_stream: Setting[object] | None = None  # what makes it pack samples as it streams them
     options: Component | None = None  # where those that it does not know go to Hugging Face's `datasets`
     is_own: bool = False  # the user's class, which may need no file

@@ -18,6 +18,7 @@ from tests.search.folders import write_folder
 from tests.support import MODEL, small_job, write_yaml
 
 HANDLED = {f"{keys.LOADER}.type": "HFDataLoader", f"{keys.LOADER}.path": "json"}
+CAUSAL = {"train_dataset_task.type": "CausalLanguageModelDataset", "train_dataset.drop_remainder": True}
 RESUMES = {**keys.RESHARDS, "auto_trans_ckpt": False, "resume_training": True, "load_checkpoint": "output/checkpoint"}
 
 
@@ -97,6 +98,13 @@ def test_hugging_faces_weights_cannot_train_deepseek(tmp_path):
         ("dense", {keys.HANDLERS: [keys.ALPACA], f"{keys.LOADER}.load_func": "load"}, ["data-handlers"]),
         ("dense", {keys.HANDLERS: [keys.PACKING | {"pack_strategy": "packs"}]}, ["data-handlers"]),
         ("dense", {keys.HANDLERS: [keys.ALPACA, {"type": "take"}]}, ["dataset-incomplete"]),
+        ("dense", {keys.HANDLERS: [keys.ALPACA, {"type": "tkae", "n": 8}]}, ["data-handlers"]),
+        ("dense", {keys.HANDLERS: [keys.ALPACA, {"type": "map", "seq_length": 256}]}, ["data-handlers"]),
+        ("dense", {keys.HANDLERS: [keys.ALPACA, {"type": "shuffle", "seed": 1}]}, []),
+        ("dense", {keys.HANDLERS: [keys.ALPACA], f"{keys.LOADER}.create_attention_mask": True}, ["data-handlers"]),
+        ("dense", {f"{keys.LOADER}.create_attention_mask": True}, []),  # the samples may have been packed before
+        ("dense", {keys.HANDLERS: [keys.ALPACA], **CAUSAL}, ["data-columns"]),
+        ("dense", {keys.HANDLERS: [keys.ALPACA], **CAUSAL, "train_dataset.input_columns": ["input_ids", "labels"]}, []),
         ("dense", {keys.HANDLERS: [keys.ALPACA], f"{MODEL}.window_size": True}, ["wrong-value"]),
         ("legacy", {keys.HANDLERS: [keys.ALPACA]}, ["sequence-lengths"]),
         ("legacy", {keys.HANDLERS: [keys.ALPACA | {"seq_length": 255}]}, []),
