@@ -209,10 +209,14 @@ def _unsupported(job: Job) -> Iterator[tuple[Setting[object], object, str]]:
     yield model.compute_dtype, "int8", "in training"
     if not model.latent.enabled.value:
         yield model.rope.kind, "yarn", "without latent attention (MLA)"
+        if model.rope.kind.if_known() == "rope":
+            yield model.field("rotary_interleaved"), True, "in mcore's training"
     if not model.family.has_experts and "swiglu" in str(model.activation.if_known()).lower():
         yield model.gated, False, "with SwiGLU"
     if model.experts.score_function.if_known() == "softmax":
         yield model.experts.has_bias, True, "without sigmoid scores"
+        if model.experts.has_bias.if_known() and not model.experts.has_bias.given:
+            yield model.experts.score_function, "softmax", "with the router's bias, which this model has by default"
         if not model.field("moe_router_pre_softmax").if_known():
             yield model.experts.per_token, 1, "with softmax scores, unless `moe_router_pre_softmax` is on"
 

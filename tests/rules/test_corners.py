@@ -8,6 +8,7 @@ from msctx.rules import examples as keys
 from tests.support import MODEL, needs_mindformers, needs_shared, small_job
 
 SCALING, DENSE_LAYERS = f"{MODEL}.rope_scaling", f"{MODEL}.first_k_dense_replace"
+SOFTMAX = {f"{MODEL}.moe_router_score_function": "softmax"}
 SHARED_EMBEDDING = {**keys.TWO_STAGES, keys.TIED: True, keys.SHARD_OPTIMIZER: True}
 LORA = {**SHARED_EMBEDDING, f"{MODEL}.pet_config": keys.LORA | keys.FROZEN}
 CHUNKED = {**keys.TWO_STAGES, keys.MICRO_BATCHES: 4, keys.INTERLEAVE: True, keys.CHUNKS: 2, f"{MODEL}.num_layers": 4}
@@ -17,6 +18,10 @@ CORNERS = [
     ("dense", {SCALING: 2}, "model-unsupported", "not iterable"),
     ("dense", {SCALING: "yarn"}, None, ""),
     ("latent", {SCALING: {"type": "yarn"}}, "model-unsupported", "'factor'"),
+    ("dense", {f"{MODEL}.rotary_interleaved": True}, "model-unsupported", "no attribute 'cat'"),
+    ("dense", {f"{MODEL}.rotary_interleaved": True, f"{MODEL}.position_embedding_type": "none"}, None, ""),
+    ("latent", SOFTMAX, "model-unsupported", "only supports sigmoid"),
+    ("latent", {**SOFTMAX, f"{MODEL}.moe_router_enable_expert_bias": False}, None, ""),
     ("moe", {DENSE_LAYERS: -1}, "expert-layers", "Invalid length of moe_layer_pattern"),
     ("dense", {DENSE_LAYERS: -1}, None, ""),
     ("legacy", {**CHUNKED, keys.SCHEDULER: "zero_bubble_v"}, "zero-bubble", "ascending order"),
