@@ -12,7 +12,7 @@ settings.load_profile("seeded")
 
 
 QUICK = (
-    *("config/", "logs/", "host/", "layout/", "plan/", "search/", "sizing/", "test_architecture.py"),
+    *("config/", "run/logs/", "host/", "layout/", "plan/", "search/", "sizing/", "test_architecture.py"),
     *("rules/test_files.py", "rules/test_reading_faults.py", "rules/test_rules.py::test_each_rules_examples"),
 )
 NEEDS_MINDSPORE = re.compile("mindrecord|test_init_trains")

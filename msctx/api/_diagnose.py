@@ -6,12 +6,12 @@ from typing import Any
 
 from msctx.api._common import Messenger, Pathlike, Progress, as_json, listed
 from msctx.diagnostics import MsctxError, SetupError
-from msctx.logs import diagnosis as diagnoses
-from msctx.logs import stacks as stack_views
-from msctx.logs.diagnosis import Diagnosis
-from msctx.logs.findings import FINDINGS, Finding
-from msctx.logs.signatures import SIGNATURES
-from msctx.logs.verdict import Cause
+from msctx.run.logs import diagnosis as diagnoses
+from msctx.run.logs import stacks as stack_views
+from msctx.run.logs.diagnosis import Diagnosis
+from msctx.run.logs.findings import FINDINGS, Finding
+from msctx.run.logs.signatures import SIGNATURES
+from msctx.run.logs.verdict import Cause
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from msctx.host.rank_table import inherited_table
 from msctx.host.topology import Host, discover, visible_devices
 from msctx.host.versions import installed_versions, version_problems
 from msctx.job import Job
-from msctx.launch import preflight
-from msctx.launch.prepare import environment_for_ranks, table_for, usable_inherited_table
-from msctx.launch.schedulers import detect_allocation
+from msctx.run.launch import preflight
+from msctx.run.launch.prepare import environment_for_ranks, table_for, usable_inherited_table
+from msctx.run.launch.schedulers import detect_allocation
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@ from typing import Any
 
 from msctx.api._common import as_json, require_choice
 from msctx.diagnostics import UsageError, nearest
-from msctx.logs import findings, signatures
 from msctx.rules import reference as rule_pages
 from msctx.rules.engine import known_codes
+from msctx.run.logs import findings, signatures
 
 
 def _failures() -> str:

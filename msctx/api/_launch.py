@@ -17,15 +17,15 @@ from msctx.dialects.script import script_command
 from msctx.host.rank_table import IncompleteTable, RankTable, inherited_table, read_rank_table
 from msctx.host.versions import mindspore_release
 from msctx.job import Job, communicates
-from msctx.launch import prepare
-from msctx.launch.cluster import Cluster, make_cluster, resolved, with_usable_address
-from msctx.launch.ending import Outcome
-from msctx.launch.msrun import GRACE_SECONDS, OWN_FLAGS, Launch, scheduler_command
-from msctx.launch.preflight import Needs
-from msctx.launch.prepare import retry_until
-from msctx.launch.restarts import Attempt, run_attempts
-from msctx.launch.schedulers import Allocation, detect_allocation
-from msctx.launch.size import unimplied_size, with_node_count
+from msctx.run.launch import prepare
+from msctx.run.launch.cluster import Cluster, make_cluster, resolved, with_usable_address
+from msctx.run.launch.ending import Outcome
+from msctx.run.launch.msrun import GRACE_SECONDS, OWN_FLAGS, Launch, scheduler_command
+from msctx.run.launch.preflight import Needs
+from msctx.run.launch.prepare import retry_until
+from msctx.run.launch.restarts import Attempt, run_attempts
+from msctx.run.launch.schedulers import Allocation, detect_allocation
+from msctx.run.launch.size import unimplied_size, with_node_count
 from msctx.schema.options import OWN_SECTIONS
 from msctx.system.processes import owning_descendants
 

@@ -17,7 +17,7 @@ from msctx.diagnostics import SetupError
 from msctx.files import write_json
 from msctx.host.topology import discover, visible_devices
 from msctx.job import make_job
-from msctx.launch.schedulers import detect_allocation
+from msctx.run.launch.schedulers import detect_allocation
 from msctx.sizing import health
 from msctx.sizing.cluster import device_name
 

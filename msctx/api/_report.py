@@ -10,10 +10,10 @@ from msctx.api._common import Messenger, Pathlike, Progress, as_json, listed, re
 from msctx.api._diagnose import configs_in
 from msctx.diagnostics import MsctxError, SetupError, printable
 from msctx.files import write_text
-from msctx.logs.findings import Finding
-from msctx.logs.run import NoSteps, Run, read_run
-from msctx.logs.series import Series
-from msctx.logs.state import duration
+from msctx.run.logs.findings import Finding
+from msctx.run.logs.run import NoSteps, Run, read_run
+from msctx.run.logs.series import Series
+from msctx.run.logs.state import duration
 from msctx.schema.options import DEVICE_NAMES
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def report(
         result = _from_logs(run)
         result = _with_config(result, job) if job else replace(result, assumptions=remark)
         if plot:
-            from msctx.logs.page import page
+            from msctx.run.logs.page import page
 
             write_text(plot, page(run.series, map(printable, result.lines())))
         if follow and result.state == "still running":

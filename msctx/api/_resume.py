@@ -10,8 +10,8 @@ from typing import Any
 from msctx.api._common import Messenger
 from msctx.diagnostics import raise_errors
 from msctx.job import Job
-from msctx.resume.choice import Resume, choose, own_folder, prepare
 from msctx.rules import check_job
+from msctx.run.resume.choice import Resume, choose, own_folder, prepare
 
 
 @dataclass(frozen=True)

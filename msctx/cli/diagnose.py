@@ -11,7 +11,7 @@ from msctx.cli import common
 from msctx.cli.progress import working
 from msctx.diagnostics import printable
 from msctx.host.cpulist import format_list
-from msctx.logs import stacks
+from msctx.run.logs import stacks
 
 _ROLES = {
     "first": "failed",

@@ -9,7 +9,7 @@ from msctx import api
 from msctx.cli import common
 from msctx.cli.progress import working
 from msctx.diagnostics import printable
-from msctx.logs.series import Curve
+from msctx.run.logs.series import Curve
 
 _BARS, _WIDTH = "▁▂▃▄▅▆▇█", 50
 

@@ -19,13 +19,13 @@ from msctx.dialects.script import ScriptCommand
 from msctx.files import write_json, write_text
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
 from msctx.job import Job
-from msctx.logs.exception import source_line, summarise
-from msctx.logs.failure import failure_in
-from msctx.logs.reader import last_lines, last_words
 from msctx.rehearsal.evidence import Data, Evidence, Model, Schedule, Weights, evidence_in
 from msctx.rehearsal.guard import refused_paths
 from msctx.rehearsal.keys import config_key
 from msctx.rehearsal.parts import Parts, parts_of, trainer_config
+from msctx.run.logs.exception import source_line, summarise
+from msctx.run.logs.failure import failure_in
+from msctx.run.logs.reader import last_lines, last_words
 from msctx.sizing.cluster import cluster_of, memory_cap_mib
 from msctx.system.processes import describe_status, user_command
 

@@ -16,13 +16,13 @@ from msctx.dialects.rehearsal import CHECKPOINT, DATASET
 from msctx.files import write_text
 from msctx.host.process import LAUNCHER_VARIABLES
 from msctx.job import Job
-from msctx.launch.rank_wrapper import KEEP_BUILDER_VARIABLE
 from msctx.rehearsal.guard import guard_variables
 from msctx.rehearsal.parts import parts_of
 from msctx.rehearsal.rank import Rank, has_stand_ins
 from msctx.rehearsal.rank import Rehearsal as Rehearsal
 from msctx.rehearsal.rank import Result as Result
 from msctx.rehearsal.standin import cann_variables
+from msctx.run.launch.rank_wrapper import KEEP_BUILDER_VARIABLE
 from msctx.schema.releases import RELEASES, TESTED_RELEASE
 from msctx.system.processes import owning_descendants, user_command
 

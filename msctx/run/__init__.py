@@ -1,0 +1,1 @@
+"""A job's run: its record, and launching it, resuming it and reading its logs."""

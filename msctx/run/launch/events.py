@@ -1,0 +1,74 @@
+"""What the rank wrappers have reported of a job's processes on this host. The scheduler's rank is None."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msctx.diagnostics import SetupError
+from msctx.run.launch.rank_wrapper import SCRIPT_FINISHED, STARTED
+from msctx.system.processes import is_running
+
+Rank = int | None
+
+
+class Events:
+    """Reads the rank wrappers' channel, and keeps a copy among the logs."""
+
+    def __init__(self, copy: Path) -> None:
+        try:
+            self.channel = os.path.join(tempfile.mkdtemp(prefix="msctx-"), "events")
+            os.mkfifo(self.channel)
+        except OSError as error:
+            raise SetupError(f"cannot make a pipe in the temporary folder: {error.strerror}; set TMPDIR") from error
+        self._reader = open(os.open(self.channel, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)  # noqa: SIM115
+        self._copy = copy
+        self.wrappers: dict[Rank, int] = {}  # their process ids
+        self.statuses: dict[Rank, int] = {}  # of those that have ended or failed, earliest first
+        self.finished: set[Rank] = set()  # their scripts ended well; the shutdown may still fail
+        self.barriers: dict[int, int] = {}  # how many each rank has entered
+        self._left_after: dict[int, int] = {}
+
+    def update(self) -> None:
+        # Look for the dead first: whatever they reported before their end is then in the channel.
+        vanished = [rank for rank, pid in self.wrappers.items() if rank not in self.statuses and not is_running(pid)]
+        self._take(self._reader.read() or b"")
+        for rank in vanished:
+            if rank not in self.statuses:
+                event = {"rank": rank, "pid": self.wrappers[rank], "status": -9, "time": time.time()}
+                self._take(json.dumps(event).encode() + b"\n")
+
+    def close(self) -> None:
+        self._reader.close()
+        shutil.rmtree(os.path.dirname(self.channel), ignore_errors=True)
+
+    def first_to_leave(self) -> tuple[int, int] | None:
+        """Of the ranks whose scripts ended well, the fewest barriers that one had entered, and that rank."""
+        ended_well = self.finished | {rank for rank, status in self.statuses.items() if status == 0}
+        return min(((count, rank) for rank, count in self._left_after.items() if rank in ended_well), default=None)
+
+    def _take(self, lines: bytes) -> None:
+        for line in lines.splitlines(keepends=True):
+            event = json.loads(line)
+            if "entered" in event:
+                self.barriers[event["rank"]] = event["entered"]
+            elif "left_after" in event:
+                self._left_after[event["rank"]] = event["left_after"]
+            else:
+                self._take_status(event["rank"], event["status"], event["pid"])
+                with suppress(OSError), self._copy.open("ab") as file:
+                    file.write(line)
+
+    def _take_status(self, rank: Rank, status: Any, pid: int) -> None:
+        if status == STARTED:
+            self.wrappers[rank] = pid
+            self.statuses.pop(rank, None)  # MindSpore's fault tolerance may start a rank again
+            self.finished.discard(rank)
+        elif status == SCRIPT_FINISHED:
+            self.finished.add(rank)
+        else:
+            self.statuses.setdefault(rank, status)

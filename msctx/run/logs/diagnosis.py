@@ -1,0 +1,159 @@
+"""From the logs of an attempt to how it ended, and why."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from msctx.diagnostics import SetupError
+from msctx.files import write_json
+from msctx.run.logs.failure import failure_of, survived_cause
+from msctx.run.logs.findings import Finding, first_nan, unloaded_weights
+from msctx.run.logs.folders import Found, LogFile, attempts_in
+from msctx.run.logs.prefixes import source_of
+from msctx.run.logs.reader import Log
+from msctx.run.logs.signatures import SIGNATURES
+from msctx.run.logs.state import State, Tail, state_of, tails_of
+from msctx.run.logs.verdict import Cause, Witness, first_cause, role_of
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause | None  # an error, or what `launch` saw
+    roles: dict[int, str]
+    state: State
+    findings: tuple[Finding, ...] = ()  # those that make a job worthless, although it runs
+    line: int | None = None  # of the cause, in its log
+    remark: str | None = None
+
+
+def diagnose(paths: Iterable[Path]) -> Diagnosis:
+    with attempts_in(paths) as attempts:
+        return diagnosis_of(attempts[-1])
+
+
+def diagnosis_of(found: Found, *, every_finding: bool = False) -> Diagnosis:
+    """Without `every_finding`, a NaN that has passed is left out, and a cause spares the other logs."""
+    files, statuses = _files_by_rank(found), found.statuses()
+    every = {file.text: file for _, its_files in files for file in its_files}
+    if not statuses and not found.events and not any(each.stat().st_size for each in every):
+        raise SetupError(
+            f"{next(iter(every.values())).path} is empty" + ", and so are the other logs" * (len(every) > 1)
+        )
+    witnesses = [
+        _witness(rank, its_files, *statuses.get(-1 if rank is None else rank, (None, None)))
+        for rank, its_files in files
+    ]
+    missing = found.missing()
+    cause = first_cause(witnesses, missing)
+    if cause and not (cause.failure and cause.failure.signature.role == "first"):
+        earlier = [_with_survived_cause(each, its_files) for each, (_, its_files) in zip(witnesses, files, strict=True)]
+        if earlier != witnesses:
+            witnesses, cause = earlier, replace(first_cause(earlier, missing) or cause, is_certain=False)
+        else:
+            cause = _recorded_cause(found) or cause
+    cause = cause or _recorded_cause(found)
+    roles = {each.rank: role_of(each, cause) for each in witnesses if each.rank is not None}
+    roles = dict(sorted((roles | dict.fromkeys(missing if cause else (), "missing")).items()))
+    tails = tails_of(_some_of(found) if cause and not every_finding else found)
+    state = state_of(found, tails, {rank: status for rank, (status, _) in statuses.items()})
+    if cause:
+        place = f" after {state.tail.step}" if state.tail else ""
+        state = State("stopped" if cause.code == "stopped" else "failed", f"it ended{place}", state.tail)
+    diagnosis = Diagnosis(cause, roles, state, tuple(_findings(tails, passing_nan=every_finding)))
+    file = every.get(cause.log) if cause and cause.log else state.tail and state.tail.file
+    return _placed(diagnosis, file) if file else diagnosis
+
+
+def record_cause(path: Path, cause: Cause) -> None:
+    """What only a live launch can see, such as a hang."""
+    with suppress(SetupError):
+        if path.parent.is_dir():
+            write_json(path, {"format": 1, "code": cause.code, "message": cause.message, "rank": cause.rank})
+
+
+def _some_of(found: Found) -> Found:
+    ranks = sorted(found.logs)
+    return replace(found, logs={rank: found.logs[rank] for rank in ranks[:1] + ranks[-1:]})
+
+
+def _recorded_cause(found: Found) -> Cause | None:
+    causes = []
+    for file in found.endings:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            entry = json.loads(file.text.read_bytes())
+            rank = None if entry["rank"] is None else int(entry["rank"])
+            log = next((each.text for each in found.logs.get(rank or 0, ())), None)
+            suspects = () if rank is None else (rank,)
+            causes.append(Cause(SIGNATURES[entry["code"]].code, str(entry["message"]), rank, log, suspects=suspects))
+    return min(causes, key=lambda cause: cause.rank is None, default=None)
+
+
+def _files_by_rank(found: Found) -> list[tuple[int | None, list[LogFile]]]:
+    logs = {rank: list(files) for rank, files in found.logs.items()}
+    for pid, file in found.plogs:  # many jobs share CANN's folder
+        logs.get(found.ranks_by_pid.get(pid, -1), []).append(file)
+    unnamed = [*found.others, *(file for _, file in found.plogs)]
+    if logs:  # a launcher may tag only some lines of a file
+        unnamed = [file for file in found.others if file.text != file.whole]
+    return [*logs.items(), *((None, [file]) for file in [*found.schedulers, *unnamed])]
+
+
+def _witness(rank: int | None, files: list[LogFile], status: int | None, ended: float | None) -> Witness:
+    """CANN's log often has the cause of which a worker's has only the wrapper."""
+    witnesses = []
+    for file in files:
+        with Log(file.text) as log:
+            witnesses.append(Witness(rank, file.text, failure_of(log), status, ended))
+
+    def telling(witness: Witness) -> int:
+        signature = witness.failure and witness.failure.signature
+        return ("first", "echo", "wrapper").index(signature.role) if signature else 3
+
+    is_well = witnesses[0].failure is None and status is None and files[0].path.name.startswith("worker_")
+    best = min(witnesses, key=telling)
+    return witnesses[0] if is_well and telling(best) == 2 else best
+
+
+def _with_survived_cause(witness: Witness, files: list[LogFile]) -> Witness:
+    for file in files if witness.rank is not None and witness.status != 0 else ():
+        with Log(file.text) as log:
+            if failure := survived_cause(log):
+                return replace(witness, log=file.text, failure=failure)
+    return witness
+
+
+def _findings(tails: list[Tail], *, passing_nan: bool) -> Iterator[Finding]:
+    """Each names the rank that shows it first, unless all do."""
+    weights, nans = None, []
+    for tail in reversed(tails):
+        with Log(tail.file.text) as log:
+            weights = weights or unloaded_weights(log, tail.rank)
+            if tail.step and (passing_nan or tail.ends_in_nan):
+                nans.append(first_nan(log, tail))
+    if weights:
+        yield weights
+    if nan := min(filter(None, nans), key=lambda each: each.step or 0, default=None):
+        is_shared = sum(bool(each and each.step == nan.step) for each in nans) == sum(bool(each.step) for each in tails)
+        yield replace(nan, rank=None) if is_shared else replace(nan, message=f"on rank {nan.rank}, {nan.message}")
+
+
+def _placed(diagnosis: Diagnosis, file: LogFile) -> Diagnosis:
+    """In the user's own file, since the copies will be deleted."""
+    cause = diagnosis.cause
+    failure = cause and cause.failure
+    with Log(file.whole) as log:
+        has_lost_lines = diagnosis.state.name in ("stopped", "failed") and not (failure and failure.exception)
+        remark = log.why_incomplete() if has_lost_lines else None
+        line = _line_number(log, file, failure.line, failure.offset) if failure else None
+    return replace(diagnosis, cause=cause and replace(cause, log=file.path), line=line, remark=remark)
+
+
+def _line_number(log: Log, file: LogFile, text: str, offset: int) -> int | None:
+    phrase = max(re.findall(r"[ -~]+", text[:200]), key=len, default=text).encode()  # the same in any encoding
+    for start, _ in log.lines_with(phrase, offset):
+        if file.source is None or source_of(log.read(start, 300).decode(errors="replace")) == file.source:
+            return log.line_number(start)
+    return None

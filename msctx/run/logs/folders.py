@@ -1,0 +1,195 @@
+"""Finds a job's logs, and whose each one is: ours, plain msrun's, MindFormers' and CANN's."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from msctx.diagnostics import SetupError
+from msctx.run.logs.reader import Log
+from msctx.run.logs.unpacking import OPENERS, by_source, plain
+
+_HEAD_BYTES, _TAIL_BYTES = 2**15, 2**20
+_ENDINGS = (".log", ".out", ".err", ".txt", ".jsonl", ".json")
+_RANK_IN_NAME = re.compile(r"(?:^|[_-])(?:worker|rank)[_-]?(\d+)\b")
+_NUMBERED = re.compile(r"(?!msrun_|slurm|plog|device)([a-z]\w*?)_(0|[1-9]\d{0,4})\.log")
+_RANK_IN_TEXT = re.compile(rb"This node \S+ rank id: (\d+)")
+_PID = re.compile(rb"\] [A-Z_]+\((\d+)[,:]|\[PID: (\d+)\]")
+_EXIT = re.compile(rb"Worker process (\d+) exit with exception\. Error code: (-?\d+)")
+_REGISTERED = re.compile(rb"The new node: (\d+)\(role: MS_WORKER\).*expected node number: (\d+)")
+_RESTART = re.compile(r"restart_(\d+)")
+
+
+@dataclass(frozen=True)
+class LogFile:
+    path: Path  # as the user has it
+    text: Path  # to read: the same file, or a plain copy of this process's lines
+    whole: Path  # the same, with the lines of all processes
+    source: int | str | None = None  # the tag of its lines there
+
+    @property
+    def is_a_copy(self) -> bool:
+        """MindFormers' logger writes its own lines into `rank_N` too."""
+        return self.path.parent.name.startswith("rank_")
+
+
+@dataclass
+class Found:
+    """The files of one attempt."""
+
+    logs: dict[int, list[LogFile]] = field(default_factory=dict)  # by rank; a worker's own log comes first
+    schedulers: list[LogFile] = field(default_factory=list)
+    plogs: list[tuple[int, LogFile]] = field(default_factory=list)
+    others: list[LogFile] = field(default_factory=list)  # such as msrun's own output
+    events: list[LogFile] = field(default_factory=list)
+    endings: list[LogFile] = field(default_factory=list)
+    ranks_by_pid: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def outputs(self) -> list[tuple[int | None, LogFile]]:
+        """What the script printed, from the last rank down: in a pipeline, only the last stage has the loss."""
+        ranked = [(rank, each) for rank in sorted(self.logs, reverse=True) for each in self.logs[rank]]
+        return [*ranked] or [(None, each) for each in self.others]
+
+    def within(self, folders: Collection[Path]) -> "Found":
+        def kept(files: list[LogFile]) -> list[LogFile]:
+            return [each for each in files if each.path.parent in folders]
+
+        logs = {rank: kept(files) for rank, files in self.logs.items() if kept(files)}
+        rest = {name: kept(getattr(self, name)) for name in ("schedulers", "others", "events", "endings")}
+        return Found(logs, plogs=self.plogs, ranks_by_pid=self.ranks_by_pid, **rest)
+
+    def statuses(self) -> dict[int, tuple[int, float | None]]:
+        """With their times. Of msrun's reports only the earliest counts: it kills the other ranks itself."""
+        statuses: dict[int, tuple[int, float | None]] = {}
+        for each in self.others:
+            if (ending := _EXIT.search(_tail(each))) and int(ending[1]) in self.ranks_by_pid:
+                statuses[self.ranks_by_pid[int(ending[1])]] = int(ending[2]), None
+        for line in (line for each in self.events for line in _tail(each).splitlines()):
+            with suppress(ValueError, LookupError, TypeError):
+                event = json.loads(line)
+                if type(event["status"]) is int:
+                    statuses.setdefault(int(event["rank"]), (event["status"], float(event["time"])))
+                elif event["status"] == "started":  # again, where MindSpore restarts a rank
+                    statuses.pop(int(event["rank"]), None)
+        return statuses
+
+    def missing(self) -> set[int]:
+        """The scheduler knows who never joined. Failing that, a gap in the ranks is a log that was not given."""
+        pairs = [match for each in self.schedulers for match in _REGISTERED.findall(_head(each, 8 * _TAIL_BYTES))]
+        expected = min(max([int(count) for _, count in pairs] + [max(self.logs, default=-1) + 1]), 2**20)
+        without_log = set(range(expected)) - set(self.logs)
+        return without_log - {int(node) for node, _ in pairs} or without_log
+
+
+@contextmanager
+def attempts_in(paths: Iterable[Path]) -> Iterator[list[Found]]:
+    """The first attempt, and each restart."""
+    files: dict[int, list[Path]] = defaultdict(list)
+    for file in dict.fromkeys(file for path in paths for file in _files(path)):
+        restart = _RESTART.fullmatch(file.parent.name)
+        files[int(restart[1]) if restart else 0].append(file)
+    with TemporaryDirectory(prefix="msctx-") as scratch:
+        attempts = [_sorted_out(files[number], Path(scratch)) for number in sorted(files)]
+        for later in attempts[1:]:
+            later.plogs += attempts[0].plogs
+        attempts = [each for each in attempts if each.outputs or each.schedulers or each.plogs]
+        if not attempts:
+            raise SetupError("there is no log there; name the folder that holds worker_0.log, or the files themselves")
+        yield attempts
+
+
+def restart_folder(first: Path, restarts: int) -> Path:
+    return first / f"restart_{restarts}"
+
+
+def _files(path: Path) -> Iterator[Path]:
+    if not path.exists():
+        raise SetupError(f"there is no {path}")
+    if path.is_file():
+        yield path
+    runs = sorted(each for each in path.glob("2*") if re.match(r"\d{8}-\d{6}", each.name) and each.is_dir())
+    if len(runs) > 1 and len({re.sub(r"^[\d-]+", "", each.name) for each in runs}) < len(runs):
+        raise SetupError(f"{path} holds the logs of several jobs; name one, such as {runs[-1]}")
+    for folder, subfolders, names in os.walk(path):
+        # A later job that found this folder taken has a folder of its own inside it.
+        is_taken = any(name.startswith("worker_") for name in names)
+        subfolders[:] = sorted(
+            name for name in subfolders if name != "stacks" and not (is_taken and re.match(r"\d{8}-", name))
+        )
+        files = (Path(folder, name) for name in sorted(names))
+        yield from (file for file in files if _name(file).endswith(_ENDINGS) and file.is_file())
+
+
+def _name(path: Path) -> str:
+    return path.stem if path.suffix in OPENERS else path.name
+
+
+def _sorted_out(files: list[Path], scratch: Path) -> Found:
+    found = Found()
+    kinds = {"events_": found.events, "ending_": found.endings, "scheduler": found.schedulers}
+    numbered = _numbered_ranks(files)
+    for path in files:
+        name = _name(path)
+        kind = next((start for start in kinds if name.startswith(start)), None)
+        if not kind and name.endswith((".json", ".jsonl")):
+            continue
+        text = plain(path, scratch)
+        file = LogFile(path, text, text)
+        named = _RANK_IN_NAME.search(name) or re.fullmatch(r"rank_(\d+)", path.parent.name)
+        if kind:
+            kinds[kind].append(file)
+        elif plog := re.match(r"(?:plog|device)-(\d+)_", name):
+            found.plogs.append((int(plog[1]), file))
+        elif named or path in numbered:
+            _add_rank(found, file, int(named[1]) if named else numbered[path])
+        else:
+            _add_unnamed(found, file, scratch)
+    return found
+
+
+def _numbered_ranks(files: list[Path]) -> dict[Path, int]:
+    """The number in `train_3.log` is a rank if it is one of a row. Alone, as in `run_1231.log`, it may be a date."""
+    names = {path: (match[1], int(match[2])) for path in files if (match := _NUMBERED.fullmatch(_name(path)))}
+    known = set(names.values())
+
+    def is_in_a_row(stem: str, number: int) -> bool:
+        host = {(stem, number - number % 8 + device) for device in range(8)}
+        return host <= known or (number < 16 and (stem, 0) in known)
+
+    return {path: number for path, (stem, number) in names.items() if is_in_a_row(stem, number)}
+
+
+def _add_unnamed(found: Found, file: LogFile, scratch: Path) -> None:
+    for source, part in by_source(file.text, scratch).items():
+        its_lines = LogFile(file.path, part, file.whole, source)
+        if isinstance(source, int):
+            _add_rank(found, its_lines, source)
+        else:
+            found.others.append(its_lines)
+
+
+def _add_rank(found: Found, file: LogFile, rank: int) -> None:
+    """On several hosts without `--node_rank`, the number in a log's name is not its rank."""
+    head = _head(file, _HEAD_BYTES)
+    if (place := head.find(b"This node ")) >= 0 and (stated := _RANK_IN_TEXT.match(head, place)):
+        rank = int(stated[1])
+    logs = found.logs.setdefault(rank, [])
+    logs.insert(len(logs) if file.is_a_copy else 0, file)
+    if (b"(" in head or b"[PID" in head) and (pid := _PID.search(head)):
+        found.ranks_by_pid[int(pid[1] or pid[2])] = rank
+
+
+def _head(file: LogFile, size: int) -> bytes:
+    with Log(file.text) as log:
+        return log.read(0, size)
+
+
+def _tail(file: LogFile) -> bytes:
+    with Log(file.text) as log:
+        return log.read(log.size() - _TAIL_BYTES, -1)

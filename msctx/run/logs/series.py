@@ -1,0 +1,153 @@
+"""A job's steps over all its attempts, and where its wall time went."""
+
+import re
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from statistics import median
+
+from msctx.run.logs.progress import Step, step_in
+from msctx.run.logs.reader import time_of
+
+_SAVING = re.compile(r"(?i)\bsav(ing|ed?) (the |model |a )?(ckpt|checkpoint|state|model)")
+_RATE = re.compile(r"([\d.]+) samples/s/p")
+# What MindFormers and MindSpore state of the job. The first statement counts.
+_FACTS = {
+    "sequence": re.compile(r"'seq_length': (\d+)"),
+    "global_batch": re.compile(r"global_batch_size: (\d+)"),
+}
+_PEAK = re.compile(r"Actual peak memory usage \(with fragments\): (\d+)M")
+
+
+@dataclass
+class Curve:
+    steps: "array[int]" = field(default_factory=lambda: array("q"))
+    values: "array[float]" = field(default_factory=lambda: array("d"))
+
+    def __iter__(self) -> Iterator[tuple[int, float]]:
+        return zip(self.steps, self.values, strict=True)
+
+    def add(self, step: int, value: float | None) -> None:
+        if value is not None and not (self.steps and self.steps[-1] == step):
+            self.steps.append(step)
+            self.values.append(value)
+
+    def forget_after(self, step: int) -> float:
+        """Returns the sum of those values."""
+        kept = bisect_right(self.steps, step)
+        lost = sum(self.values[kept:])
+        del self.steps[kept:], self.values[kept:]
+        return lost
+
+    def median(self, last: int = 0) -> float | None:
+        return median(self.values[-last:]) if self.values else None
+
+
+@dataclass
+class _Start:
+    """An attempt's first step line. Its step time includes the compile, so the usual one is counted instead."""
+
+    step: int
+    wait: float
+    is_kept: bool = True
+
+
+class Series:
+    """The curves hold the steps that were kept: a restart from an earlier save forgets those after it."""
+
+    def __init__(self) -> None:
+        self.loss, self.gradient_norm, self.overflow = Curve(), Curve(), Curve()
+        self.seconds = Curve()  # of one step, without those that compile
+        self.samples_per_second = Curve()  # of one device, as MindFormers prints it
+        self.last: Step | None = None
+        self.number = 0  # of the last step, across epochs
+        self.restarts: list[int] = []  # the first step that each logged
+        self.facts: dict[str, int] = {}
+        self.peak_mib: int | None = None
+        self.began: float | None = None
+        self.ended: float | None = None
+        self._work = Curve()  # the seconds that went into the steps up to each line
+        self._spent = dict.fromkeys(("steps", "start", "saves", "restarts", "repeated steps", "other"), 0.0)
+        self._starts: list[_Start] = []
+        self._stride = 1  # steps from one line to the next
+        self._stepped_at: float | None = None
+        self._epochs_before = 0  # their steps, where lines do not say how long an epoch is
+        self._is_starting = self._has_saved = self._compiles = False
+
+    def read_attempt(self, lines: Iterable[str]) -> None:
+        self._is_starting = True
+        for line in lines:
+            now = time_of(line)
+            if now and (self.ended is None or now >= self.ended):
+                self.began, self.ended = self.began or now, now
+            if step := step_in(line):
+                self._take(step, now)
+            elif "samples/s/p" in line and not self._compiles and (rate := _RATE.search(line)):
+                self.samples_per_second.add(self.number, float(rate[1]))
+            elif "av" in line and _SAVING.search(line):
+                self._has_saved = True
+            elif "peak" in line and (peak := _PEAK.search(line)):
+                self.peak_mib = max(self.peak_mib or 0, int(peak[1]))
+            for name, pattern in _FACTS.items() if self._compiles or self._is_starting else ():
+                if fact := pattern.search(line):
+                    self.facts.setdefault(name, int(fact[1]))
+
+    def time_spent(self) -> dict[str, float] | None:
+        """In seconds. The parts add up to the time from the first line to the last."""
+        usual = self.seconds.median()
+        if not (self.began and self.ended and self._stepped_at and self.ended > self.began and usual is not None):
+            return None
+        spent = dict(self._spent)
+        spent["steps"] += sum(self._work.values)
+        for start in self._starts:
+            work = min(start.wait, usual * min(self._stride, start.step))
+            spent["start" if start is self._starts[0] else "restarts"] += start.wait - work
+            spent["steps" if start.is_kept else "repeated steps"] += work
+        spent["restarts" if self._is_starting else "saves" if self._has_saved else "other"] += (
+            self.ended - self._stepped_at
+        )
+        return spent
+
+    def _take(self, step: Step, now: float | None) -> None:
+        if self.last and step.per_epoch is None and (step.epoch or 0) > (self.last.epoch or 0):
+            self._epochs_before = self.number if step.number <= self.last.number else self._epochs_before
+        number = self._epochs_before + step.number
+        if self._is_starting or number < self.number:  # several runs may have written to one file
+            self._start(number, now)
+        elif number > self.number:
+            self._advance(number, step, now)
+        self.last, self.number = step, number
+        self.loss.add(number, step.loss)
+        self.gradient_norm.add(number, step.gradient_norm)
+        self.overflow.add(number, step.overflows)
+        if step.seconds is not None and not self._compiles:
+            self.seconds.forget_after(number - 1)  # it may stand on a line of its own
+            self.seconds.add(number, step.seconds)
+
+    def _start(self, number: int, now: float | None) -> None:
+        if self.last:
+            self.restarts.append(number)
+        self._spent["repeated steps"] += self._work.forget_after(number - 1)
+        for curve in (self.loss, self.gradient_norm, self.overflow, self.seconds, self.samples_per_second):
+            curve.forget_after(number - 1)
+        for start in self._starts:
+            start.is_kept &= start.step < number
+        if now and self.began:
+            self._starts.append(_Start(number, max(now - (self._stepped_at or self.began), 0)))
+        self._stepped_at = now or self._stepped_at
+        self._is_starting, self._has_saved, self._compiles = False, False, True
+
+    def _advance(self, number: int, step: Step, now: float | None) -> None:
+        steps = number - self.number
+        self._stride = steps if self._compiles else self._stride
+        if now and self._stepped_at and now >= self._stepped_at:
+            elapsed = now - self._stepped_at
+            recent = self.seconds.values[-1] if self._has_saved and self.seconds.values else None
+            each = step.seconds or recent or elapsed / steps
+            work = min(elapsed, each * steps)
+            self._work.add(number, work)
+            self._spent["saves" if self._has_saved else "other"] += elapsed - work
+            self.seconds.add(number, each)
+        self._stepped_at = now or self._stepped_at
+        self._has_saved = self._compiles = False
