@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from msctx.api._check import check as check
-    from msctx.api._common import Message as Message
     from msctx.api._diagnose import diagnose as diagnose
     from msctx.api._diff import diff as diff
     from msctx.api._doctor import doctor as doctor
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from msctx.api._search import search as search
     from msctx.api._show import show as show
     from msctx.api._topo import topo as topo
+    from msctx.system.messages import Message as Message
 
 # By the steps of a job's life.
 STEPS = {
@@ -44,7 +44,8 @@ __all__ += COMMANDS
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'msctx.api' has no attribute {name!r}")
-    return getattr(import_module(f"msctx.api._{name if name in COMMANDS else 'common'}"), name)
+    module = f"msctx.api._{name}" if name in COMMANDS else "msctx.system.messages"
+    return getattr(import_module(module), name)
 
 
 def __dir__() -> list[str]:

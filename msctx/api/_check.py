@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from msctx import rules
-from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, listed, rule_names
+from msctx.api._common import Overrides, as_json, listed, rule_names
 from msctx.config import Source, read_config
 from msctx.config.loading import with_own_settings
 from msctx.diagnostics import ConfigError, SetupError, Severity, UsageError
 from msctx.job import Job
+from msctx.system.files import Pathlike
+from msctx.system.messages import Messenger, Progress
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def check(
     if len(names) > 1 if script else not names:
         raise UsageError("name FILES, or write `-- run_mindformer.py --config FILE ...`")
     if script:
-        from msctx.api._target import read_target
+        from msctx.rules.target import read_target
 
         try:
             target = read_target(next(iter(names), None), script, {}, messenger)
@@ -105,8 +107,8 @@ def _as_resumed(job: Job, messenger: Messenger) -> rules.Report:
 def _fix(
     paths: list[str], facts: dict[str, Any], own: dict[str, Any], *, unsafe: bool, write: bool
 ) -> Iterator[FixedFile | str]:
-    from msctx.files import write_bytes
     from msctx.rules.fixing import bases_among, mend
+    from msctx.system.files import write_bytes
 
     bases = bases_among(paths)
     for path in paths:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from msctx.api._common import Messenger, Pathlike, listed, require_choice, require_counts, rule_names
+from msctx.api._common import listed, require_choice, require_counts, rule_names
 from msctx.config import Config, Source, UnknownValue, read_config
 from msctx.config.loading import cluster_values, with_own_settings
 from msctx.diagnostics import MsctxError, UsageError
@@ -19,6 +19,8 @@ from msctx.rules.engine import raise_reading_errors
 from msctx.schema.releases import MINDFORMERS_RELEASES, RELEASES, TESTED_RELEASE
 from msctx.search.start import start
 from msctx.sizing.cluster import CLUSTERS, DEFAULT_DEVICE, cluster_of, cluster_size, detected_settings
+from msctx.system.files import Pathlike
+from msctx.system.messages import Messenger
 
 STARTER_RELEASES = MINDFORMERS_RELEASES[MINDFORMERS_RELEASES.index("1.6") :]
 

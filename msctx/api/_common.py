@@ -1,52 +1,15 @@
-"""What the functions share: messages, results as JSON, and the checks of their arguments."""
+"""What the functions share: results as JSON, and the checks of their arguments."""
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
-from msctx.diagnostics import Diagnostic, UsageError
+from msctx.diagnostics import UsageError
 from msctx.schema.kinds import MAX_RANKS
+from msctx.system.files import Pathlike
 
-Pathlike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
-
-
-@dataclass(frozen=True)
-class Message:
-    """A `status` may replace the one before it, and `output` is a line of the job's own."""
-
-    kind: Literal["status", "note", "warning", "output"]
-    text: str
-    diagnostic: Diagnostic | None = None
-
-    def __str__(self) -> str:
-        return self.text
-
-
-Progress = Callable[[Message], object] | None
-
-
-@dataclass(frozen=True)
-class Messenger:
-    progress: Progress
-
-    def status(self, text: str) -> None:
-        self._send(Message("status", text))
-
-    def note(self, text: str) -> None:
-        self._send(Message("note", text))
-
-    def warn(self, warning: str | Diagnostic) -> None:
-        self._send(Message("warning", str(warning), warning if isinstance(warning, Diagnostic) else None))
-
-    def output(self, line: str) -> None:
-        self._send(Message("output", line))
-
-    def _send(self, message: Message) -> None:
-        if self.progress:
-            self.progress(message)
 
 
 def as_json(value: Mapping[str, object]) -> dict[str, Any]:

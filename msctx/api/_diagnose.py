@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from msctx.api._common import Messenger, Pathlike, Progress, as_json, listed
+from msctx.api._common import as_json, listed
 from msctx.diagnostics import MsctxError, SetupError
 from msctx.run.logs import diagnosis as diagnoses
 from msctx.run.logs import stacks as stack_views
@@ -12,6 +12,8 @@ from msctx.run.logs.diagnosis import Diagnosis
 from msctx.run.logs.findings import FINDINGS, Finding
 from msctx.run.logs.signatures import SIGNATURES
 from msctx.run.logs.verdict import Cause
+from msctx.system.files import Pathlike
+from msctx.system.messages import Messenger, Progress
 
 
 @dataclass(frozen=True)

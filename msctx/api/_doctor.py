@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from msctx.api._common import Messenger, Overrides, Progress, as_json, require_counts
-from msctx.api._target import checked, job_of, read_target
+from msctx.api._common import Overrides, as_json, require_counts, rule_names
 from msctx.config import Source
 from msctx.diagnostics import SetupError
 from msctx.host.npu_smi import Device
@@ -15,9 +14,11 @@ from msctx.host.rank_table import inherited_table
 from msctx.host.topology import Host, discover, visible_devices
 from msctx.host.versions import installed_versions, version_problems
 from msctx.job import Job
+from msctx.rules.target import checked, job_of, read_target
 from msctx.run.launch import preflight
 from msctx.run.launch.prepare import environment_for_ranks, table_for, usable_inherited_table
 from msctx.run.launch.schedulers import detect_allocation
+from msctx.system.messages import Messenger, Progress
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,11 @@ def doctor(
     progress: Progress = None,
 ) -> Examined:
     """Check this host. With a config, also that it has the job's devices and files."""
-    require_counts(nodes=nodes)
+    require_counts(nodes=nodes, world_size=world_size)
     messenger, job, table, warnings = Messenger(progress), None, None, list[str]()
     if file is not None or script:
         target = read_target(file, script, overrides, messenger)
-        job = checked(job_of(target, world_size, ignore, on_its_host=True), messenger)
+        job = checked(job_of(target, world_size, rule_names(ignore), on_its_host=True), messenger)
     elif overrides or ignore:
         messenger.warn("--set and --ignore have no effect without a FILE")
     versions, host, allocation = installed_versions(os.environ), discover(), detect_allocation(os.environ)

@@ -3,14 +3,16 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from msctx.api._cluster import calibrated, cluster_settings, naming_missing_values, sized
-from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, rule_names
-from msctx.api._target import Target, checked_job, read_target
+from msctx.api._common import Overrides, as_json, rule_names
 from msctx.config import Source, read_config
 from msctx.diagnostics import MsctxError
 from msctx.job import Job
 from msctx.rules import BESIDE_THE_LAYOUT, RULES
+from msctx.rules.target import Target, checked_job, read_target
 from msctx.sizing import estimate as sizing
 from msctx.sizing.memory import MIB, Memory
+from msctx.system.files import Pathlike
+from msctx.system.messages import Messenger, Progress
 
 # A limit above the card's is reported by `check`; here the smaller of the two is the cap.
 _NOT_FOR_ESTIMATES = ("will-not-fit", "memory-limit", "missing-file", "missing-path")

@@ -6,17 +6,18 @@ from typing import Any
 
 from msctx import rules
 from msctx.api._cluster import calibrated, naming_missing_values, starter_of
-from msctx.api._common import Messenger, Pathlike, Progress, as_json, require_counts
+from msctx.api._common import as_json, require_counts
 from msctx.config.commented import commented_text
 from msctx.config.loading import cluster_values
 from msctx.config.text import load
 from msctx.diagnostics import Diagnostic, MsctxError, UsageError, raise_errors
-from msctx.files import write_text
 from msctx.layout.mesh import divisors
 from msctx.search.ranking import Candidate
 from msctx.search.start import Start, best_layouts, fewest_devices, start
 from msctx.search.wording import failure_text
 from msctx.sizing.cluster import DEFAULT_DEVICE
+from msctx.system.files import Pathlike, write_text
+from msctx.system.messages import Messenger, Progress
 
 
 @dataclass(frozen=True)

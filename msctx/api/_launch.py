@@ -8,15 +8,15 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, require_counts, rule_names
+from msctx.api._common import Overrides, as_json, require_counts, rule_names
 from msctx.api._resume import Resumed, as_if_resumed, resumed
-from msctx.api._target import Target, checked, job_of, read_target
 from msctx.config import Source
 from msctx.diagnostics import ConfigError, Diagnostic, SetupError, UsageError
 from msctx.dialects.script import script_command
 from msctx.host.rank_table import IncompleteTable, RankTable, inherited_table, read_rank_table
 from msctx.host.versions import mindspore_release
 from msctx.job import Job, communicates
+from msctx.rules.target import Target, checked, job_of, read_target
 from msctx.run.launch import prepare
 from msctx.run.launch.cluster import Cluster, make_cluster, resolved, with_usable_address
 from msctx.run.launch.ending import Outcome
@@ -27,6 +27,8 @@ from msctx.run.launch.restarts import Attempt, run_attempts
 from msctx.run.launch.schedulers import Allocation, detect_allocation
 from msctx.run.launch.size import unimplied_size, with_node_count
 from msctx.schema.options import OWN_SECTIONS
+from msctx.system.files import Pathlike
+from msctx.system.messages import Messenger, Progress
 from msctx.system.processes import owning_descendants
 
 
@@ -99,7 +101,7 @@ def launch(
     written, job = None, None
     if target:
         size = world_size or allocation.workers or unimplied_size(target.config, table, allocation, nodes)
-        written = job_of(target, size, ignore, mindspore=mindspore_release(), on_its_host=not dry_run)
+        written = job_of(target, size, rule_names(ignore), mindspore=mindspore_release(), on_its_host=not dry_run)
         may_go_unchecked = bool(world_size) and not is_resolved and not resumes
         with as_if_resumed(written, messenger, resume=resumes) as as_resumed:
             job = _checked(as_resumed, messenger, may_go_unchecked=may_go_unchecked)

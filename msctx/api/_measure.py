@@ -7,19 +7,20 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import msctx
-from msctx.api._common import Overrides, Pathlike, Progress, as_json
+from msctx.api._common import Overrides, as_json
 from msctx.api._doctor import doctor
 from msctx.api._launch import launch
 from msctx.api._measurements import VERSION
 from msctx.config import Source, read_config
 from msctx.config.loading import load_config
 from msctx.diagnostics import SetupError
-from msctx.files import write_json
 from msctx.host.topology import discover, visible_devices
 from msctx.job import make_job
 from msctx.run.launch.schedulers import detect_allocation
 from msctx.sizing import health
 from msctx.sizing.cluster import device_name
+from msctx.system.files import Pathlike, write_json
+from msctx.system.messages import Progress
 
 SCRIPT = Path(msctx.__file__).parent / "runtime/measuring.py"
 _CPU_RANKS = 2

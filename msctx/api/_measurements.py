@@ -9,10 +9,10 @@ from typing import Any
 
 from msctx.config import read_config
 from msctx.diagnostics import MsctxError, SetupError
-from msctx.files import write_json
 from msctx.job import Job, make_job
 from msctx.sizing.calibration import Measurement, Run
 from msctx.sizing.estimate import estimate
+from msctx.system.files import write_json
 
 VERSION = 1
 

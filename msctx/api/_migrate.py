@@ -5,7 +5,7 @@ from typing import Any
 
 from msctx import rules
 from msctx.api._cluster import naming_missing_values
-from msctx.api._common import Overrides, Pathlike, as_json, require_choice, require_counts
+from msctx.api._common import Overrides, as_json, require_choice, require_counts
 from msctx.api._diff import Difference, differences
 from msctx.config import Source, read_config
 from msctx.config.commented import commented_text
@@ -13,8 +13,8 @@ from msctx.config.paths import moved_paths
 from msctx.config.text import load
 from msctx.diagnostics import Diagnostic, MsctxError, raise_errors
 from msctx.dialects.migration import TARGETS, migrated
-from msctx.files import write_text
 from msctx.rules.engine import raise_reading_errors
+from msctx.system.files import Pathlike, write_text
 
 # Files may be only on the cluster, or may still have to be converted.
 _ABOUT_FILES = ("missing-file", "missing-path", "pynative-weights")

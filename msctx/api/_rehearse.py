@@ -4,13 +4,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, listed, require_counts, rule_names
+from msctx.api._common import Overrides, as_json, listed, require_counts, rule_names
 from msctx.api._resume import as_if_resumed
-from msctx.api._target import checked, job_of, read_target, require_ranks
 from msctx.config import Source
 from msctx.config.loading import with_own_settings
 from msctx.diagnostics import UsageError
-from msctx.files import run_folder
 from msctx.host.versions import mindspore_release
 from msctx.job import Job
 from msctx.rehearsal import runner
@@ -18,6 +16,9 @@ from msctx.rehearsal.quick import cut
 from msctx.rehearsal.runner import Rehearsal, Result
 from msctx.rehearsal.standin import cache_folder
 from msctx.rules import RULES, check_job
+from msctx.rules.target import checked, job_of, read_target, require_ranks
+from msctx.system.files import Pathlike, run_folder
+from msctx.system.messages import Messenger, Progress
 from msctx.system.processes import Interrupted
 
 
@@ -66,7 +67,7 @@ def rehearse(
 
     With `build_only` it stops before the compile.
     """
-    require_counts(steps=steps)
+    require_counts(steps=steps, world_size=world_size)
     if build_only and memory:
         raise UsageError("--build-only compiles nothing, so it plans no memory; give only one of the two")
     if quick and memory:

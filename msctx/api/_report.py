@@ -6,15 +6,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from msctx.api._common import Messenger, Pathlike, Progress, as_json, listed, require_choice
+from msctx.api._common import as_json, listed, require_choice
 from msctx.api._diagnose import configs_in
 from msctx.diagnostics import MsctxError, SetupError, printable
-from msctx.files import write_text
 from msctx.run.logs.findings import Finding
 from msctx.run.logs.run import NoSteps, Run, read_run
 from msctx.run.logs.series import Series
 from msctx.run.logs.state import duration
 from msctx.schema.options import DEVICE_NAMES
+from msctx.system.files import Pathlike, write_text
+from msctx.system.messages import Messenger, Progress
 
 if TYPE_CHECKING:
     from msctx.job import Job

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from msctx.api._common import Messenger
 from msctx.diagnostics import raise_errors
 from msctx.job import Job
 from msctx.rules import check_job
 from msctx.run.resume.choice import Resume, choose, own_folder, prepare
+from msctx.system.messages import Messenger
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from msctx.api._cluster import calibrated, cluster_settings, naming_missing_values, sized
-from msctx.api._common import Messenger, Overrides, Pathlike, Progress, as_json, require_choice, require_counts
+from msctx.api._common import Overrides, as_json, require_choice, require_counts
 from msctx.config import Source
 from msctx.config.writing import Change, write_config
 from msctx.diagnostics import UsageError
 from msctx.dialects.registry import installed_release, own_sources
-from msctx.files import write_text
 from msctx.job import make_job
 from msctx.rules.engine import raise_reading_errors
 from msctx.search.comparison import compared_with_own
@@ -21,6 +20,8 @@ from msctx.search.ranking import TIME_ERROR, Candidate, Ranking
 from msctx.search.space import DIMENSIONS, Space, searched_settings
 from msctx.search.start import best_layouts, fewest_devices
 from msctx.sizing.memory import MIB
+from msctx.system.files import Pathlike, write_text
+from msctx.system.messages import Messenger, Progress
 
 VERIFIED = 3
 

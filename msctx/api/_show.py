@@ -3,9 +3,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from msctx.api._common import Messenger, Overrides, Progress, as_json, require_counts
+from msctx.api._common import Overrides, as_json, require_counts, rule_names
 from msctx.api._resume import as_if_resumed
-from msctx.api._target import checked, job_of, read_target, require_ranks
 from msctx.config import Source
 from msctx.config.tree import leaves
 from msctx.diagnostics import Diagnostic
@@ -14,6 +13,8 @@ from msctx.job import Job
 from msctx.layout.mesh import AXES
 from msctx.plan import Plan, make_plan
 from msctx.rules import check_job
+from msctx.rules.target import checked, job_of, read_target, require_ranks
+from msctx.system.messages import Messenger, Progress
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,10 @@ def show(
     progress: Progress = None,
 ) -> Shown:
     """What `build_context` will do on one rank."""
+    require_counts(world_size=world_size)
     require_counts(0, rank=rank)
     messenger = Messenger(progress)
-    job = job_of(read_target(file, script, overrides, messenger), world_size, ignore)
+    job = job_of(read_target(file, script, overrides, messenger), world_size, rule_names(ignore))
     with as_if_resumed(job, messenger, resume=resume) as job:
         return _shown(checked(job, messenger), rank)
 

@@ -3,10 +3,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from msctx.api._common import Pathlike, as_json, require_counts
-from msctx.files import write_json
+from msctx.api._common import as_json, require_counts
 from msctx.host.placement import Placement, place
 from msctx.host.topology import Host, Sysroot, discover, visible_devices
+from msctx.system.files import Pathlike, write_json
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from typing import Any
 import click
 
 from msctx import api
-from msctx.api._common import Message
 from msctx.cli import common
 from msctx.cli.hosts import host_options
 from msctx.cli.progress import Terminal, headed
 from msctx.diagnostics import printable
+from msctx.system.messages import Message
 
 
 @click.command(cls=common.CommandWithScript, context_settings={"ignore_unknown_options": True})

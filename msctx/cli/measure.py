@@ -3,11 +3,11 @@ from typing import Any
 import click
 
 from msctx import api
-from msctx.api._common import Message
 from msctx.cli import common
 from msctx.cli.hosts import host_options
 from msctx.cli.progress import Terminal
 from msctx.diagnostics import printable
+from msctx.system.messages import Message
 
 _RANKS_SHOWN = 16
 

@@ -10,8 +10,8 @@ from typing import TextIO
 
 import click
 
-from msctx.api._common import Message
 from msctx.diagnostics import Diagnostic, printable, printable_lines
+from msctx.system.messages import Message
 
 _QUIET_SECONDS = 2
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}

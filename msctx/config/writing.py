@@ -18,8 +18,8 @@ from msctx.config.paths import model_folder, moved_paths, read_paths
 from msctx.config.sources import from_file
 from msctx.config.tree import Tree, lookup, nested, thaw
 from msctx.diagnostics import ConfigError, Fix, MsctxError, SetupError, spell
-from msctx.files import replacing
 from msctx.schema.options import OPTIONS
+from msctx.system.files import replacing
 
 KeyPath = tuple[Any, ...]
 

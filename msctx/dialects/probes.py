@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msctx.config.tree import Tree, nested
 from msctx.dialects.rehearsal import SINK_MODE, with_stand_ins
 from msctx.dialects.starter import data as datasets
-from msctx.files import write_bytes
+from msctx.system.files import write_bytes
 
 if TYPE_CHECKING:
     from msctx.job import Job

@@ -8,7 +8,7 @@ from typing import Any
 from msctx.config import Config
 from msctx.config.paths import model_folder, redirections
 from msctx.config.tree import nested, thaw
-from msctx.files import write_json
+from msctx.system.files import write_json
 
 _SPEED_UP = "context.ascend_config.parallel_speed_up_json_path"
 DATASET, SINK_MODE, CALLBACKS, CHECKPOINT = "dataset", "sink mode", "callbacks", "checkpoint"

@@ -9,9 +9,9 @@ from itertools import takewhile
 from pathlib import Path
 
 from msctx.diagnostics import SetupError
-from msctx.files import replacing
 from msctx.host.cpulist import format_list, parse_list, parse_mask
 from msctx.host.npu_smi import Device, parse_info, parse_topo, run_npu_smi
+from msctx.system.files import replacing
 
 Core = tuple[int, ...]  # the CPUs that share it
 

@@ -104,7 +104,7 @@ def _dump_steps(context: values.Values, process: Process, environ: Mapping[str, 
     common |= {"input_output": 0, "support_device": list(range(16))}
     settings = {"common_dump_settings": common, "e2e_dump_settings": {"enable": True, "trans_flag": True}}
     return [
-        step("msctx.files.write_json", path, settings),
+        step("msctx.system.files.write_json", path, settings),
         step("os.environ.update", MINDSPORE_DUMP_CONFIG=path),
     ]
 

@@ -16,7 +16,6 @@ from typing import Any
 from msctx.config import read_config
 from msctx.dialects.rehearsal import DATASET, for_pynative_trainer
 from msctx.dialects.script import ScriptCommand
-from msctx.files import write_json, write_text
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
 from msctx.job import Job
 from msctx.rehearsal.evidence import Data, Evidence, Model, Schedule, Weights, evidence_in
@@ -27,6 +26,7 @@ from msctx.run.logs.exception import source_line, summarise
 from msctx.run.logs.failure import failure_in
 from msctx.run.logs.reader import last_lines, last_words
 from msctx.sizing.cluster import cluster_of, memory_cap_mib
+from msctx.system.files import write_json, write_text
 from msctx.system.processes import describe_status, user_command
 
 TRAINER_CONFIG, OBSERVED = "trainer.yaml", "observed.json"

@@ -13,7 +13,6 @@ from msctx.config.paths import moved_paths, owned_paths
 from msctx.diagnostics import SetupError
 from msctx.dialects.registry import installed_release
 from msctx.dialects.rehearsal import CHECKPOINT, DATASET
-from msctx.files import write_text
 from msctx.host.process import LAUNCHER_VARIABLES
 from msctx.job import Job
 from msctx.rehearsal.guard import guard_variables
@@ -24,6 +23,7 @@ from msctx.rehearsal.rank import Result as Result
 from msctx.rehearsal.standin import cann_variables
 from msctx.run.launch.rank_wrapper import KEEP_BUILDER_VARIABLE
 from msctx.schema.releases import RELEASES, TESTED_RELEASE
+from msctx.system.files import write_text
 from msctx.system.processes import owning_descendants, user_command
 
 _BYTES_A_CHILD = 8 * 2**30

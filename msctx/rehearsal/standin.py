@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from msctx.diagnostics import SetupError
-from msctx.files import replacing
+from msctx.system.files import replacing
 
 # Named in no ELF header, because MindSpore opens them by hand.
 _OPENED_LIBRARIES = ("libopapi.so", "libacl_op_compiler.so", "libacl_tdt_channel.so")

@@ -16,13 +16,13 @@ from mindspore import mint, ops
 from mindspore.communication import GlobalComm, create_group
 
 import msctx
-from msctx.files import write_json
 from msctx.host.cpulist import format_list
 from msctx.host.npu_smi import Device
 from msctx.host.topology import discover, visible_devices
 from msctx.runtime.collectives import gather_bytes
 from msctx.sharding.axis import Axis, Tensor, is_simulated, on_cpu
 from msctx.sizing.calibration import BETWEEN, WITHIN
+from msctx.system.files import write_json
 
 _MATRIX_SECONDS, _REPEATS = 3, 5
 _FLOAT32 = 4

@@ -19,7 +19,6 @@ import mindspore as ms
 import numpy as np
 
 from msctx.diagnostics import SetupError
-from msctx.files import replacing
 from msctx.runtime.log import logger
 from msctx.runtime.others import Others
 from msctx.runtime.ranks import Ranks
@@ -31,6 +30,7 @@ from msctx.sharding.pretrained import some
 from msctx.sharding.slices import placements_of, sliced_shapes, unknown_split
 from msctx.sharding.tensor_files import Piece
 from msctx.system import headers
+from msctx.system.files import replacing
 
 INDEX = "msctx_state.json"
 VERSION = 1

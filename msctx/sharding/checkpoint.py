@@ -12,12 +12,12 @@ from mindspore.nn.cell import _cell_graph_executor
 from mindspore.parallel._tensor import _reshape_param_data
 
 from msctx.diagnostics import SetupError
-from msctx.files import replacing
 from msctx.sharding.axis import Axis, Tensor
 from msctx.sharding.cells import Cell, named_buffers
 from msctx.sharding.slices import placements_of
 from msctx.sharding.tensor_files import dtype_name, write
 from msctx.system import headers
+from msctx.system.files import replacing
 
 WHOLE_SHAPE = "msctx_whole_shape"  # set on each parameter that the compiler may slice
 FORMATS = ("safetensors", "ckpt")

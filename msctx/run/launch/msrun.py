@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from msctx.diagnostics import SetupError
-from msctx.files import claim, run_folder
 from msctx.host.cpulist import format_list
 from msctx.host.process import BOUND_VARIABLE, CONFIG_VARIABLE, LOCAL_SIZE_VARIABLE
 from msctx.run.launch import rank_wrapper
 from msctx.run.launch.cluster import Cluster
 from msctx.run.launch.preflight import LARGE_JOB_SECONDS, is_large
+from msctx.system.files import claim, run_folder
 
 GRACE_SECONDS = 25  # Kubernetes and Slurm send SIGKILL after 30
 

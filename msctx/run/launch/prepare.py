@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from msctx.config.writing import snapshot
 from msctx.diagnostics import SetupError
 from msctx.dialects.script import ScriptCommand
-from msctx.files import write_text
 from msctx.host.rank_table import TABLE_VARIABLES, AbsentTable, RankTable
 from msctx.host.topology import discover
 from msctx.job import Job
@@ -20,6 +19,7 @@ from msctx.run.launch.cluster import Cluster
 from msctx.run.launch.msrun import Launch, log_folder, msrun_program
 from msctx.run.launch.schedulers import Allocation
 from msctx.run.logs.folders import restart_folder
+from msctx.system.files import write_text
 from msctx.system.processes import user_command
 
 T = TypeVar("T")

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msctx.diagnostics import SetupError
-from msctx.files import write_json
 from msctx.run.logs.failure import failure_of, survived_cause
 from msctx.run.logs.findings import Finding, first_nan, unloaded_weights
 from msctx.run.logs.folders import Found, LogFile, attempts_in
@@ -17,6 +16,7 @@ from msctx.run.logs.reader import Log
 from msctx.run.logs.signatures import SIGNATURES
 from msctx.run.logs.state import State, Tail, state_of, tails_of
 from msctx.run.logs.verdict import Cause, Witness, first_cause, role_of
+from msctx.system.files import write_json
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import TypeVar
 
 from msctx.config import read_config
 from msctx.diagnostics import MsctxError, SetupError
-from msctx.files import replacing
 from msctx.job import Job, make_job
 from msctx.run.resume.history import Start, difference, layout_of, read_history, start_of, write_history
 from msctx.run.resume.saves import IterationSave, RankSave, iteration_saves, rank_saves, unhealthy_names
 from msctx.sections import Changes
+from msctx.system.files import replacing
 
 Save = TypeVar("Save", RankSave, IterationSave)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from msctx.diagnostics import SetupError
-from msctx.files import write_json
 from msctx.job import Job
 from msctx.layout.stages import stage_of_each_layer
 from msctx.run.resume.saves import RankSave, tensors
+from msctx.system.files import write_json
 
 _FORMAT = 1
 _LAYER = re.compile(r"(?:decoder|model)\.layers\.(\d+)\.")

@@ -2,12 +2,12 @@
 
 import ast
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from msctx.api._common import Messenger, Overrides, require_counts, rule_names
 from msctx.config import Config, Source, read_config
 from msctx.config.loading import with_own_settings
 from msctx.diagnostics import UsageError, raise_errors
@@ -16,6 +16,7 @@ from msctx.dialects.script import SCRIPT_NAME, ScriptCommand, script_command
 from msctx.job import Job, make_job
 from msctx.rules import check_job
 from msctx.schema.options import Release
+from msctx.system.messages import Messenger
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,12 @@ class Target:
 
 
 def read_target(
-    file: Source | None, script: Sequence[str], overrides: Overrides, messenger: Messenger, *, runs: bool = False
+    file: Source | None,
+    script: Sequence[str],
+    overrides: Mapping[str, Any] | None,
+    messenger: Messenger,
+    *,
+    runs: bool = False,
 ) -> Target:
     """`overrides` go on top of the script's own. `runs` says whether the script will be run."""
     command = script_command(script)
@@ -64,9 +70,8 @@ def job_of(
     mindspore: Release | None = None,
     on_its_host: bool = False,
 ) -> Job:
-    require_counts(world_size=world_size)
     return make_job(
-        with_own_settings(target.config, ignore=rule_names(ignore)),
+        with_own_settings(target.config, ignore=list(ignore)),
         world_size,
         mindspore=mindspore,
         mindformers=installed_release(),

@@ -13,9 +13,11 @@ from uuid import uuid4
 
 from msctx.diagnostics import SetupError
 
+Pathlike = str | os.PathLike[str]
+
 
 @contextmanager
-def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(target: Pathlike) -> Iterator[Path]:
     """Yield a path to write a file or a folder to. It becomes `target` if the block ends well."""
     final = Path(os.path.realpath(target))
     draft = final.parent / f".{uuid4().hex[:8]}-{final.name}"  # beside it, and with the same suffix
@@ -61,7 +63,7 @@ def _overwrite(file: Path, data: bytes) -> None:
         stream.truncate()
 
 
-def _refuse_to_replace(target: str | os.PathLike[str], final: Path) -> None:
+def _refuse_to_replace(target: Pathlike, final: Path) -> None:
     """Only a file that may be written, or an empty folder that nobody here works in, gives way."""
     try:
         mode = os.stat(target).st_mode
@@ -78,16 +80,16 @@ def _refuse_to_replace(target: str | os.PathLike[str], final: Path) -> None:
     raise SetupError(f"cannot write {target}: {reason}; choose another path")
 
 
-def write_text(target: str | os.PathLike[str], text: str) -> None:
+def write_text(target: Pathlike, text: str) -> None:
     write_bytes(target, text.encode())
 
 
-def write_bytes(target: str | os.PathLike[str], data: bytes) -> None:
+def write_bytes(target: Pathlike, data: bytes) -> None:
     with replacing(target) as draft:
         draft.write_bytes(data)
 
 
-def write_json(target: str | os.PathLike[str], value: object) -> None:
+def write_json(target: Pathlike, value: object) -> None:
     write_text(target, json.dumps(value, indent=2) + "\n")
 
 
