@@ -6,18 +6,21 @@ from typing import Any
 
 from msctx import rules
 from msctx.api._cluster import calibrated, naming_missing_values, starter_of
-from msctx.api._common import as_json, require_counts
+from msctx.api._common import as_json, listed, require_counts
 from msctx.config.commented import commented_text
 from msctx.config.loading import cluster_values
+from msctx.config.paths import files_at
 from msctx.config.text import load
 from msctx.diagnostics import Diagnostic, MsctxError, UsageError, raise_errors
+from msctx.dialects.starter import folder_for
 from msctx.layout.mesh import divisors
 from msctx.search.ranking import Candidate
 from msctx.search.start import Start, best_layouts, fewest_devices, start
 from msctx.search.wording import failure_text
 from msctx.sizing.cluster import DEFAULT_DEVICE
-from msctx.system.files import Pathlike, write_text
+from msctx.system.files import Pathlike
 from msctx.system.messages import Messenger, Progress
+from msctx.system.outputs import OutputFile
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,10 @@ def init(
     require_counts(world_size=world_size, global_batch=global_batch)
     if task == "predict" and (data or global_batch):
         raise UsageError("--data and --global-batch are for training; a prediction takes neither")
-    if os.path.lexists(output) and not force:
-        raise MsctxError(f"{output} exists; name another file, or replace it with --force")
+    inputs = [*files_at(os.fspath(model_dir)), *listed(data or ()), *listed(measured)]
+    file = OutputFile(output, "init --output", force, inputs, becomes_the_users=True)
     starter = starter_of(model_dir, task, seq_length, os.fspath(data) if data else None, mindformers)
-    starter = replace(starter, graph_mode=graph_mode)
+    starter = replace(starter, graph_mode=graph_mode, output_dir=folder_for(output))
     left_out, messenger = starter.unknown_keys(), Messenger(progress)
     if starter.has_pynative_class and not (starter.writes_pynative or graph_mode):
         messenger.note("this is written for graph mode: the PyNative trainer cannot load this folder's weights")
@@ -72,21 +75,21 @@ def init(
     heading = f"For MindFormers {starter.release.name}: {task} on {world_size} x {begun.space.cluster.device}."
     text = commented_text(begun.tree, heading)
     raise_errors(rules.check(load(text), world_size=world_size, mindformers=starter.release.name).diagnostics)
-    write_text(output, text)
+    file.write_text(text)
 
     name, report = (
         shlex.quote(str(output)),
         rules.check(output, world_size=world_size, mindformers=starter.release.name),
     )
-    script = f"run_mindformer.py --config {name}" + " --predict_data Hello" * (task == "predict")
-    rehearsals = (f"msctx rehearse {name} --{depth}" for depth in ("build-only", "quick"))
-    commands = (f"msctx check {name}", *rehearsals, f"msctx launch -- {script}")
-    if starter.writes_pynative:  # such a file does not state its number of ranks
-        ranks = f"--world-size {world_size}"
-        commands = (
-            *(f"msctx {each} {name} {ranks}" for each in ("check", "rehearse")),
-            f"msctx launch {ranks} -- {script} --mode 1",
-        )
+    # A PyNative file does not state its number of ranks.
+    job = f"{name} --world-size {world_size}" if starter.writes_pynative else name
+    depths = [""] if starter.writes_pynative else [" --build-only", " --quick"]
+    prompt = " --set input_data=Hello" if task == "predict" else ""
+    commands = (
+        f"msctx check {job}",
+        *(f"msctx rehearse {job}{depth}" for depth in depths),
+        f"msctx launch {job}{prompt}",
+    )
     return Started(str(output), begun.ranking.candidates[0], report.diagnostics, tuple(left_out), commands, notes)
 
 

@@ -7,20 +7,22 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import msctx
-from msctx.api._common import Overrides, as_json
+from msctx.api._common import Overrides, as_json, listed
 from msctx.api._doctor import doctor
 from msctx.api._launch import launch
 from msctx.api._measurements import VERSION
 from msctx.config import Source, read_config
 from msctx.config.loading import load_config
+from msctx.config.paths import input_files
 from msctx.diagnostics import SetupError
 from msctx.host.topology import discover, visible_devices
 from msctx.job import make_job
 from msctx.run.launch.schedulers import detect_allocation
 from msctx.sizing import health
 from msctx.sizing.cluster import device_name
-from msctx.system.files import Pathlike, write_json
+from msctx.system.files import Pathlike, json_text
 from msctx.system.messages import Progress
+from msctx.system.outputs import OutputFile
 
 SCRIPT = Path(msctx.__file__).parent / "runtime/measuring.py"
 _CPU_RANKS = 2
@@ -42,6 +44,7 @@ def measure(
     file: Source | None = None,
     *,
     output: Pathlike,
+    force: bool = False,
     overrides: Overrides = None,
     world_size: int | None = None,
     nodes: int | None = None,
@@ -59,6 +62,8 @@ def measure(
         raise SetupError(f"--output {output} cannot be written; name a file in a folder that exists")
     devices = len(visible_devices(discover().devices, os.environ))
     job = make_job(load_config(file, overrides)) if file else make_job(read_config({}, overrides))
+    inputs = [*input_files(job.config), *listed(rank_table or ())]
+    output_file = OutputFile(output, "measure --output", force, inputs)
     target = job.device.target.value if job.device.target.given else "Ascend" if devices else "CPU"
     allocation = detect_allocation(os.environ)
     every_device = (nodes or allocation.nodes or 1) * (devices if target == "Ascend" and devices else _CPU_RANKS)
@@ -86,7 +91,7 @@ def measure(
         collectives=health.collectives_of(ranks),
         findings=health.findings_of(ranks),
     )
-    write_json(output, result.to_dict())
+    output_file.write_text(json_text(result.to_dict()))
     return result
 
 

@@ -1,28 +1,30 @@
 """Files of measurements: the rates from `measure`, and the runs from `report --save`."""
 
 import json
-import os
 from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from msctx.api._common import as_json
 from msctx.config import read_config
 from msctx.diagnostics import MsctxError, SetupError
 from msctx.job import Job, make_job
 from msctx.sizing.calibration import Measurement, Run
 from msctx.sizing.estimate import estimate
-from msctx.system.files import write_json
+from msctx.system.files import json_text, write_json
+from msctx.system.outputs import OutputFile
 
 VERSION = 1
 
 
-def save_run(path: str | os.PathLike[str], job: Job, step_seconds: float, peak_mib: int | None, rank: int) -> None:
+def save_run(output: OutputFile, job: Job, step_seconds: float, peak_mib: int | None, rank: int) -> None:
     """With the model's config.json, so that the file is of use on another machine."""
     run = {"config": job.config.to_dict(), "model": job.model.config_json}
     figures = {"world_size": job.world_size, "step_seconds": step_seconds, "peak_mib": peak_mib, "rank": rank}
     device = job.hardware.device.value if job.device.target.value == "Ascend" else job.device.target.value
-    write_json(path, json.loads(json.dumps({"version": VERSION, "device": device, "run": run | figures}, default=dict)))
+    stored = {"version": VERSION, "device": device, "run": run | figures}
+    output.write_text(json_text(as_json(stored)), copy_of=job.config.files)
 
 
 def read_measurement(path: str) -> Measurement:
@@ -30,7 +32,7 @@ def read_measurement(path: str) -> Measurement:
         stored = json.loads(Path(path).read_bytes())
         if stored["version"] != VERSION:
             raise SetupError(f"{path} has version {stored['version']!r}, and this msctx reads {VERSION}; upgrade it")
-        device = stored.get("device") and str(stored["device"])
+        device = str(stored["device"]) if stored.get("device") else None
         if "run" in stored:
             return Measurement(path, device, run=None if device == "CPU" else _run(path, stored["run"]))
         sums = [each for each in stored["collectives"] if each["name"] == "all-reduce" and each["correct"]]

@@ -1,4 +1,3 @@
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +8,13 @@ from msctx.api._common import Overrides, as_json, require_choice, require_counts
 from msctx.api._diff import Difference, differences
 from msctx.config import Source, read_config
 from msctx.config.commented import commented_text
-from msctx.config.paths import moved_paths
+from msctx.config.paths import input_files, moved_paths
 from msctx.config.text import load
 from msctx.diagnostics import Diagnostic, MsctxError, raise_errors
 from msctx.dialects.migration import TARGETS, migrated
 from msctx.rules.engine import raise_reading_errors
-from msctx.system.files import Pathlike, write_text
+from msctx.system.files import Pathlike
+from msctx.system.outputs import OutputFile
 
 # Files may be only on the cluster, or may still have to be converted.
 _ABOUT_FILES = ("missing-file", "missing-path", "pynative-weights")
@@ -48,21 +48,25 @@ def migrate(
     """Write the same job as an mcore config or a PyNative file. Another `world_size` keeps the global batch."""
     require_choice("to", to, TARGETS)
     require_counts(world_size=world_size)
-    if os.path.lexists(output) and not force:
-        raise MsctxError(f"{output} exists; name another file, or replace it with --force")
     config = read_config(file, overrides)
+    new_file = OutputFile(output, "migrate --output", force, input_files(config), becomes_the_users=True)
     old = rules.whole_job(read_config(config, moved_paths(config)), world_size if config.is_pynative_file else None)
     raise_reading_errors(old)
     ranks = world_size or old.world_size
     try:
         new, moves = migrated(old, to, ranks)
-    except (ValueError, TypeError, AttributeError) as error:  # a value of the wrong kind, which `check` names
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+        LookupError,
+    ) as error:  # a value of the wrong kind, which `check` names
         raise_errors(rules.check_job(old, _ABOUT_FILES).diagnostics)
         raise MsctxError(f"this config cannot be migrated: {error}") from error
     text = commented_text(new.config.to_dict(), f"Migrated to {to}, for {ranks} rank{'s' * (ranks > 1)}.")
     diagnostics = rules.check(load(text), world_size=ranks).diagnostics
     raise_errors(each for each in diagnostics if each.code not in _ABOUT_FILES)
-    write_text(output, text)
+    new_file.write_text(text, copy_of=config.files)
     dropped = {key: reason for move in moves for key, reason in move.dropped.items()}
     notes = tuple(note for move in moves for note in move.notes)
     changes = differences(old, rules.whole_job(read_config(output), ranks), of_both=True)

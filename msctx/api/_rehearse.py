@@ -14,10 +14,9 @@ from msctx.job import Job
 from msctx.rehearsal import runner
 from msctx.rehearsal.quick import cut
 from msctx.rehearsal.runner import Rehearsal, Result
-from msctx.rehearsal.standin import cache_folder
 from msctx.rules import RULES, check_job
 from msctx.rules.target import checked, job_of, read_target, require_ranks
-from msctx.system.files import Pathlike, run_folder
+from msctx.system.files import Pathlike, cache_folder, keep_private, run_folder
 from msctx.system.messages import Messenger, Progress
 from msctx.system.processes import Interrupted
 
@@ -101,7 +100,9 @@ def run_rehearsal(
         if options.get("whole_job"):
             options["whole_job"] = options["whole_job"].with_values(missing.fix)
     parent = Path(os.path.realpath(output or cache_folder() / "rehearsals"))  # MindSpore refuses `..` in a path
-    rehearsal = Rehearsal(job, run_folder(parent), **options)
+    folder = run_folder(parent)
+    keep_private(folder, job.config.files)  # it gets copies of the config
+    rehearsal = Rehearsal(job, folder, **options)
     ranks = list(dict.fromkeys(ranks)) or runner.default_ranks(job, build_only=rehearsal.build_only)
     try:
         return runner.rehearse(rehearsal, ranks, messenger.status)

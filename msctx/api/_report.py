@@ -1,3 +1,4 @@
+import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from msctx.api._common import as_json, listed, require_choice
 from msctx.api._diagnose import configs_in
-from msctx.diagnostics import MsctxError, SetupError, printable
+from msctx.diagnostics import MsctxError, SetupError, UsageError, printable
 from msctx.run.logs.findings import Finding
+from msctx.run.logs.folders import log_files
 from msctx.run.logs.run import NoSteps, Run, read_run
 from msctx.run.logs.series import Series
 from msctx.run.logs.state import duration
 from msctx.schema.options import DEVICE_NAMES
-from msctx.system.files import Pathlike, write_text
+from msctx.system.files import Pathlike
 from msctx.system.messages import Messenger, Progress
+from msctx.system.outputs import OutputFile
 
 if TYPE_CHECKING:
     from msctx.job import Job
@@ -80,29 +83,43 @@ def report(
     device: str | None = None,
     plot: Pathlike | None = None,
     save: Pathlike | None = None,
+    force: bool = False,
     follow: bool = False,
     progress: Progress = None,
 ) -> Reported:
     """Say how a job is going, from its logs. With `follow`, note each change, and return when the job has ended."""
     require_choice("device", device, DEVICE_NAMES)
+    if plot and save and os.path.realpath(plot) == os.path.realpath(save):
+        raise UsageError(f"--plot and --save both name {plot}; give each a file of its own")
     places, messenger = tuple(map(Path, listed(paths))), Messenger(progress)
+    inputs = _inputs(places, config) if plot or save else []
+    plot_file = OutputFile(plot, "report --plot", force, inputs) if plot else None
+    run_file = OutputFile(save, "report --save", force, inputs) if save else None
     for run in _runs(places, messenger, follow=follow):
         job, remark = _job_of(config, places, device, run)
         result = _from_logs(run)
         result = _with_config(result, job) if job else replace(result, assumptions=remark)
-        if plot:
+        if plot_file:
             from msctx.run.logs.page import page
 
-            write_text(plot, page(run.series, map(printable, result.lines())))
+            plot_file.write_text(page(run.series, map(printable, result.lines())))
         if follow and result.state == "still running":
             messenger.note("\n".join(result.lines()) + "\n")
-    if save:
+    if run_file:
         from msctx.api._measurements import save_run
 
         if not (job and result.step_seconds):
             raise SetupError("--save needs a step time in the logs, and the job's config; give that with --config")
-        save_run(save, job, result.step_seconds, run.series.peak_mib, run.rank)
+        save_run(run_file, job, result.step_seconds, run.series.peak_mib, run.rank)
     return result
+
+
+def _inputs(places: tuple[Path, ...], config: Pathlike | None) -> list[Pathlike]:
+    from msctx.config import read_config
+    from msctx.config.paths import input_files
+
+    files: list[Pathlike] = [*log_files(places), *configs_in(places)]
+    return [*files, *input_files(read_config(config))] if config else files
 
 
 def _runs(places: tuple[Path, ...], messenger: Messenger, *, follow: bool) -> Iterator[Run]:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from msctx.api._cluster import calibrated, cluster_settings, naming_missing_values, sized
-from msctx.api._common import Overrides, as_json, require_choice, require_counts
+from msctx.api._common import Overrides, as_json, listed, require_choice, require_counts
 from msctx.config import Source
+from msctx.config.paths import input_files
 from msctx.config.writing import Change, write_config
 from msctx.diagnostics import UsageError
 from msctx.dialects.registry import installed_release, own_sources
@@ -22,6 +23,7 @@ from msctx.search.start import best_layouts, fewest_devices
 from msctx.sizing.memory import MIB
 from msctx.system.files import Pathlike, write_text
 from msctx.system.messages import Messenger, Progress
+from msctx.system.outputs import OutputFile
 
 VERIFIED = 3
 
@@ -72,6 +74,7 @@ def search(
     pin: Mapping[str, Any] | None = None,
     top: int = 10,
     write: Pathlike | None = None,
+    force: bool = False,
     verify: bool = False,
     probes: Pathlike | None = None,
     probe_world_size: int = 8,
@@ -96,6 +99,8 @@ def search(
     given = sized(file, values, world_size, global_batch, ignore, task, seq_length, memory_cap)
     if write and not given.config.path:
         raise UsageError("--write changes a copy of a config file; for a model folder, use `msctx init`")
+    inputs = [*input_files(given.config), *listed(measured)]
+    output = OutputFile(write, "search --write", force, inputs) if write else None
     written = make_job(given.config, mindformers=installed_release(), sources=own_sources())
     # Holding a dimension changes the layout, never the job that is laid out.
     layout_keys = {setting.key for setting in searched_settings(written) if setting.state != "unusable"}
@@ -136,23 +141,24 @@ def search(
     if not ranking.candidates or given.is_folder:
         return result
     best, changed = ranking.candidates[0], []
-    if write:
+    if output:
         values |= best.settings | best.job.edits(changes_to_load(original, best.job))
-        changed = write_config(Path(str(given.config.path)), Path(write), values)
+        changed = write_config(Path(str(given.config.path)), output, values)
     return replace(result, comparison=compared_with_own(original, best), changed=tuple(changed))
 
 
 def _write_probes(space: Space, world_size: int, folder: Path) -> list[Path]:
     files = {folder / f"probe_{n}.yaml": job for n, job in enumerate(probes_for(space, world_size, folder), 1)}
     for file, job in files.items():
-        write_text(file, job.config.to_yaml())
+        own_folder = {job.task.output_dir: str(file.absolute().with_suffix(""))}  # so that all can run at once
+        write_text(file, job.changed(own_folder).config.to_yaml(), copy_of=space.job.config.files)
     return list(files)
 
 
 def _commands(probes: list[Path], search_again: list[str]) -> Iterator[str]:
     for file in probes:
         logs, run = str(file.with_suffix("")), str(file.with_suffix(".json"))
-        yield shlex.join(["msctx", "launch", "--log-dir", logs, "--", "run_mindformer.py", "--config", str(file)])
+        yield shlex.join(["msctx", "launch", str(file), "--log-dir", logs])
         yield shlex.join(["msctx", "report", logs, "--config", str(file), "--save", run])
         search_again = [*search_again, "--measured", run]
     yield shlex.join(search_again)

@@ -6,7 +6,8 @@ from typing import Any
 from msctx.api._common import as_json, require_counts
 from msctx.host.placement import Placement, place
 from msctx.host.topology import Host, Sysroot, discover, visible_devices
-from msctx.system.files import Pathlike, write_json
+from msctx.system.files import Pathlike, json_text
+from msctx.system.outputs import OutputFile
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ def topo(
     sysroot: Pathlike | None = None,
     save: Pathlike | None = None,
     bind_file: Pathlike | None = None,
+    force: bool = False,
 ) -> Topology:
     """A host, and the cores that each rank gets."""
     require_counts(ranks=ranks)
@@ -32,8 +34,10 @@ def topo(
     host = discover(files)
     visible = visible_devices(host.devices, os.environ)
     placement = place(host, ranks or len(visible) or 1, visible)
+    inputs = [files.root / name for name in files.texts]
+    output = OutputFile(bind_file, "topo --bind-file", force, inputs) if bind_file else None
     if save:
         files.save(Path(save))
-    if bind_file:
-        write_json(bind_file, placement.bind_file())
+    if output:
+        output.write_text(json_text(placement.bind_file()))
     return Topology(host, placement)

@@ -40,7 +40,9 @@ class _Commands(click.Group):
             raise click.UsageError(printable(str(error)), usage) from error
         except KeyboardInterrupt as stop:
             ctx.exit(128 + getattr(stop, "signal", 2))
-        except MsctxError as error:
+        except BrokenPipeError:  # click ends quietly
+            raise
+        except (MsctxError, OSError) as error:
             diagnostics = error.diagnostics if isinstance(error, ConfigError) else ()
             if diagnostics:
                 echo_diagnostics(diagnostics, err=True)

@@ -111,6 +111,7 @@ device_option = click.option(
     metavar="NAME",
     help=f"The Ascend chip: {', '.join(DEVICE_NAMES)}.",
 )
+force_option = click.option("--force", is_flag=True, help="Replace an existing file that a flag names.")
 ignore_option = click.option("--ignore", multiple=True, metavar="RULE", help="Skip a rule; repeatable.")
 resume_option = click.option(
     "--resume", is_flag=True, help="Go on from the last save that every rank finished, if there is one."

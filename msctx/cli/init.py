@@ -38,7 +38,7 @@ from msctx.schema.kinds import MAX_RANKS
     help="The release that will run the job.  [default: the installed one, else 1.9]",
 )
 @click.option("--graph-mode", is_flag=True, help="Pretrain in graph mode, although MindFormers 2 has a PyNative class.")
-@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@common.force_option
 @common.format_option()
 def init(format: str, **options: Any) -> None:
     """Write a config for a Hugging Face model folder.

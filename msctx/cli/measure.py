@@ -15,6 +15,7 @@ _RANKS_SHOWN = 16
 @click.command()
 @click.argument("file", required=False, shell_complete=common.complete_path)
 @click.option("--output", required=True, metavar="FILE", help="The file to write, for `--measured`.")
+@common.force_option
 @common.config_options(world_size_aliases=("--workers",))
 @host_options
 def measure(format: str, **options: Any) -> None:

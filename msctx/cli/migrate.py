@@ -14,7 +14,7 @@ from msctx.dialects.migration import TARGETS
 @click.argument("file", shell_complete=common.complete_path)
 @click.option("--to", type=click.Choice(TARGETS), required=True, help="The kind of config to write.")
 @click.option("--output", required=True, metavar="FILE", help="The config to write.")
-@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@common.force_option
 @common.config_options()
 def migrate(format: str, **options: Any) -> None:
     """Write the same job for mcore, or for MindFormers 2's PyNative trainer.

@@ -20,6 +20,7 @@ _BARS, _WIDTH = "▁▂▃▄▅▆▇█", 50
 @common.device_option
 @click.option("--plot", metavar="FILE", help="Write the curves as one HTML page, which opens offline.")
 @click.option("--save", metavar="FILE", help="Write the config and its step time, for `--measured`.")
+@common.force_option
 @click.option("--follow", is_flag=True, help="Report again on each new step, until the job ends.")
 @common.format_option()
 def report(format: str, **options: Any) -> None:

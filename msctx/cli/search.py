@@ -35,6 +35,7 @@ from msctx.search.wording import failure_text, table_of
     metavar="OUT",
     help="Save the first layout as a config.",
 )
+@common.force_option
 @click.option("--verify", is_flag=True, help=f"Rehearse the best {VERIFIED}, and drop those that fail.")
 @click.option("--probes", metavar="DIR", help="Write a few short jobs, whose step times can go into --measured.")
 @click.option(

@@ -27,6 +27,7 @@ _CORES_A_LINE = 40
 )
 @click.option("--save", type=click.Path(path_type=Path), metavar="DIR", help="Save the host as a snapshot.")
 @click.option("--bind-file", metavar="FILE", help="Write the file that `msrun --bind_numa` reads.")
+@common.force_option
 @common.format_option()
 def topo(format: str, **options: Any) -> None:
     """Draw a host, and the cores that each rank gets."""

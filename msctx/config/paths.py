@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from glob import escape, glob
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,19 @@ def model_folder(config: Config) -> Path | None:
     if not (name := lookup(config.tree, "pretrained_model_dir")):
         return None
     return Path(located(name, config.path) or name)
+
+
+def input_files(config: Config) -> list[str]:
+    """The config's own file, its bases, and the files that it names."""
+    named = [*read_paths(config.tree).values(), *moved_paths(config).values()]
+    return [*config.files, *(file for path in named for file in files_at(path))]
+
+
+def files_at(path: str) -> list[str]:
+    """A file, the two of a Megatron corpus, or those of a folder. A YAML file there is taken to be a job's config."""
+    if os.path.isdir(path):
+        return [file for file in glob(os.path.join(escape(path), "*")) if not file.endswith((".yaml", ".yml"))]
+    return [path, f"{path}.bin", f"{path}.idx"]
 
 
 def located(name: str, config_path: str | None) -> str | None:

@@ -14,12 +14,12 @@ from msctx.config import text as yaml_text
 from msctx.config.config import Config
 from msctx.config.document import parse_document, read_document, read_file
 from msctx.config.loading import read_config
-from msctx.config.paths import model_folder, moved_paths, read_paths
+from msctx.config.paths import moved_paths
 from msctx.config.sources import from_file
 from msctx.config.tree import Tree, lookup, nested, thaw
 from msctx.diagnostics import ConfigError, Fix, MsctxError, SetupError, spell
 from msctx.schema.options import OPTIONS
-from msctx.system.files import replacing
+from msctx.system.outputs import OutputFile
 
 KeyPath = tuple[Any, ...]
 
@@ -37,17 +37,17 @@ class Change:
         return f"{self.key}: {old} -> {new}"
 
 
-def write_config(source: Path, target: Path, settings: Mapping[str, Any]) -> list[Change]:
-    """Save `source` with `settings` as `target`. The result is read back, and kept only if it is right."""
+def write_config(source: Path, output: OutputFile, settings: Mapping[str, Any]) -> list[Change]:
+    """Save a copy of `source` with `settings`. The result is read back, and kept only if it is right."""
     current = read_config(source)
-    _refuse_an_input(target, current)
+    target = Path(output.path)
     if _real_folders(target) != {os.path.realpath(source.parent)}:
         settings = {**moved_paths(current), **settings}
     wanted = read_config(current, settings)
     values = {key: thaw(lookup(wanted.tree, key)) for key in settings if spell(wanted[key]) != spell(current[key])}
     try:
         data = _edited(source, values | _moved_bases(source, target), held=settings, as_json=_is_json(target))
-        with replacing(target) as draft:
+        with output.writing(copy_of=current.files) as draft:
             draft.write_bytes(data)
             written = read_config(draft)
             _refuse_a_difference(wanted, written, values, settings)
@@ -212,17 +212,6 @@ def _refuse_a_difference(wanted: Config, written: Config, values: Mapping[str, A
         is_default = key in OPTIONS and spell(wanted[key]) == spell(written[key])
         if not is_default and not _follows(key, values, held):
             raise SetupError(f"`{key}` would become {spell(written[key])}, not {spell(wanted[key])}; set it by hand")
-
-
-def _refuse_an_input(target: Path, config: Config) -> None:
-    """The config's own file may be replaced, but nothing that it is built on."""
-    inputs = [*from_file(Path(str(config.path))).bases, *map(Path, read_paths(config.tree).values())]
-    inputs += [Path(path) for path in moved_paths(config).values()]
-    if folder := model_folder(config):
-        inputs.append(folder / "config.json")
-    for path in inputs:
-        if os.path.isfile(path) and os.path.isfile(target) and os.path.samefile(path, target):
-            raise SetupError(f"cannot write {target}: {config.path} is built on it; choose another path")
 
 
 def _moved_bases(source: Path, target: Path) -> dict[str, list[str]]:

@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from msctx.diagnostics import SetupError
-from msctx.system.files import replacing
+from msctx.system.files import cache_folder, replacing
 
 # Named in no ELF header, because MindSpore opens them by hand.
 _OPENED_LIBRARIES = ("libopapi.so", "libacl_op_compiler.so", "libacl_tdt_channel.so")
@@ -61,10 +61,6 @@ _DEFINITIONS = {
     r"^_ZN2ge(5Shape|6Tensor|10TensorDesc|12AscendString)C[12]": "void *@(void *p) { return memset(p, 0, 16); }",
     r"": "long @(void) { return 0; }",
 }
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msctx")
 
 
 def mindspore_libraries() -> Path:

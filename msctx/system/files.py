@@ -17,23 +17,54 @@ Pathlike = str | os.PathLike[str]
 
 
 @contextmanager
-def replacing(target: Pathlike) -> Iterator[Path]:
-    """Yield a path to write a file or a folder to. It becomes `target` if the block ends well."""
+def replacing(target: Pathlike, *, copy_of: Sequence[Pathlike] = ()) -> Iterator[Path]:
+    """Yield a path to write a file or a folder to. It becomes `target` if the block ends well.
+
+    A file that holds the content of others is no more readable than they are.
+    """
     final = Path(os.path.realpath(target))
-    draft = final.parent / f".{uuid4().hex[:8]}-{final.name}"  # beside it, and with the same suffix
     try:
         _refuse_to_replace(target, final)
         final.parent.mkdir(parents=True, exist_ok=True)
+        draft = final.parent / f".{uuid4().hex[:8]}-{final.name[-50:]}"  # beside it, and with the same suffix
         try:
+            if copy_of:
+                draft.touch()
+                keep_private(draft, copy_of)
             yield draft
+            if final.is_file():
+                keep_private(final, copy_of)
             if final.is_file() and not _takes_over(draft, final):
                 _overwrite(final, draft.read_bytes())
             else:
                 draft.replace(final)
         finally:
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+            _remove(draft)
     except OSError as error:
         raise SetupError(f"cannot write {target}: {error.strerror}; choose another path") from error
+
+
+def keep_private(copy: Path, sources: Sequence[Pathlike]) -> None:
+    """Take all access to a file or a folder from whoever may not read each of the sources."""
+    status = copy.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    for source in filter(os.path.exists, sources):
+        original = os.stat(source)
+        group_may_read = stat.S_IRGRP if original.st_gid == status.st_gid else stat.S_IROTH
+        if not original.st_mode & group_may_read:
+            mode &= ~stat.S_IRWXG
+        if not original.st_mode & stat.S_IROTH:
+            mode &= ~stat.S_IRWXO
+    if mode != stat.S_IMODE(status.st_mode):
+        with suppress(PermissionError):  # some shared file systems have one mode for all files
+            copy.chmod(mode)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _takes_over(draft: Path, final: Path) -> bool:
@@ -80,17 +111,25 @@ def _refuse_to_replace(target: Pathlike, final: Path) -> None:
     raise SetupError(f"cannot write {target}: {reason}; choose another path")
 
 
-def write_text(target: Pathlike, text: str) -> None:
-    write_bytes(target, text.encode())
+def write_text(target: Pathlike, text: str, *, copy_of: Sequence[Pathlike] = ()) -> None:
+    write_bytes(target, text.encode(), copy_of=copy_of)
 
 
-def write_bytes(target: Pathlike, data: bytes) -> None:
-    with replacing(target) as draft:
+def write_bytes(target: Pathlike, data: bytes, *, copy_of: Sequence[Pathlike] = ()) -> None:
+    with replacing(target, copy_of=copy_of) as draft:
         draft.write_bytes(data)
 
 
-def write_json(target: Pathlike, value: object) -> None:
-    write_text(target, json.dumps(value, indent=2) + "\n")
+def write_json(target: Pathlike, value: object, *, copy_of: Sequence[Pathlike] = ()) -> None:
+    write_text(target, json_text(value), copy_of=copy_of)
+
+
+def json_text(value: object) -> str:
+    return json.dumps(value, indent=2) + "\n"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "msctx")
 
 
 def run_folder(parent: Path, suffix: str = "", *, create: bool = True) -> Path:

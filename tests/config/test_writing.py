@@ -11,10 +11,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msctx import ConfigError, SetupError, load_config
+from msctx import ConfigError, SetupError, api, load_config
 from msctx.config.text import with_value
 from msctx.config.tree import entries, nested
 from msctx.config.writing import write_config
+from msctx.system.outputs import OutputFile
 from tests.support import ROOT
 
 DP, MP = "parallel_config.data_parallel", "parallel_config.model_parallel"
@@ -64,7 +65,7 @@ def test_pyyaml_reads_exactly_the_change(tmp_path_factory, tree, data, flow, end
     (folder / source).write_bytes(text.replace("\n", ending).encode())
     key = data.draw(st.sampled_from([key + more for key, _ in entries(tree) for more in ("", ".new")]))
     settings = {key: data.draw(values)}
-    write_config(folder / source, folder / target, settings)
+    write_config(folder / source, OutputFile(folder / target, "--write", force=True), settings)
     load = json.loads if source.endswith("json") and target.endswith("json") else yaml.safe_load  # 1e-05 stays as it is
     assert load((folder / target).read_text()) == nested(settings, onto=tree)
 
@@ -74,7 +75,7 @@ def test_only_a_copy_of_a_setting_follows_its_anchor_and_each_change_is_listed(t
         "parallel_config:\n  data_parallel: &n 2\n  model_parallel: *n\nepochs: *n\nx:\n- data_parallel: *n\n- [*n]\n"
     )
     (tmp_path / "in.yaml").write_text(text)
-    changes = write_config(tmp_path / "in.yaml", tmp_path / "out.yaml", {DP: 4})
+    changes = write_config(tmp_path / "in.yaml", OutputFile(tmp_path / "out.yaml", "--write", force=True), {DP: 4})
     assert yaml.safe_load((tmp_path / "out.yaml").read_text()) == {
         "parallel_config": {"data_parallel": 4, "model_parallel": 2},
         "epochs": 2,
@@ -86,7 +87,11 @@ def test_only_a_copy_of_a_setting_follows_its_anchor_and_each_change_is_listed(t
 def test_an_item_of_an_inherited_list_changes_and_an_inherited_key_is_unset(tmp_path):
     (tmp_path / "base.yaml").write_text("callbacks: [{type: A}, {type: B, steps: 1}]\nseed: 1\n")
     (tmp_path / "in.yaml").write_text("base_config: base.yaml\n")
-    write_config(tmp_path / "in.yaml", tmp_path / "out.yaml", {"callbacks.1.steps": 9, "seed": None})
+    write_config(
+        tmp_path / "in.yaml",
+        OutputFile(tmp_path / "out.yaml", "--write", force=True),
+        {"callbacks.1.steps": 9, "seed": None},
+    )
     written = load_config(tmp_path / "out.yaml").to_dict()
     assert written == {"callbacks": [{"type": "A"}, {"type": "B", "steps": 9}], "seed": None}
     with pytest.raises(ConfigError, match="list of 2, which has no item `7`"):
@@ -102,8 +107,8 @@ def test_what_must_not_be_replaced(tmp_path, target):
     (folder / "read-only").touch(0o444)
     os.mkfifo(folder / "fifo")
     before = {path.name: path.lstat()[:7] for path in folder.iterdir()}
-    with pytest.raises(SetupError, match="cannot write"):
-        write_config(folder / "ascend_64.yaml", folder / target, {DP: 4})
+    with pytest.raises(SetupError, match=r"cannot write|is an input"):
+        api.search(folder / "ascend_64.yaml", write=folder / target, force=True, top=1)
     assert {path.name: path.lstat()[:7] for path in folder.iterdir()} == before
 
 
@@ -115,7 +120,7 @@ def test_a_config_written_elsewhere_still_finds_its_base_and_its_model(tmp_path,
     (tmp_path / "linked").symlink_to("far/away")
     (tmp_path / "source/base.yaml").write_text("pretrained_model_dir: model\n")
     (tmp_path / "source/in.yaml").write_text("base_config: base.yaml\n")
-    write_config(tmp_path / "source/in.yaml", tmp_path / target, {DP: 4})
+    write_config(tmp_path / "source/in.yaml", OutputFile(tmp_path / target, "--write", force=True), {DP: 4})
     for path in (target, "far/away/out.yaml"):
         assert os.path.samefile(load_config(tmp_path / path)["pretrained_model_dir"], tmp_path / "source/model")
 

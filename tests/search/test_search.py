@@ -7,6 +7,7 @@ from msctx.job import make_job
 from msctx.rules import examples as keys
 from msctx.search.ranking import rank, smallest_cluster
 from msctx.search.space import Space
+from msctx.system.outputs import OutputFile
 from tests.support import MODEL, REFERENCES, ROOT, SHARED, needs_shared
 
 
@@ -54,14 +55,20 @@ def test_when_nothing_fits_the_nearest_miss_and_the_smallest_cluster_are_named()
 
 def test_an_alias_between_two_degrees_is_untied(tmp_path):
     (tmp_path / "in.yaml").write_text("parallel_config:\r\n  data_parallel: &n 2\r\n  model_parallel: *n\r\n")
-    write_config(tmp_path / "in.yaml", tmp_path / "out.yaml", {keys.MP: 2, keys.DP: 4})
+    write_config(
+        tmp_path / "in.yaml", OutputFile(tmp_path / "out.yaml", "--write", force=True), {keys.MP: 2, keys.DP: 4}
+    )
     assert (
         tmp_path / "out.yaml"
     ).read_bytes() == b"parallel_config:\r\n  data_parallel: &n 4\r\n  model_parallel: 2\r\n"
 
 
 def test_a_config_written_elsewhere_still_finds_its_base(tmp_path):
-    write_config(ROOT / "configs/ascend_64.yaml", tmp_path / "out.yaml", {keys.DP: 4, "runner_config.batch_size": 2})
+    write_config(
+        ROOT / "configs/ascend_64.yaml",
+        OutputFile(tmp_path / "out.yaml", "--write", force=True),
+        {keys.DP: 4, "runner_config.batch_size": 2},
+    )
     assert make_job(msctx.load_config(tmp_path / "out.yaml")).global_batch == 4 * 2 * 32
 
 
@@ -69,7 +76,7 @@ def test_a_config_written_elsewhere_still_finds_its_base(tmp_path):
 def test_a_real_file_keeps_its_comments_anchors_and_dataset_strategy(tmp_path):
     source = SHARED / "mindformers-configs/r1.9.0/configs/qwen3/pretrain_qwen3_32b_4k.yaml"
     (best,) = rank(Space.of(make_job(msctx.load_config(source)), 256), 64, 1).candidates
-    write_config(source, tmp_path / "out.yaml", best.settings)
+    write_config(source, OutputFile(tmp_path / "out.yaml", "--write", force=True), best.settings)
     text = (tmp_path / "out.yaml").read_text()
     assert [text.count(mark) for mark in ("#", "*dp")] == [source.read_text().count(mark) for mark in ("#", "*dp")]
     assert yaml.safe_load(text)["parallel"]["dataset_strategy"] == [[best.layout.mesh.dp, 1]] * 4

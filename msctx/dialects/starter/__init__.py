@@ -21,6 +21,13 @@ TASKS = ("pretrain", "finetune", "lora", "predict")
 _LEARNING_RATES = {"pretrain": 1e-4, "finetune": 1e-5, "lora": 1e-4}
 
 
+def folder_for(config: str | os.PathLike[str]) -> str:
+    """The `output_dir` of a new config, which no other config gets: `jobs/a.yaml` has `./jobs/output/a`."""
+    path = Path(config)
+    name = path.stem if path.suffix == ".yaml" else path.name
+    return os.path.join(".", path.parent / "output" / name)
+
+
 @dataclass(frozen=True)
 class Starter:
     folder: Path
@@ -29,6 +36,7 @@ class Starter:
     seq_length: int | None = None
     data: str | None = None
     graph_mode: bool = False
+    output_dir: str = "./output"
 
     @property
     def has_pynative_class(self) -> bool:
@@ -45,7 +53,7 @@ class Starter:
         tree: Tree = {
             "run_mode": {"pretrain": "train", "predict": "predict"}.get(self.task, "finetune"),
             "seed": 42,
-            "output_dir": "./output",
+            "output_dir": self.output_dir,
             "use_legacy": not is_mcore,
             "use_parallel": True,
             **self._weights(),

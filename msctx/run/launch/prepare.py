@@ -111,7 +111,7 @@ def prepare(
 def with_config(launch: Launch, job: Job | None, script: ScriptCommand | None, *, dry_run: bool) -> Launch:
     """Write the resolved config among the logs. `script` is to read that one."""
     if job and not dry_run:
-        write_text(launch.config, snapshot(job.config))
+        write_text(launch.config, snapshot(job.config), copy_of=job.config.files)
     if not script:
         return launch
     return replace(launch, command=tuple(user_command(script.with_config(str(launch.config.absolute())))))

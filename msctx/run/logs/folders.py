@@ -91,7 +91,7 @@ class Found:
 def attempts_in(paths: Iterable[Path]) -> Iterator[list[Found]]:
     """The first attempt, and each restart."""
     files: dict[int, list[Path]] = defaultdict(list)
-    for file in dict.fromkeys(file for path in paths for file in _files(path)):
+    for file in log_files(paths):
         restart = _RESTART.fullmatch(file.parent.name)
         files[int(restart[1]) if restart else 0].append(file)
     with TemporaryDirectory(prefix="msctx-") as scratch:
@@ -104,12 +104,22 @@ def attempts_in(paths: Iterable[Path]) -> Iterator[list[Found]]:
         yield attempts
 
 
+def log_files(paths: Iterable[Path]) -> list[Path]:
+    """The files that are read. Of JSON files, those are only the ones that `launch` writes."""
+    files = dict.fromkeys(file for path in paths for file in _files(path))
+    return [
+        file
+        for file in files
+        if not _name(file).endswith((".json", ".jsonl")) or _name(file).startswith(("events_", "ending_"))
+    ]
+
+
 def restart_folder(first: Path, restarts: int) -> Path:
     return first / f"restart_{restarts}"
 
 
 def _files(path: Path) -> Iterator[Path]:
-    if not path.exists():
+    if not os.path.exists(path):
         raise SetupError(f"there is no {path}")
     if path.is_file():
         yield path
@@ -137,8 +147,6 @@ def _sorted_out(files: list[Path], scratch: Path) -> Found:
     for path in files:
         name = _name(path)
         kind = next((start for start in kinds if name.startswith(start)), None)
-        if not kind and name.endswith((".json", ".jsonl")):
-            continue
         text = plain(path, scratch)
         file = LogFile(path, text, text)
         named = _RANK_IN_NAME.search(name) or re.fullmatch(r"rank_(\d+)", path.parent.name)

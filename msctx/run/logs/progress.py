@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import inf
 
 from msctx.run.logs.reader import Log
 
@@ -19,6 +20,7 @@ _CLOSING = re.compile(
     r"(training|predict) over!|(?:^|\] |- )(training (is )?(completed?|finished|done)|done|finished)\b(?! \w)",
     re.IGNORECASE,
 )
+_LARGEST_FLOAT32 = 3.41e38
 _NO_STEP = re.compile(r"\b(eval|val|valid|validation|test)\b|error\b|exception\b|^\w+(\.\w+)+: |^\s+file \"")
 
 
@@ -61,12 +63,18 @@ def step_in(line: str) -> Step | None:
         per_epoch=int(step[2]) if step[2] else None,
         epoch=int(epoch[1]) if epoch else None,
         epochs=int(epoch[2]) if epoch and epoch[2] else None,
-        loss=float(loss[1]) if loss else None,
-        seconds=float(seconds[1]) / (1000 if seconds[2] == "ms" else 1) if seconds else None,
+        loss=_float32(loss[1]) if loss else None,
+        seconds=_float32(seconds[1]) / (1000 if seconds[2] == "ms" else 1) if seconds else None,
         # MindFormers' PyNative trainer writes this where it has no norm.
-        gradient_norm=float(norm[1]) if norm and "grad_norm: NaN" not in line else None,
+        gradient_norm=_float32(norm[1]) if norm and "grad_norm: NaN" not in line else None,
         overflows="overflow cond: true" in text,
     )
+
+
+def _float32(text: str) -> float:
+    """A number that float32 cannot hold has overflowed, and so would a sum of such numbers."""
+    number = float(text)
+    return number * inf if abs(number) > _LARGEST_FLOAT32 else number
 
 
 def is_closing(line: str) -> bool:

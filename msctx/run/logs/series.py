@@ -11,7 +11,7 @@ from msctx.run.logs.progress import Step, step_in
 from msctx.run.logs.reader import time_of
 
 _SAVING = re.compile(r"(?i)\bsav(ing|ed?) (the |model |a )?(ckpt|checkpoint|state|model)")
-_RATE = re.compile(r"([\d.]+) samples/s/p")
+_RATE = re.compile(r"(?<![\d.])(\d{1,9}(?:\.\d+)?) samples/s/p")
 # What MindFormers and MindSpore state of the job. The first statement counts.
 _FACTS = {
     "sequence": re.compile(r"'seq_length': (\d+)"),
