@@ -144,7 +144,7 @@ FIELDS = {
     "master_port": "the port on node 0",
     "workers": "the ranks of the job",
     "local_workers": "the ranks on this host",
-    "resume": "null without `--resume`, or without a save; else `checkpoint`, `step`, and the keys that are `set`",
+    "resume": "null without a save to go on from; else `checkpoint`, `step`, the keys that are `set`, and `finished`",
     "retry": "whether `--max-restarts` restarts after it: always, once or never",
     "measured": "what `--measured` has measured, and what is still assumed",
     "equally_fast": "how many of the candidates are within the time model's error of the fastest",

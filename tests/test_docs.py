@@ -56,7 +56,6 @@ def test_commands_print_what_the_manual_shows(block, checkout):
 def test_a_tutorial_can_be_followed(page, checkout):
     if "mindformers" in page.name and not find_spec("mindformers"):
         pytest.skip("no MindFormers")
-    (checkout / "run_mindformer.py").touch()  # its launch is only printed
     for script in blocks_of(page, "python"):
         (checkout / script.splitlines()[0].removeprefix("# ")).write_text(script)
     for block in blocks_of(page, "console"):

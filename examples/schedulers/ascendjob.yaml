@@ -19,11 +19,12 @@ spec:
       restartPolicy: Never
       template:
         spec:
+          terminationGracePeriodSeconds: 180  # longer than --grace
           containers:
             - name: ascend
               image: IMAGE  # with CANN, MindSpore and msctx
-              workingDir: /job  # mount job.yaml, train.py and the output folder here, shared by all pods
-              command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml --max-restarts 3 -- train.py"]
+              workingDir: /job  # mount job.yaml and its output folder here, shared by all pods
+              command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml --max-restarts 3 --grace 150"]
               resources:
                 requests: {huawei.com/Ascend910: 8}  # the operator counts the ranks by this
                 limits: {huawei.com/Ascend910: 8}

@@ -19,17 +19,20 @@ spec:
     rules:
       - action: Ignore  # a pre-empted pod is replaced, and does not count
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
-      - action: FailJob  # but for 75 (a host was lost), 137 (killed) and 143 (stopped), it would fail again
-        onExitCodes: {operator: NotIn, values: [75, 137, 143]}
+      - action: Ignore  # nor do the other pods, which save and stop with it
+        onExitCodes: {operator: In, values: [143]}
+      - action: FailJob  # but for 75 (a host was lost) and 137 (killed), it would fail again
+        onExitCodes: {operator: NotIn, values: [75, 137]}
   template:
     spec:
       subdomain: train
       restartPolicy: Never
+      terminationGracePeriodSeconds: 180  # longer than --grace
       containers:
         - name: train
           image: IMAGE  # with CANN, MindSpore and msctx
-          workingDir: /job  # mount job.yaml, train.py and the output folder here, shared by all pods
-          command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml --max-restarts 3 -- train.py"]
+          workingDir: /job  # mount job.yaml and its output folder here, shared by all pods
+          command: [bash, -c, "source /usr/local/Ascend/ascend-toolkit/set_env.sh && exec msctx launch job.yaml --max-restarts 3 --grace 150"]
           resources:
             limits: {huawei.com/Ascend910: 8}
           env: [{name: NNODES, value: "2"}]

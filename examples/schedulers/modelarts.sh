@@ -3,4 +3,4 @@
 # Turn on the job's automatic restart, and keep `output_dir` on storage that every node mounts.
 set -e
 source "${CANN_ENV:-/usr/local/Ascend/ascend-toolkit/set_env.sh}"
-exec msctx launch job.yaml --max-restarts 3 -- train.py
+exec msctx launch job.yaml --max-restarts 3

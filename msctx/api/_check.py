@@ -98,7 +98,7 @@ def check(
 
 
 def _as_resumed(job: Job, messenger: Messenger) -> rules.Report:
-    from msctx.api._resume import as_if_resumed
+    from msctx.run.resume.preview import as_if_resumed
 
     with as_if_resumed(job, messenger, resume=True) as resumed:
         return rules.check_job(resumed)

@@ -6,17 +6,10 @@ from msctx import rules
 from msctx.api._common import Overrides, as_json, require_counts
 from msctx.config import Source, UnknownValue, read_config
 from msctx.diagnostics import MsctxError
-from msctx.dialects.facts import Fact, facts_of
+from msctx.dialects.facts import Difference, Fact, compare, facts_of
 from msctx.job import Job
 from msctx.rules.engine import raise_reading_errors
 from msctx.sizing.estimate import estimate
-
-
-@dataclass(frozen=True)
-class Difference:
-    name: str
-    before: Any  # None: it is not set, or not known
-    after: Any
 
 
 @dataclass(frozen=True)
@@ -39,18 +32,7 @@ def diff(first: Source, second: Source, *, overrides: Overrides = None, world_si
 def differences(before: Job, after: Job, *, of_both: bool = False) -> tuple[Difference, ...]:
     """With `of_both`, only what both jobs have."""
     old, new = (facts_of(job) | _what_follows(job) for job in (before, after))
-    found = []
-    for name in dict.fromkeys([*old, *new]):
-        one, other = (facts.get(name, Fact(None, False)) for facts in (old, new))
-        is_of_both = name in old and name in new
-        is_shown = is_of_both or (not of_both and (one.is_stated or other.is_stated))
-        if is_shown and _unless_empty(one.value) != _unless_empty(other.value):
-            found.append(Difference(name, one.value, other.value))
-    return tuple(found)
-
-
-def _unless_empty(value: object) -> object:
-    return None if value is False or value in ("", []) else value
+    return compare(old, new, of_both=of_both)
 
 
 def _what_follows(job: Job) -> dict[str, Fact]:

@@ -7,9 +7,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import msctx
-from msctx.api._common import Overrides, as_json, listed
+from msctx.api._common import Overrides, as_json, listed, require_counts
 from msctx.api._doctor import doctor
-from msctx.api._launch import launch
 from msctx.api._measurements import VERSION
 from msctx.config import Source, read_config
 from msctx.config.loading import load_config
@@ -17,11 +16,13 @@ from msctx.config.paths import input_files
 from msctx.diagnostics import SetupError
 from msctx.host.topology import discover, visible_devices
 from msctx.job import make_job
+from msctx.run.launch.launcher import launch
+from msctx.run.launch.options import HostOptions, JobOptions, WatchOptions
 from msctx.run.launch.schedulers import detect_allocation
 from msctx.sizing import health
 from msctx.sizing.cluster import device_name
 from msctx.system.files import Pathlike, json_text
-from msctx.system.messages import Progress
+from msctx.system.messages import Messenger, Progress
 from msctx.system.outputs import OutputFile
 
 SCRIPT = Path(msctx.__file__).parent / "runtime/measuring.py"
@@ -58,6 +59,8 @@ def measure(
     progress: Progress = None,
 ) -> Measured:
     """Start ranks as `launch` does, and measure their chips and links. `file` gives the device and the ranks."""
+    require_counts(world_size=world_size, nodes=nodes, master_port=master_port, timeout=timeout)
+    require_counts(0, node_rank=node_rank)
     if Path(output).is_dir() or not os.access(Path(output).absolute().parent, os.W_OK):
         raise SetupError(f"--output {output} cannot be written; name a file in a folder that exists")
     devices = len(visible_devices(discover().devices, os.environ))
@@ -68,17 +71,12 @@ def measure(
     allocation = detect_allocation(os.environ)
     every_device = (nodes or allocation.nodes or 1) * (devices if target == "Ascend" and devices else _CPU_RANKS)
     size = world_size or allocation.workers or (job.world_size if job.world_size > 1 else every_device)
-    hosts: dict[str, Any] = {
-        "nodes": nodes,
-        "node_rank": node_rank,
-        "master_addr": master_addr,
-        "master_port": master_port,
-    }
-    hosts |= {"rank_table": rank_table, "log_dir": log_dir, "timeout": timeout, "skip_host_checks": skip_host_checks}
+    hosts = HostOptions(nodes, node_rank, master_addr, master_port, rank_table, log_dir, timeout, skip_host_checks)
     with TemporaryDirectory(prefix="msctx-") as folder:
         found = Path(folder, "ranks.json")
         config = config_for(target, size, job.own.bind_cpus.value)
-        launched = launch(config, script=[str(SCRIPT), str(found)], world_size=size, progress=progress, **hosts)
+        options = JobOptions(config, [str(SCRIPT), str(found)], world_size=size, keeps_a_record=False)
+        launched = launch(options, hosts, WatchOptions(), Messenger(progress))
         if (outcome := launched.outcome) and outcome.status:
             raise SetupError("\n  ".join([outcome.headline, *outcome.details, f"log: {outcome.log}"]))
         if launched.is_scheduler_only:

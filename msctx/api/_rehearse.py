@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from msctx.api._common import Overrides, as_json, listed, require_counts, rule_names
-from msctx.api._resume import as_if_resumed
 from msctx.config import Source
 from msctx.config.loading import with_own_settings
 from msctx.diagnostics import UsageError
@@ -16,6 +15,7 @@ from msctx.rehearsal.quick import cut
 from msctx.rehearsal.runner import Rehearsal, Result
 from msctx.rules import RULES, check_job
 from msctx.rules.target import checked, job_of, read_target, require_ranks
+from msctx.run.resume.preview import as_if_resumed
 from msctx.system.files import Pathlike, cache_folder, keep_private, run_folder
 from msctx.system.messages import Messenger, Progress
 from msctx.system.processes import Interrupted

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from msctx.api._common import Overrides, as_json, require_counts, rule_names
-from msctx.api._resume import as_if_resumed
 from msctx.config import Source
 from msctx.config.tree import leaves
 from msctx.diagnostics import Diagnostic
@@ -14,6 +13,7 @@ from msctx.layout.mesh import AXES
 from msctx.plan import Plan, make_plan
 from msctx.rules import check_job
 from msctx.rules.target import checked, job_of, read_target, require_ranks
+from msctx.run.resume.preview import as_if_resumed
 from msctx.system.messages import Messenger, Progress
 
 

@@ -17,7 +17,7 @@ from msctx.system.messages import Message
     nargs=-1,
     shell_complete=common.complete_path,
     type=click.UNPROCESSED,
-    metavar="FILE [MSRUN_FLAG]... -- SCRIPT [ARG]...",
+    metavar="FILE [MSRUN_FLAG]... [-- SCRIPT [ARG]...]",
 )
 @common.config_options(world_size_aliases=("--workers",))
 @common.ignore_option
@@ -31,15 +31,22 @@ from msctx.system.messages import Message
 @click.option(
     "--tail", type=common.whole(0), metavar="RANK", help="The rank whose output is shown.  [default: this host's first]"
 )
+@click.option(
+    "--register-path",
+    type=click.Path(exists=True, file_okay=False),
+    metavar="DIR",
+    help="Where your own classes are registered.",
+)
 @common.keep_builder_option
 @click.option("--prove", is_flag=True, help="First run `rehearse --build-only`, and refuse a job that fails it.")
 @common.resume_option
+@click.option("--start-over", is_flag=True, help="Move the saves in the job's folder aside, and start afresh.")
 @click.option(
     "--max-restarts",
     type=common.whole(0),
     default=0,
     metavar="N",
-    help="Start again after a cause that can pass, up to N times. Implies --resume.",
+    help="Start again after a cause that can pass, up to N times. Implies --resume, unless --start-over is given.",
 )
 @click.option(
     "--grace",
@@ -51,11 +58,11 @@ from msctx.system.messages import Message
 )
 @click.option("--dry-run", is_flag=True, help="Print the msrun command, and start nothing.")
 def launch(words: tuple[str, ...], format: str, **options: Any) -> None:
-    """Check a config, then run a script on its cluster through msrun.
+    """Check a config, then run it on its cluster through msrun.
 
-    The script's build_context() gets the config. The hosts come from the scheduler, unless flags name them.
-    Flags that are not listed here go to msrun. With run_mindformer.py as SCRIPT, leave FILE out. For another
-    script that reads a config of its own, leave FILE out and give --workers.
+    Without SCRIPT it runs MindFormers' trainer. A script's build_context() gets the config. The hosts come from the
+    scheduler, unless flags name them. Flags that are not listed here go to msrun. With run_mindformer.py as SCRIPT,
+    leave FILE out. For another script that reads a config of its own, leave FILE out and give --workers.
     """
     file, flags = _file_and_flags(words)
     terminal = Terminal("msctx: ")

@@ -192,8 +192,10 @@ class Dialect(Reader, ABC):
             resumes=bool(load.if_known()) and skips_optimizer.if_known() is False,
             fresh_start=True,
             saving=Saving(
-                self.written("checkpoint.enable_save") is not False,
-                self.read("checkpoint.save_path", TEXT).if_known() or "",
+                saves=self.written("checkpoint.enable_save") is not False,
+                folder=self.read("checkpoint.save_path", TEXT).if_known() or "",
+                prefix=self.read("checkpoint.prefix", TEXT).if_known(),
+                interval=self.read("checkpoint.save_interleaved_steps", COUNT),
             ),
         )
 

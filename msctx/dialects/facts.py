@@ -1,11 +1,13 @@
 """A job as named values that do not depend on how it is written: its bases, aliases, defaults or dialect."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msctx.config import UnknownValue
 from msctx.config.tree import leaves, thaw
+from msctx.diagnostics import spell
 from msctx.dialects.migration.to_pynative import KEYS, LORA, NO_CLIPPING
 from msctx.schema.options import OPTIONS
 from msctx.schema.pynative import fields_of
@@ -31,6 +33,34 @@ _COPIES = ("train_dataset_task.dataset_config", "eval_dataset_task.dataset_confi
 class Fact(NamedTuple):
     value: Any
     is_stated: bool = True  # False: a default, which matters only beside another value
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    before: Any  # None: it is not set, or not known
+    after: Any
+
+    def __str__(self) -> str:
+        before, after = ("unset" if value is None else spell(value) for value in (self.before, self.after))
+        return f"{self.name}: {before} -> {after}"
+
+
+def compare(old: Mapping[str, Fact], new: Mapping[str, Fact], *, of_both: bool = False) -> tuple[Difference, ...]:
+    """With `of_both`, only what both jobs have."""
+    found = []
+    for name in dict.fromkeys([*old, *new]):
+        before = old.get(name, Fact(None, False))
+        after = new.get(name, Fact(None, False))
+        is_of_both = name in old and name in new
+        is_shown = is_of_both or (not of_both and (before.is_stated or after.is_stated))
+        if is_shown and _unless_empty(before.value) != _unless_empty(after.value):
+            found.append(Difference(name, before.value, after.value))
+    return tuple(found)
+
+
+def _unless_empty(value: object) -> object:
+    return None if value is False or value in ("", []) else value
 
 
 def facts_of(job: "Job") -> dict[str, Fact]:

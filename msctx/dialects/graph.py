@@ -31,12 +31,14 @@ from msctx.sections import (
     Task,
 )
 from msctx.sections.data import NamedPath
-from msctx.sections.setting import fixed
+from msctx.sections.setting import absent, fixed
 
 if TYPE_CHECKING:
     from msctx.job import Job
 
-_MODEL, _GROUPED = "model.model_config", "grouped_lr_schedule"
+_MODEL = "model.model_config"
+_GROUPED = "grouped_lr_schedule"
+_HEALTH = "monitor_config.health_checkpoint"
 
 
 class Graph(Dialect):
@@ -211,17 +213,13 @@ class Graph(Dialect):
         )
 
     def checkpoints(self) -> Checkpoints:
-        checkpoints = super().checkpoints()
+        newer = super().checkpoints()
         has_section = bool(self.written("checkpoint"))  # which belongs to the newer format, and turns it on
-        in_rank_folders = not has_section and self.written("use_legacy_format") is not False
-        checkpoints = replace(checkpoints, saving=self._saving(checkpoints.saving, in_rank_folders=in_rank_folders))
-        if (
-            checkpoints.load.if_known()
-            or checkpoints.resume.given
-            or (has_section and not self.written("load_checkpoint"))
-        ):
+        checkpoints = replace(newer, saving=self._saving(newer.saving), remote_url=self.read("remote_save_url", TEXT))
+        if newer.load.if_known() or newer.resume.given or (has_section and not self.written("load_checkpoint")):
             return checkpoints
         resume = self.read("resume_training", ANYTHING)
+        loads_rank_folders = self.read("ckpt_use_legacy_format", FLAG, True) if self._is_release_1_7 else absent()
         return replace(
             checkpoints,
             load=self.read("load_checkpoint", TEXT),
@@ -229,22 +227,55 @@ class Graph(Dialect):
             resumes=self.has_trainer and bool(resume.if_known()),
             fresh_start=False,
             format=self.read("load_ckpt_format", TEXT, "ckpt"),
-            in_rank_folders=in_rank_folders,
+            in_rank_folders=not self._has_newer_format and loads_rank_folders.if_known() is not False,
+            loads_rank_folders=loads_rank_folders,
+            resumes_without_meta=self.read("resume_by_last_timestamp_ckpt", FLAG, False),
             of_model=self.read(f"{_MODEL}.checkpoint_name_or_path", TEXT),
             reshard=self.read("auto_trans_ckpt", FLAG),
             source_strategy=self.read("src_strategy_path_or_dir", TEXT),
             reshard_processes=self.read("transform_process_num", WHOLE),
         )
 
-    def _saving(self, newer: Saving, *, in_rank_folders: bool) -> Saving:
-        monitor = next((each for each in self.components if each.class_name == "CheckpointMonitor"), None)
-        directory = str(monitor["directory"].otherwise("")) if monitor else ""
-        return Saving(
+    @property
+    def _is_release_1_7(self) -> bool:
+        return self.registry.release.name == "1.7"
+
+    @property
+    def _has_newer_format(self) -> bool:
+        """Releases before 1.8 read neither of these keys."""
+        is_asked_for = bool(self.written("checkpoint")) or self.written("use_legacy_format") is False
+        return is_asked_for and self.mindformers not in ("1.6", "1.7")
+
+    def _saving(self, newer: Saving) -> Saving:
+        """A key of the `checkpoint` section beats the callback's."""
+        saving = replace(
+            newer,
             saves=any(each.role == "callback" and "Checkpoint" in each.class_name for each in self.components),
-            folder=f"{directory}/checkpoint" if directory and in_rank_folders else newer.folder or directory,
-            drops_copies=bool(monitor and monitor["remove_redundancy"].otherwise(False)),
+            in_rank_folders=not self._has_newer_format,
             loads_without_copies=self.read("remove_redundancy", FLAG, False),
             data_skips=tuple(self.read(name, ANYTHING) for name in ("data_skip_steps", "ignore_data_skip")),
+        )
+        monitor = next((each for each in self.components if each.class_name == "CheckpointMonitor"), None)
+        if monitor is None:
+            return saving
+        saving = replace(
+            saving,
+            prefix=newer.prefix or self.read(f"{monitor.key}.prefix", TEXT).if_known(),
+            drops_copies=bool(monitor["remove_redundancy"].otherwise(False)),
+        )
+        if not newer.interval.given:
+            saving = replace(saving, interval=self.read(f"{monitor.key}.save_checkpoint_steps", COUNT, 1))
+        if self._is_release_1_7 and monitor["use_legacy_format"].otherwise(True) is False:
+            return replace(saving, in_rank_folders=False, folder=str(monitor["save_checkpoint_path"].otherwise("")))
+        directory = str(monitor["directory"].otherwise(""))
+        if self._has_newer_format:
+            health_keys = ("use_checkpoint_health_monitor", f"{_HEALTH}.embedding_local_norm_threshold")
+            return replace(saving, folder=newer.folder or directory, checks_health=any(map(self.written, health_keys)))
+        return replace(
+            saving,
+            folder=directory and f"{directory}/checkpoint",
+            prefix=saving.prefix or "CKP",
+            kept=self.read(f"{monitor.key}.keep_checkpoint_max", NATURAL, 5),
         )
 
 

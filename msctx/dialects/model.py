@@ -242,6 +242,7 @@ class ModelReader(ABC):
             section=read(section, ANYTHING),
             is_lora=self.reader.written(f"{section}.pet_type") == "lora",
             rank=read(f"{section}.lora_rank", COUNT, 8),
+            alpha=read(f"{section}.lora_alpha", ANY_NUMBER, 16),
             dropout=read(f"{section}.lora_dropout", ANY_NUMBER, 0.01),
             targets=read(f"{section}.target_modules", TEXT),
             frozen=read(f"{section}.freeze_include", list_of(TEXT)),

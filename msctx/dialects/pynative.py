@@ -90,7 +90,7 @@ class PyNative(Dialect):
         yield from loaders.paths(self, self.component("dataset_loader", _LOADER, "type"))
 
     def task(self) -> Task:
-        return replace(super().task(), is_whole=True)
+        return replace(super().task(), steps=self.read("training.steps", COUNT, 1000), is_whole=True)
 
     def parallelism(self) -> Parallelism:
         return Parallelism(
@@ -118,7 +118,11 @@ class PyNative(Dialect):
         return self.read("training.local_batch_size", COUNT)
 
     def batch(self) -> Batch:
-        return replace(super().batch(), global_size=self.read("training.global_batch_size", COUNT, 1))
+        return replace(
+            super().batch(),
+            global_size=self.read("training.global_batch_size", COUNT, 1),
+            ramp_up=self.read("training.rampup_batch_size", ANYTHING),
+        )
 
     def model(self) -> Model:
         config = self.component("mcore_config", "model", "model_type")
@@ -129,6 +133,7 @@ class PyNative(Dialect):
             section=self.read("lora_config", ANYTHING),
             is_lora="lora_config" in self.config,
             rank=self.read("lora_config.lora_rank", COUNT, 8),
+            alpha=self.read("lora_config.lora_alpha", ANY_NUMBER, 16),
             dropout=self.read("lora_config.lora_dropout", ANY_NUMBER, 0.0),
             targets=self.read("lora_config.target_modules", TEXT),
             freezes_by_itself=True,
@@ -169,7 +174,17 @@ class PyNative(Dialect):
     def checkpoints(self) -> Checkpoints:
         """A `load_path` resumes, unless the file says otherwise."""
         found = super().checkpoints()
-        return replace(found, resumes=bool(found.load.if_known()) and not found.resume.if_known())
+        saving = replace(
+            found.saving,
+            interval=self.read("checkpoint.save_interleaved_steps", COUNT, 1000),
+            only_adapters=self.written("checkpoint.save_trainable_only") is True,
+        )
+        return replace(
+            found,
+            resumes=bool(found.load.if_known()) and not found.resume.if_known(),
+            saving=saving,
+            base=self.read("checkpoint.base_load_path", TEXT),
+        )
 
     def schedule(self) -> Schedule:
         return self._schedule_of(next((each for each in self.components if each.role == "lr"), None))

@@ -67,6 +67,11 @@ def mpirun_master(environ: Mapping[str, str]) -> str | None:
     return environ.get("MASTER_ADDR") or (own[1] if own else None)
 
 
+def is_on_modelarts(environ: Mapping[str, str]) -> bool:
+    """As MindFormers decides it."""
+    return not {"MA_LOG_DIR", "MA_JOB_DIR", "MA_LOCAL_LOG_PATH", "BATCH_GROUP_NAME"}.isdisjoint(environ)
+
+
 def detect_process(environ: Mapping[str, str], *, communicates: bool = True) -> Process:
     number = partial(whole_variable, environ)
     device_id = number("DEVICE_ID")
@@ -102,7 +107,7 @@ def detect_process(environ: Mapping[str, str], *, communicates: bool = True) -> 
         max(local_size, local_rank + 1),
         device_id,
         is_scheduler=launcher is Launcher.DYNAMIC and environ["MS_ROLE"] == "MS_SCHED",
-        on_modelarts=not {"MA_LOG_DIR", "MA_JOB_DIR", "MA_LOCAL_LOG_PATH", "BATCH_GROUP_NAME"}.isdisjoint(environ),
+        on_modelarts=is_on_modelarts(environ),
     )
 
 

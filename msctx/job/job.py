@@ -278,6 +278,16 @@ class Job:
         return self.batch.global_size.value or self.micro_batch_size * self.micro_batches * self.mesh.dp
 
     @property
+    def most_steps(self) -> int | None:
+        """The step at which it has ended at the latest. None where only the data can tell."""
+        sizes = self.data.loader.sizes.if_known()
+        if self.task.steps.is_known or not sizes:
+            return self.task.steps.if_known()
+        steps = sizes[0] // self.global_batch * self.task.epochs.value
+        at_once = self.batch.sink_size.value if self.batch.sink_mode.value else 1
+        return steps - steps % max(at_once, 1)
+
+    @property
     def full_batch(self) -> bool | None:
         """True only where the compiler splits the batch. For one's own network, a strategy beats the default."""
         splits = self.batch.strategy.value not in (None, "full_batch")

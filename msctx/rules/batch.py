@@ -1,6 +1,7 @@
 """Batches, and how the dataset is split."""
 
 from msctx.dialects import GRAPH_TRAINER, Mcore
+from msctx.host.fault_tolerance import FaultTolerance
 from msctx.job import Job
 from msctx.layout.mesh import resplit
 from msctx.rules.examples import CORPUS, DATASET_STRATEGY, DP, FULL_BATCH, MODEL, SINK_MODE
@@ -65,8 +66,8 @@ def sink_size(job: Job) -> Findings:
 )
 def fault_tolerance(job: Job) -> Findings:
     """With MindSpore's fault tolerance on, in MS_ENABLE_TFT, MindFormers needs `sink_size: 1`."""
-    flags, size = job.environ.get("MS_ENABLE_TFT", ""), job.batch.sink_size
-    if any(f"{name}:1" in flags for name in ("TTP", "UCE", "ARF", "HCCE")) and size.given and size.value != 1:
+    size = job.batch.sink_size
+    if FaultTolerance.of(job.environ).changes_the_trainer and size.given and size.value != 1:
         yield Finding(size, f"under MS_ENABLE_TFT, `sink_size` must be 1, not {size.value}", {size: 1})
 
 

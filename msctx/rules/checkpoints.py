@@ -4,6 +4,7 @@ import os
 from glob import escape, glob
 
 from msctx.dialects import GRAPH_TRAINER
+from msctx.host.process import is_on_modelarts
 from msctx.job import Job
 from msctx.rules.examples import FROZEN, LORA, MODEL, RESHARDS
 from msctx.rules.rule import Finding, Findings, nearest_divisors, rule
@@ -112,6 +113,26 @@ def frozen_weights_not_loaded(job: Job) -> Findings:
         message = "the frozen weights will not be loaded, since the strategy file lists only trainable ones"
         is_seen = checkpoints.format.if_known() == "safetensors"
         yield Finding(tuning.section, message, {checkpoints.lists_only_trainable: False}, confirmed=is_seen)
+
+
+@rule(
+    "error",
+    bad={"auto_trans_ckpt": True},
+    good={"auto_trans_ckpt": False},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+    environ={"MA_JOB_DIR": "/home/ma-user/modelarts/user-job-dir"},
+)
+def remote_save_url(job: Job) -> Findings:
+    """On ModelArts, `auto_trans_ckpt` passes its files between the hosts through the OBS folder in `remote_save_url`.
+
+    A resume on another layout turns `auto_trans_ckpt` on, so it needs that folder too.
+    """
+    checkpoints = job.checkpoints
+    is_named = checkpoints.remote_url.if_known() or job.environ.get("REMOTE_SAVE_URL")
+    if is_on_modelarts(job.environ) and checkpoints.reshard.value and not is_named:
+        message = f"on ModelArts, `{checkpoints.reshard.key}` needs `{checkpoints.remote_url.key}`"
+        yield Finding(checkpoints.reshard, message, advice="set it to an OBS folder, such as obs://bucket/output")
 
 
 @rule(

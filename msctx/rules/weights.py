@@ -7,20 +7,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from msctx.config import UnknownValue
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.job import Job
+from msctx.job.weights import layer_of, layers_in, whole_shape
 from msctx.rules.examples import MODEL, RESHARDS
 from msctx.rules.rule import Finding, Findings, rule
 from msctx.system import headers
 
 _FORMATS = ("ckpt", "safetensors")
 _OPTIMIZER_STATE = re.compile(r"adam_[mv]|exp_avg|moment|muon_m|global_step|optimizer")
-_LAYER = re.compile(r"(?:model\.|decoder\.)+layers\.(\d+)\.")
-_EMBEDDING = re.compile(
-    r"(model\.)?(embed_tokens\.weight|tok_embeddings\.embedding_weight|embedding\.word_embeddings\.weight)"
-)
-_FIRST_LAYER = re.compile(r"(?:model\.|decoder\.)+layers\.0\.(.*)\.weight")
 _FLOATS = ("F16", "BF16", "F32")  # quantised weights may be packed into other shapes
 
 
@@ -96,7 +91,7 @@ def weight_shapes(job: Job) -> Findings:
             is_loaded = weights.content == "weights" or job.task.run_mode.value != "train"
             yield Finding(weights.setting, message, advice=advice, confirmed=is_loaded)
             return
-    stored = 1 + max((int(match[1]) for name in tensors if (match := _LAYER.match(name))), default=-1)
+    stored = 1 + max(layers_in(tensors), default=-1)
     if 0 < stored < job.model.layers.value:
         message = (
             f"{weights.name} holds {stored} layers, so the other {job.model.layers.value - stored} start at random"
@@ -108,22 +103,8 @@ def _expected_shapes(
     job: Job, tensors: dict[str, headers.Tensor]
 ) -> Iterator[tuple[str, tuple[int, ...], tuple[int, ...]]]:
     for name, tensor in tensors.items():
-        part = "embedding" if _EMBEDDING.fullmatch(name) else (match := _FIRST_LAYER.fullmatch(name)) and match[1]
-        if part and tensor.dtype in _FLOATS:
-            with suppress(UnknownValue):
-                yield name, tensor.shape, _shape(job, part) or tensor.shape
-
-
-def _shape(job: Job, part: str) -> tuple[int, int] | None:
-    model, hidden = job.model, job.model.hidden.value
-    if part == "embedding":
-        return model.vocab.value, hidden
-    if part in ("mlp.down_proj", "mlp.linear_fc2", "feed_forward.w2"):
-        return hidden, model.ffn.value
-    heads = {"q_proj": model.heads, "wq": model.heads, "k_proj": model.kv_heads, "wk": model.kv_heads}
-    if (count := heads.get(part.rpartition(".")[2])) and not model.latent.enabled.value:
-        return count.value * model.values_per_head, hidden
-    return None
+        if layer_of(name) in (None, 0) and tensor.dtype in _FLOATS:
+            yield name, tensor.shape, whole_shape(job.model, name) or tensor.shape
 
 
 @rule(

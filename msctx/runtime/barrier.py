@@ -1,22 +1,18 @@
 """Tells `msctx launch` how often this rank has waited for all others, so that one which leaves early is named."""
 
 import atexit
-import json
 import os
-from contextlib import suppress
 
-from msctx.host.process import CHANNEL_VARIABLE
+from msctx.runtime.channel import ENTERED, LEFT_AFTER, tell_launch
 from msctx.sharding.roll_call import ON_WAITING, Step, roll_call
 
 
 class Barrier:
     def __init__(self, rank: int) -> None:
-        self._rank, self._pid = rank, os.getpid()
+        self._rank = rank
+        self._pid = os.getpid()
         self._entered = 0
-        self._channel: int | None = None
-        with suppress(KeyError, OSError):
-            self._channel = os.open(os.environ[CHANNEL_VARIABLE], os.O_WRONLY | os.O_NONBLOCK)
-        atexit.register(self._tell, "left_after")
+        atexit.register(self._tell, LEFT_AFTER)
         ON_WAITING[:] = [self._enter]
 
     def wait(self) -> None:
@@ -24,9 +20,8 @@ class Barrier:
 
     def _enter(self) -> None:
         self._entered += 1
-        self._tell("entered")
+        self._tell(ENTERED)
 
-    def _tell(self, what: str) -> None:
-        if self._channel is not None and os.getpid() == self._pid:
-            with suppress(OSError):
-                os.write(self._channel, json.dumps({"rank": self._rank, what: self._entered}).encode() + b"\n")
+    def _tell(self, kind: str) -> None:
+        if os.getpid() == self._pid:
+            tell_launch(kind, self._entered, self._rank)

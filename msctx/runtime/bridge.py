@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from msctx.config import Config, ParallelMode
 from msctx.config.tree import lookup, nested, thaw
 from msctx.diagnostics import SetupError
+from msctx.host.fault_tolerance import FaultTolerance
 from msctx.job import Job
 from msctx.schema.options import OPTIONS
 
@@ -52,7 +53,7 @@ def prepare(config: Config) -> None:
 
 def start_fault_tolerance(config: Config) -> None:
     """MindFormers does this once the device is set, and before communication starts."""
-    restarts = "ARF:1" in os.environ.get("MS_ENABLE_TFT", "")
+    restarts = FaultTolerance.of(os.environ).replaces_one_rank
     if restarts and "mindformers" in sys.modules and _builder().check_tft_valid():
         import_module("mindspore.utils")._tft_handler.init(config=_settings_operator(config).config)
 

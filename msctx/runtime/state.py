@@ -4,6 +4,7 @@ A save writes files under new names, then replaces the index, and only then remo
 So whenever it stops, the index names a whole state.
 """
 
+import atexit
 import json
 import os
 import re
@@ -31,11 +32,15 @@ from msctx.sharding.slices import placements_of, sliced_shapes, unknown_split
 from msctx.sharding.tensor_files import Piece
 from msctx.system import headers
 from msctx.system.files import replacing
+from msctx.system.lock import FolderLock
 
 INDEX = "msctx_state.json"
 VERSION = 1
 _RUNNING = re.compile(r"moving_|running_|num_batches")
 _RANK_FILE = re.compile(r"rank_\d+-[0-9a-f]{12}\.safetensors")
+_MOST_LOCKS = 4  # a job may save each step into a new folder
+
+_locks: dict[Path, FolderLock] = {}  # the one that was used last comes last
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ def save(folder: Path, subjects: Subjects, extra: Any, ranks: Ranks, *, trainabl
     name = f"rank_{ranks.rank}-{ranks.share(uuid4().hex[:12])[0]}.safetensors"
     try:
         with ranks.together():
+            if ranks.rank == 0:
+                _hold(folder)
             entries, others = _entries(subjects, trainable_only=trainable_only)
             values = {each.key: as_json(each.value) for each in others.leaves if each.key not in entries}
             facts = {"extra": as_json(extra), "replicas": ranks.replicas}
@@ -73,6 +80,18 @@ def save(folder: Path, subjects: Subjects, extra: Any, ranks: Ranks, *, trainabl
     with ranks.together():
         if ranks.rank == 0:
             _commit(folder, dict(each for each in every_ranks if each[1]), facts)
+
+
+def _hold(folder: Path) -> None:
+    """From the first save until the process ends, since two jobs would delete each other's files."""
+    path = folder.resolve()
+    lock = _locks.pop(path, None)
+    if lock is None:
+        lock = FolderLock(path, "each job needs a folder of its own for its state")
+        atexit.register(lock.close)
+    _locks[path] = lock
+    if len(_locks) > _MOST_LOCKS:
+        _locks.pop(next(iter(_locks))).close()
 
 
 def load(folder: Path, subjects: Subjects, ranks: Ranks) -> Any:

@@ -27,6 +27,7 @@ class Task:
     use_legacy: Setting[bool] = fixed(False)
     evaluates: Setting[bool] = fixed(False)  # during training
     epochs: Setting[int] = fixed(1)
+    steps: Setting[int] = absent()  # where the config states them, and the data does not decide
     skips_spikes: Setting[bool] = fixed(False)  # of the gradients' norm
     stops_at_spikes: Setting[bool] = fixed(False)
     trainer_seeds: bool = True  # False: `build_context` does
@@ -116,6 +117,7 @@ class Batch:
     strategy: Setting[Strategy | None]
     mindspore_accumulation: Setting[int | None]
     global_size: Setting[int | None] = fixed(None)
+    ramp_up: Setting[object] = absent()  # the global batch then grows to `global_size` while the job runs
     micro_batches: Setting[int] = fixed(1)
     accumulation: Setting[int] = fixed(1)
     interleaved_copies: Setting[int] = fixed(1)
@@ -180,6 +182,12 @@ class StrategyFile:
 class Saving:
     saves: bool
     folder: str = ""  # which holds the saves, where that is not the output's `checkpoint`
+    in_rank_folders: bool = False  # False: a folder for each step
+    prefix: str | None = None  # of its files' names; None where the config does not decide it
+    interval: Setting[int] = absent()  # in steps
+    kept: Setting[int] = absent()  # how many saves of one start are kept
+    checks_health: bool = False  # the trainer then resumes only from a save that it has marked as healthy
+    only_adapters: bool = False
     drops_copies: bool = False  # of the weights that several ranks hold
     loads_without_copies: Setting[bool] = fixed(False)
     data_skips: tuple[Setting[object], ...] = ()  # these decide where the data goes on, in the place of the save
@@ -198,6 +206,10 @@ class Checkpoints:
     saving: Saving
     format: Setting[str] = fixed("safetensors")
     in_rank_folders: bool = False  # False: the newer format, which has a loader of its own and needs no strategy
+    loads_rank_folders: Setting[bool] = absent()  # MindFormers 1.7 has one switch for saving, and this for loading
+    resumes_without_meta: Setting[bool] = absent()  # from each rank's newest file, and not by its meta.json
+    base: Setting[str] = absent()  # the weights under a save that holds only adapters
+    remote_url: Setting[str] = absent()  # of the output folder, on ModelArts
     of_model: Setting[str] = absent()  # which a legacy model loads by itself
     reshard: Setting[bool] = fixed(False)
     source_strategy: Setting[str] = absent()

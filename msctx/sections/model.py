@@ -57,6 +57,7 @@ class Tuning:
     section: Setting[object]
     is_lora: bool
     rank: Setting[int]
+    alpha: Setting[float]
     dropout: Setting[float]
     targets: Setting[str]
     frozen: Setting[tuple[str, ...]]

@@ -5,6 +5,7 @@ import shutil
 import stat
 
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from msctx.cli import main
@@ -82,8 +83,6 @@ def test_a_copy_of_a_private_config_is_private(tmp_path, command):
 
 
 def test_each_new_config_gets_a_folder_of_its_own(tmp_path):
-    import yaml
-
     names = ["a.yaml", "b.yaml", "other/a.yaml", "a.yml"]
     assert [write("init", name).exit_code for name in names] == [0] * 4
     folders = {yaml.safe_load((tmp_path / name).read_text())["output_dir"] for name in names}

@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.slow, needs_shared, needs_mindformers]
 BEYOND_THE_DRIVER = {
     "not-in-release": "MindFormers drops the option before MindSpore sees it; see tests/runtime/test_options.py",
     "fault-tolerance": "the good example needs MindIO, which is not on PyPI",
+    "remote-save-url": "MindFormers imports moxing on ModelArts, and that is not on PyPI",
     "dump-path": "MindFormers starts no dump; see tests/runtime/test_single_process.py",
     "setting-lost": "the job runs, and trains another model; see tests/layout/test_resolved_model.py",
     "frozen-weights-not-loaded": "the job runs, with random weights; see tests/rehearsal/test_evidence.py",

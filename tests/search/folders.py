@@ -80,7 +80,7 @@ def write_weights(folder):
     import numpy as np
     from safetensors.numpy import save_file
 
-    shapes = dict(_shapes(json.loads((folder / "config.json").read_text())))
+    shapes = dict(shapes_of(json.loads((folder / "config.json").read_text())))
     numbers = {name: number for number, name in enumerate(shapes, 2)}  # a norm starts at 1
     assert len(numbers) < 256, "bfloat16 holds no more whole numbers"
     tensors = {name: np.full(shape, numbers[name], np.float32) for name, shape in shapes.items()}
@@ -90,7 +90,7 @@ def write_weights(folder):
 
 def write_sparse_weights(folder, files):
     """The same tensors in several files, with an index. They are holes, so that any size costs nothing."""
-    shapes = list(_shapes(json.loads((folder / "config.json").read_text())))
+    shapes = list(shapes_of(json.loads((folder / "config.json").read_text())))
     size, index = -(-len(shapes) // files), {}
     for number in range(files):
         name, part = f"model-{number + 1:05}-of-{files:05}.safetensors", dict(shapes[number * size :][:size])
@@ -99,7 +99,7 @@ def write_sparse_weights(folder, files):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
 
 
-def _shapes(model):
+def shapes_of(model):
     hidden, vocab = model["hidden_size"], model["vocab_size"]
     is_telechat2 = model["model_type"] == "telechat"
     yield "transformer.word_embeddings.weight" if is_telechat2 else "model.embed_tokens.weight", (vocab, hidden)

@@ -1,11 +1,12 @@
 """How a launch tells the end of its job. The verdict itself is the one that `msctx diagnose` gives."""
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 from msctx.host.cpulist import format_list
+from msctx.run.launch.cluster import Cluster
 from msctx.run.launch.events import Events, Rank
 from msctx.run.launch.msrun import Launch
 from msctx.run.logs import stacks as stack_views
@@ -28,6 +29,7 @@ class Outcome:
     code: str = ""  # of the failure's signature; none where another host failed, or a signal stopped the job
     error: str = ""  # the line that shows it
     stopped_by: signal.Signals | None = None
+    is_complete: bool = False  # MindFormers' trainer has taken its last step
 
     @property
     def summary(self) -> str:
@@ -36,6 +38,16 @@ class Outcome:
 
     def with_stacks(self, stacks: Mapping[int, Stack]) -> "Outcome":
         return replace(self, stacks=tuple(stack_views.describe(stacks)))
+
+
+def absent_ranks(cluster: Cluster, joined: Collection[int] | None) -> str | None:
+    """`joined` is None where this host cannot know who has."""
+    if joined is None:
+        return f"the cluster at {cluster.name_of(0)}, port {cluster.master_port}, did not form"
+    absent = sorted(set(range(cluster.workers)) - set(joined))
+    by_node = groupby(absent, key=lambda rank: rank // cluster.local_workers)
+    parts = [f"{cluster.name_of(node)} with rank {format_list(ranks)}" for node, ranks in by_node]
+    return f"{', '.join(parts)} never joined" if parts else None
 
 
 @dataclass(frozen=True)
@@ -86,11 +98,7 @@ class Narrator:
 
     def absentees(self, joined: set[int]) -> str | None:
         cluster = self.launch.cluster
-        if not cluster.hosts_scheduler:
-            return f"the cluster at {cluster.name_of(0)}, port {cluster.master_port}, did not form"
-        by_node = groupby(sorted(set(range(cluster.workers)) - joined), key=lambda rank: rank // cluster.local_workers)
-        parts = [f"{cluster.name_of(node)} with rank {format_list(ranks)}" for node, ranks in by_node]
-        return f"{', '.join(parts)} never joined" if parts else None
+        return absent_ranks(cluster, joined if cluster.hosts_scheduler else None)
 
     def _witness(self, rank: Rank, order: int) -> Witness:
         log = self.logs[rank]

@@ -7,10 +7,12 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from signal import Signals
 from typing import Any
 
 from msctx.diagnostics import SetupError
 from msctx.run.launch.rank_wrapper import SCRIPT_FINISHED, STARTED
+from msctx.runtime.channel import COMPLETED, ENTERED, LEFT_AFTER, SIGNALLED
 from msctx.system.processes import is_running
 
 Rank = int | None
@@ -31,6 +33,8 @@ class Events:
         self.statuses: dict[Rank, int] = {}  # of those that have ended or failed, earliest first
         self.finished: set[Rank] = set()  # their scripts ended well; the shutdown may still fail
         self.barriers: dict[int, int] = {}  # how many each rank has entered
+        self.signal: Signals | None = None  # the first that a rank has got, and will stop for
+        self.is_complete = False  # whether MindFormers' trainer has taken its last step
         self._left_after: dict[int, int] = {}
 
     def update(self) -> None:
@@ -54,10 +58,14 @@ class Events:
     def _take(self, lines: bytes) -> None:
         for line in lines.splitlines(keepends=True):
             event = json.loads(line)
-            if "entered" in event:
-                self.barriers[event["rank"]] = event["entered"]
-            elif "left_after" in event:
-                self._left_after[event["rank"]] = event["left_after"]
+            if ENTERED in event:
+                self.barriers[event["rank"]] = event[ENTERED]
+            elif LEFT_AFTER in event:
+                self._left_after[event["rank"]] = event[LEFT_AFTER]
+            elif SIGNALLED in event:
+                self.signal = self.signal or Signals(event[SIGNALLED])
+            elif COMPLETED in event:
+                self.is_complete = True
             else:
                 self._take_status(event["rank"], event["status"], event["pid"])
                 with suppress(OSError), self._copy.open("ab") as file:

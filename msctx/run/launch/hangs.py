@@ -29,9 +29,12 @@ class HangWatch:
             return False
         self._last_look = now
         if self._has_spoken() or is_forming or (now - self._last_progress > self._timeout / 3 and self._has_moved()):
-            self._last_progress, self._stacks = now, {}
+            self._last_progress = now
+            self._stacks = {}
+            if peers:
+                peers.note_progress()
         if peers:
-            self._last_progress = peers.last_progress = max(peers.last_progress, self._last_progress)
+            self._last_progress = max(peers.last_progress, self._last_progress)
         return now - self._last_progress > self._timeout
 
     def all_wait_in_init(self) -> bool:

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from msctx.diagnostics import SetupError
 from msctx.host.cpulist import format_list
+from msctx.host.fault_tolerance import FaultTolerance
 from msctx.host.process import BOUND_VARIABLE, CONFIG_VARIABLE, LOCAL_SIZE_VARIABLE
 from msctx.run.launch import rank_wrapper
 from msctx.run.launch.cluster import Cluster
+from msctx.run.launch.options import GRACE_SECONDS
 from msctx.run.launch.preflight import LARGE_JOB_SECONDS, is_large
+from msctx.run.launch.sharing import SHARED_VARIABLE, with_shared
 from msctx.system.files import claim, run_folder
-
-GRACE_SECONDS = 25  # Kubernetes and Slurm send SIGKILL after 30
 
 # msrun's flags that msctx must set itself, and what to use in their place.
 OWN_FLAGS = {
@@ -51,15 +52,13 @@ class Launch:
     grace: float = GRACE_SECONDS
     max_restarts: int = 0
     restarts: int = 0  # before this attempt
+    shown_rank: int = 0
+    shared_folders: tuple[Path, ...] = ()  # that every host sees
+    register_path: str | None = None  # the folder of the user's own classes
 
     @property
-    def tolerates_faults(self) -> bool:
-        """MindSpore's survivors then save an emergency checkpoint."""
-        return ":1" in self.environ.get("MS_ENABLE_TFT", "")
-
-    @property
-    def restarts_ranks(self) -> bool:
-        return any(flag in self.environ.get("MS_ENABLE_TFT", "") for flag in ("ARF:1", "RSC:1"))
+    def fault_tolerance(self) -> FaultTolerance:
+        return FaultTolerance.of(self.environ)
 
     @property
     def events(self) -> Path:
@@ -114,18 +113,26 @@ class Launch:
             defaults |= {"MS_RETRY_INTERVAL_LOWER": str(retry[0]), "MS_RETRY_INTERVAL_UPPER": str(retry[1])}
         if is_large(self.cluster.workers, has_table=bool(self.rank_table)):
             defaults["MS_NODE_TIMEOUT"] = str(LARGE_JOB_SECONDS)
-        if "ARF:1" in environ.get("MS_ENABLE_TFT", ""):  # the scheduler runs no script that would set it
+        if self.fault_tolerance.replaces_one_rank:  # the scheduler runs no script that would set it
             defaults["MS_ENABLE_RECOVERY"] = "1"
         variables = {name: value for name, value in defaults.items() if name not in environ}
         variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
         variables[rank_wrapper.STACKS_VARIABLE] = str(self.folder / "stacks")
         variables["MSCTX_RESTART_COUNT"] = str(self.restarts)
         variables[LOCAL_SIZE_VARIABLE] = str(self.cluster.local_workers)
-        variables |= {CONFIG_VARIABLE: str(self.config)} if self.has_config else {}
-        variables |= {rank_wrapper.KEEP_BUILDER_VARIABLE: "1"} if self.keeps_builder else {}
-        variables |= {rank_wrapper.DEVICE_VARIABLE: str(self.device)} if self.device else {}
-        binds = any(flag.startswith("--bind_") and not flag.lower().endswith("=false") for flag in self.flags)
-        return variables | ({BOUND_VARIABLE: format_list(os.sched_getaffinity(0))} if binds else {})
+        if self.has_config:
+            variables[CONFIG_VARIABLE] = str(self.config)
+        if self.keeps_builder:
+            variables[rank_wrapper.KEEP_BUILDER_VARIABLE] = "1"
+        if self.device:
+            variables[rank_wrapper.DEVICE_VARIABLE] = str(self.device)
+        if self.register_path:
+            variables["REGISTER_PATH"] = self.register_path
+        if self.shared_folders:
+            variables[SHARED_VARIABLE] = with_shared(environ.get(SHARED_VARIABLE, ""), self.shared_folders)
+        if any(flag.startswith("--bind_") and not flag.lower().endswith("=false") for flag in self.flags):
+            variables[BOUND_VARIABLE] = format_list(os.sched_getaffinity(0))
+        return variables
 
 
 def scheduler_command() -> list[str]:

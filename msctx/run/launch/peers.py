@@ -1,161 +1,173 @@
-"""Tells the other hosts' launches of a failure, which MindSpore would let them wait for, and agrees on restarts.
+"""What the launches of one job tell one another: a failure, a signal, their progress, and how they will start."""
 
-They talk over UDP, on the number of the scheduler's TCP port, through node 0. Where the datagrams are dropped, each
-host still stops when MindSpore times out, and none restarts.
-
-Each launch draws a random token. The first greeting for a node's number takes that seat, with its address and token.
-After that, a datagram counts only if it comes from that address and holds the tokens of both ends.
-"""
-
-import json
-import secrets
+import select
 import signal
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from msctx.run.launch.cluster import Cluster, master_socket
+from msctx.diagnostics import SetupError
+from msctx.run.launch.cluster import Cluster
+from msctx.run.launch.hub import CLOSING, GREETING, HUB, LOST, PRESENT, REFUSED, Hub, Line, encoded
 
-_GREETING_SECONDS = 1
-_FAREWELL_SECONDS = 1.5  # so that a node which has only just started hears it too
-_MAX_TEXT = 1000  # within one Ethernet frame
-
-
-@dataclass(frozen=True)
-class _Seat:
-    address: Any
-    token: str
-
-
-class _Datagram(NamedTuple):
-    job: str
-    node: int
-    token: str
-    receivers_token: str
-    text: str  # the account of a failure
-    first_to_leave: tuple[int, int] | None
-    idle_seconds: float
-    attempt: int  # to which the three above belong
-    stopped_by: int | None
-    vote: tuple[int, bool] | None  # after which attempt, and whether to restart. Node 0's is the decision
+_POLL_SECONDS = 0.05
+_RETRY_SECONDS = 0.3
+_GREETING_SECONDS = 3
+_LEAVING = "leaving"
 
 
 class Peers:
+    """Each launch posts under a topic, and sees every node's last post there. A restart begins with empty topics."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._socket = master_socket(cluster, socket.SOCK_DGRAM)
-        self._socket.setblocking(False)
-        self._job = f"msctx 3: {cluster.workers} on {cluster.nodes}"
-        self._token = secrets.token_hex(16)
-        self._seats: dict[int, _Seat] = {}
-        self._next_greeting = 0.0
-        self._first_to_leave: tuple[int, int] | None = None
+        self._line: Line | None = None
+        self._posts: dict[str, dict[int, Any]] = defaultdict(dict)
+        self._lost: set[int] = set()
         self._attempt = 0
-        self._text = ""
-        self._vote: tuple[int, bool] | None = None
-        self._votes: dict[int, bool] = {}  # of the other nodes, after this attempt
-        self.stopped_by: signal.Signals | None = None
         self.last_progress = time.monotonic()  # of any rank, on any host
-        with suppress(OSError):
-            join = self._socket.connect if cluster.node_rank else self._socket.bind
-            join((cluster.master_addr, cluster.master_port))
+        self._hub = open_hub(cluster.master_addr, cluster.master_port) if cluster.hosts_scheduler else None
 
-    def news(self) -> str | None:
+    def meet(self, deadline: float) -> set[int]:
+        """Wait until every node has come. Returns those that have not by the deadline."""
+        every = set(range(self._cluster.nodes))
+        while True:
+            if self._line is None:
+                self._connect()
+            self._listen(_POLL_SECONDS)
+            if reason := self._posts[REFUSED].get(HUB):
+                raise SetupError(f"node {self._cluster.node_rank} cannot join {self._master}: {reason}")
+            absent = every - set(self._posts[PRESENT].get(HUB, ()))
+            if not absent or time.monotonic() >= deadline:
+                return absent
+
+    def post(self, topic: str, value: object) -> None:
+        self._send(f"{topic} {self._attempt}", value)
+
+    def posts(self, topic: str) -> dict[int, Any]:
+        """By node. This node's own post is among them once the hub has passed it on."""
+        self._listen(0)
+        return self._posts[f"{topic} {self._attempt}"]
+
+    def wait_for(self, topic: str, is_enough: Callable[[dict[int, Any]], object], seconds: float) -> dict[int, Any]:
+        """The posts, once they are enough, a node has gone without posting, or the time is over."""
+        deadline = time.monotonic() + seconds
+        while not is_enough(posts := self.posts(topic)) and time.monotonic() < deadline:
+            if self._line is None or (self._lost | set(self._posts[_LEAVING])) - set(posts):
+                break
+            self._listen(_POLL_SECONDS)
+        return posts
+
+    def are_all(self, posts: dict[int, Any]) -> bool:
+        return len(posts) == self._cluster.nodes
+
+    def announce(self, failure: str) -> None:
+        self.post("failure", failure)
+
+    def failure(self) -> str | None:
         """Another node's account of its failure, if one has come."""
-        if time.monotonic() >= self._next_greeting:
-            self._next_greeting = time.monotonic() + _GREETING_SECONDS
-            self._send()
-        account = None
-        with suppress(OSError):
-            for _ in range(10 * self._cluster.nodes):
-                data, sender = self._socket.recvfrom(4 * _MAX_TEXT)
-                with suppress(ValueError, TypeError, LookupError, OverflowError, RecursionError):
-                    text = self._take(_Datagram(*json.loads(data)), sender)
-                    account = account or text or None
-        return account
+        accounts = (text for node, text in self.posts("failure").items() if node != self._cluster.node_rank)
+        return next(map(str, accounts), None)
 
-    def first_to_leave(self, candidate: tuple[int, int] | None) -> tuple[int, int] | None:
-        """As `Events.first_to_leave`, over all hosts. The greetings carry it."""
-        self._first_to_leave = min(filter(None, (candidate, self._first_to_leave)), default=None)
-        return self._first_to_leave
-
-    def announce(self, text: str) -> None:
-        self._text = text.encode()[:_MAX_TEXT].decode(errors="ignore")
-        self._repeat(_FAREWELL_SECONDS if self._is_waiting_for_nodes() else 0.2)
+    def lost_node(self) -> int | None:
+        """One whose launch has gone without a word, as when it was killed."""
+        self._listen(0)
+        return min(self._lost - set(self._posts[_LEAVING]), default=None)
 
     def stop(self, number: signal.Signals) -> None:
-        self.stopped_by = number
-        self._send()
+        self._send("signal", int(number))
+
+    @property
+    def stopped_by(self) -> signal.Signals | None:
+        self._listen(0)
+        return next(map(signal.Signals, self._posts["signal"].values()), None)
+
+    def first_to_leave(self, own: tuple[int, int] | None) -> tuple[int, int] | None:
+        """As `Events.first_to_leave`, over all hosts."""
+        posts = self.posts("first to leave")
+        if own and list(own) != posts.get(self._cluster.node_rank):
+            self.post("first to leave", own)
+        return min(((barriers, rank) for barriers, rank in posts.values()), default=own)
+
+    def note_progress(self) -> None:
+        self._send("progress", None)
 
     def agree_to_restart(self, is_willing: bool, seconds: float, gives_up: Callable[[], object]) -> bool | None:
         """Call it once this host's ranks are gone. True if every host is willing; None if one has not answered."""
-        is_master = self._cluster.node_rank == 0
-        if not is_master:
-            self._vote = (self._attempt, is_willing)
-        deadline = time.monotonic() + seconds
-        while not self._has_all_votes() and is_willing and all(self._votes.values()):
-            if time.monotonic() > deadline or self.stopped_by or gives_up():
-                return None
-            self._repeat(0.05)
-        decision = is_willing and all(self._votes.values())
-        if is_master:
-            self._vote = (self._attempt, decision)
-        self._repeat(0.05 if decision else _FAREWELL_SECONDS)  # while the job runs, greetings repeat a yes
-        if decision:
-            self._attempt, self._text, self._votes, self._first_to_leave = self._attempt + 1, "", {}, None
-        return decision
+        self.post("restart", is_willing)
+        if not is_willing:
+            return False
+
+        def is_decided(votes: dict[int, Any]) -> object:
+            return self.are_all(votes) or not all(votes.values()) or self.stopped_by or gives_up()
+
+        votes = self.wait_for("restart", is_decided, seconds)
+        if not all(votes.values()):
+            return False
+        if not self.are_all(votes):
+            return None
+        self._attempt += 1
+        return True
 
     def close(self) -> None:
-        self._socket.close()
-
-    def _repeat(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            self._send()
-            time.sleep(0.05)
-            self.news()
-
-    def _take(self, datagram: _Datagram, sender: Any) -> str:
-        node, is_for_us = datagram.node, datagram.receivers_token == self._token
-        may_sit = node in range(1, self._cluster.nodes) if self._cluster.node_rank == 0 else node == 0 and is_for_us
-        if datagram.job != self._job or not may_sit:
-            return ""
-        seat = _Seat(sender, str(datagram.token)[:32])
-        if node not in self._seats:
-            self._seats[node], self._next_greeting = seat, 0
-        if self._seats[node] != seat or not is_for_us:
-            return ""
-        if datagram.stopped_by:
-            self.stopped_by = self.stopped_by or signal.Signals(datagram.stopped_by)
-        if datagram.vote and datagram.vote[0] == self._attempt:
-            self._votes[node] = bool(datagram.vote[1])
-        if datagram.attempt != self._attempt:
-            return ""
-        left = datagram.first_to_leave
-        self.first_to_leave(left and (int(left[0]), int(left[1])))
-        self.last_progress = max(self.last_progress, time.monotonic() - max(float(datagram.idle_seconds), 0))
-        return str(datagram.text)
+        """Closing with lines unread would throw away what this node has just sent, so it first hears its own."""
+        self._send(_LEAVING, None)
+        deadline = time.monotonic() + _GREETING_SECONDS
+        while self._line and self._cluster.node_rank not in self._posts[_LEAVING] and time.monotonic() < deadline:
+            self._listen(_POLL_SECONDS)
+        if self._hub:
+            self._hub.close()
+        if self._line:
+            self._line.connection.close()
 
     @property
-    def _others(self) -> int:
-        """The nodes that this one talks to."""
-        return 1 if self._cluster.node_rank else self._cluster.nodes - 1
+    def _master(self) -> str:
+        return f"{self._cluster.master_addr}:{self._cluster.master_port}"
 
-    def _is_waiting_for_nodes(self) -> bool:
-        return len(self._seats) < self._others
-
-    def _has_all_votes(self) -> bool:
-        return len(self._votes) == self._others
-
-    def _send(self) -> None:
-        master = _Seat((self._cluster.master_addr, self._cluster.master_port), "")
-        # Rounded up by more than a datagram's journey, so that an echo of our own progress is never news.
-        idle_seconds = time.monotonic() - self.last_progress + 0.5
-        news = (self._text, self._first_to_leave, idle_seconds, self._attempt, self.stopped_by, self._vote)
-        for seat in [self._seats.get(0, master)] if self._cluster.node_rank else self._seats.values():
-            datagram = _Datagram(self._job, self._cluster.node_rank, self._token, seat.token, *news)
+    def _connect(self) -> None:
+        """It sends nothing before the greeting, since an earlier job's scheduler may still have the port."""
+        cluster = self._cluster
+        with suppress(OSError):
+            connection = socket.create_connection((cluster.master_addr, cluster.master_port), _GREETING_SECONDS)
+            line = Line(connection)
             with suppress(OSError):
-                self._socket.sendto(json.dumps(datagram, ensure_ascii=False).encode(), seat.address)
+                if connection.recv(len(GREETING)) == GREETING:
+                    self._line = line
+                    self._posts.clear()
+                    self._lost.clear()
+                    self._send("size", [cluster.nodes, cluster.workers])
+                    return
+            connection.close()
+        time.sleep(_RETRY_SECONDS)
+
+    def _send(self, topic: str, value: object) -> None:
+        if self._line:
+            self._line.send(encoded(self._cluster.node_rank, topic, value))
+
+    def _listen(self, seconds: float) -> None:
+        while self._line and select.select([self._line.connection], [], [], seconds)[0]:
+            seconds = 0
+            messages = self._line.receive()
+            for node, topic, value in messages or ():
+                self._posts[topic][node] = value
+                if topic == "progress":
+                    self.last_progress = time.monotonic()
+                if (node, topic) == (HUB, LOST):
+                    self._lost.add(value)
+            if messages is None:
+                self._line.connection.close()
+                self._line = None
+                if not self._posts[CLOSING] and not self._cluster.scheduler_is_apart:
+                    self._lost.add(0)
+
+
+def open_hub(address: str, port: int) -> Hub:
+    try:
+        return Hub(address, port)
+    except OSError as error:
+        raise SetupError(
+            f"cannot listen on {address}:{port}: {error.strerror}; give every node another --master-addr or port"
+        ) from error

@@ -93,6 +93,10 @@ def run_script(channel: int, script: str) -> None:
     pid = os.getpid()
     with suppress(OSError, KeyError, AttributeError):
         _dump_stacks_on_signal()
+    with suppress(ImportError):
+        from msctx.runtime.preemption import watch_trainers
+
+        watch_trainers()
     try:
         run_as_main(script)
     except SystemExit as stop:

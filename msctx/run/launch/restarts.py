@@ -3,18 +3,18 @@
 import os
 import signal
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 from msctx.diagnostics import MsctxError
 from msctx.run.launch.ending import Outcome
 from msctx.run.launch.msrun import Launch
 from msctx.run.launch.peers import Peers
-from msctx.run.launch.supervisor import EMERGENCY_SECONDS, Echo, supervise
+from msctx.run.launch.supervisor import EMERGENCY_SECONDS, supervise
 from msctx.run.logs.progress import last_step
 from msctx.run.logs.reader import Log
 from msctx.run.logs.signatures import SIGNATURES
 from msctx.run.logs.verdict import without_numbers
+from msctx.system.messages import Messenger
 from msctx.system.processes import on_stop_signal
 
 _AGREEMENT_SECONDS = 30
@@ -28,31 +28,40 @@ class Attempt:
 
 
 def run_attempts(
-    first: Launch, restart: Callable[[int], Launch], shown_rank: int, progress: Echo, output: Echo
+    first: Launch,
+    restart: Callable[[int], Launch | None],
+    on_end: Callable[[Outcome], None],
+    peers: Peers | None,
+    messenger: Messenger,
 ) -> list[Attempt]:
-    """The last attempt's outcome is the job's, and says why no other follows."""
-    cluster = first.cluster
+    """The last attempt's outcome is the job's, and says why no other follows.
+
+    `restart` prepares the next attempt, and gives None if nothing is left to train.
+    """
     attempts: list[Attempt] = []
     signals: list[signal.Signals] = []
-    with ExitStack() as stack:
-        stack.enter_context(on_stop_signal(signals.append))
-        has_peers = cluster.nodes > 1 and not cluster.scheduler_is_apart
-        peers = stack.enter_context(closing(Peers(cluster))) if has_peers else None
-        launch = first
-        while True:
-            outcome = supervise(launch, shown_rank, peers, signals, progress, output)
+    launch: Launch | None = first
+    with on_stop_signal(signals.append):
+        while launch:
+            outcome = supervise(launch, peers, signals, messenger)
+            on_end(outcome)
             if not first.max_restarts or outcome.scripts_finished or outcome.stopped_by:
                 return [*attempts, Attempt(launch, outcome)]
             attempts.append(Attempt(launch, outcome, _last_step(launch)))
             if final := _final_outcome(attempts, peers, signals):
-                return [*attempts[:-1], replace(attempts[-1], outcome=final)]
-            progress(f"{outcome.summary}; restart {len(attempts)} of {first.max_restarts}")
+                return _ending_with(attempts, final)
+            messenger.note(f"{outcome.summary}; restart {len(attempts)} of {first.max_restarts}")
             try:
                 launch = restart(len(attempts))
             except MsctxError as error:
                 if peers:
-                    peers.announce(f"node {cluster.node_rank} cannot restart: {error}")
-                return [*attempts[:-1], replace(attempts[-1], outcome=_not_restarted(outcome, str(error)))]
+                    peers.announce(f"node {first.cluster.node_rank} cannot restart: {error}")
+                return _ending_with(attempts, _not_restarted(outcome, str(error)))
+    return _ending_with(attempts, Outcome(0, scripts_finished=True, is_complete=True))
+
+
+def _ending_with(attempts: list[Attempt], outcome: Outcome) -> list[Attempt]:
+    return [*attempts[:-1], replace(attempts[-1], outcome=outcome)]
 
 
 def _last_step(launch: Launch) -> int | None:
@@ -70,8 +79,8 @@ def _final_outcome(
     launch, outcome = attempts[-1].launch, attempts[-1].outcome
     objection = f"{signals[0].name} has come" if signals else _objection(attempts)
     agreed: bool | None = None if launch.cluster.scheduler_is_apart else True
-    if peers:
-        seconds = _AGREEMENT_SECONDS + EMERGENCY_SECONDS * launch.tolerates_faults
+    if peers and agreed:
+        seconds = _AGREEMENT_SECONDS + (EMERGENCY_SECONDS if launch.fault_tolerance.is_on else 0)
         agreed = peers.agree_to_restart(not objection, seconds, lambda: signals)
     if signals:
         return replace(_not_restarted(outcome, f"{signals[0].name} has come"), status=128 + signals[0])
@@ -85,7 +94,7 @@ def _final_outcome(
 
 def _objection(attempts: Sequence[Attempt]) -> str | None:
     *earlier, last = attempts
-    if last.launch.restarts_ranks:
+    if last.launch.fault_tolerance.restarts_ranks:
         return "MS_ENABLE_TFT leaves restarts to MindCluster"
     retry = SIGNATURES[last.outcome.code].retry if last.outcome.code else "always"  # the host that failed decides
     if retry == "never":

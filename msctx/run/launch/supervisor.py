@@ -5,7 +5,7 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -18,14 +18,14 @@ from msctx.run.launch.hangs import HangWatch
 from msctx.run.launch.msrun import Launch
 from msctx.run.launch.peers import Peers
 from msctx.run.launch.rank_wrapper import CHANNEL_VARIABLE
+from msctx.run.launch.wind_down import WindDown
 from msctx.run.logs.diagnosis import record_cause
 from msctx.run.logs.findings import Alarms
 from msctx.run.logs.reader import Log, last_lines, last_words, without_noise
 from msctx.run.logs.stacks import Stack, take_stacks
-from msctx.run.logs.verdict import Cause
+from msctx.runtime.stopping import GATE_VARIABLE, StopGate
+from msctx.system.messages import Messenger
 from msctx.system.processes import describe_status, ending_descendants, is_running, scripts_under, send
-
-Echo = Callable[[str], None]
 
 _POLL_SECONDS = 0.05
 _ECHO_SECONDS = 0.2  # in which an earlier failure may still be recorded
@@ -34,22 +34,14 @@ _CLUSTER_IS_UP = "Cluster is successfully initialized"
 EMERGENCY_SECONDS = 600  # for the survivors to save, under MindSpore's fault tolerance
 
 
-def supervise(
-    launch: Launch,
-    shown_rank: int,
-    peers: Peers | None,
-    signals: Sequence[signal.Signals],
-    progress: Echo,
-    output: Echo,
-) -> Outcome:
+def supervise(launch: Launch, peers: Peers | None, signals: Sequence[signal.Signals], messenger: Messenger) -> Outcome:
     """Every process of the job is gone when this returns. `signals` grows with those that this process gets."""
-    patience = EMERGENCY_SECONDS if launch.tolerates_faults else 0 if launch.restarts < launch.max_restarts else 2
     with ExitStack() as stack:
-        watch = _Watch(launch, shown_rank, progress, output, stack)
-        with ending_descendants(patience):
-            outcome = watch.until_the_end(peers, signals)
-            if stop := _stop_signal(peers, signals):  # also where the ranks got it before we did
-                outcome = watch.wind_down(stop, peers, signals)
+        watch = _Watch(launch, peers, signals, messenger, stack)
+        with ending_descendants(_patience(launch)):
+            outcome = watch.until_the_end()
+            if stop := watch.stop_signal():  # also where the ranks got it before we did
+                outcome = watch.wind_down(stop)
             elif not outcome.scripts_finished:
                 outcome = outcome.with_stacks(watch.take_stacks())
             if outcome.cause:
@@ -59,78 +51,88 @@ def supervise(
             watch.end_scheduler()
         if outcome.scripts_finished or stop:
             watch.show_output(final=True)
-    return outcome
+    return replace(outcome, is_complete=watch.events.is_complete)
 
 
-def _stop_signal(peers: Peers | None, signals: Sequence[signal.Signals]) -> signal.Signals | None:
-    return signals[0] if signals else peers.stopped_by if peers else None
+def _patience(launch: Launch) -> float:
+    """The seconds between SIGTERM and SIGKILL, once the job has failed."""
+    if launch.fault_tolerance.is_on:
+        return EMERGENCY_SECONDS
+    return 0 if launch.restarts < launch.max_restarts else 2
 
 
 class _Watch:
-    def __init__(self, launch: Launch, shown_rank: int, progress: Echo, output: Echo, stack: ExitStack) -> None:
-        self.launch, self.cluster = launch, launch.cluster
-        self.shown_rank, self.progress, self.output = shown_rank, progress, output
-        self.here = self.cluster.name_of(self.cluster.node_rank) if self.cluster.nodes > 1 else "this host"
+    def __init__(
+        self,
+        launch: Launch,
+        peers: Peers | None,
+        signals: Sequence[signal.Signals],
+        messenger: Messenger,
+        stack: ExitStack,
+    ) -> None:
+        self.launch = launch
+        self.cluster = launch.cluster
+        self.peers = peers
+        self.signals = signals
+        self.messenger = messenger
         self.ranks = self.cluster.ranks_of(self.cluster.node_rank)
         self.events = stack.enter_context(closing(Events(launch.events)))
+        self.gate_path = f"{self.events.channel}.gate"
+        self.gate = stack.enter_context(closing(StopGate(self.gate_path)))
         self.logs = {rank: stack.enter_context(closing(Log(launch.log(rank)))) for rank in (*self.ranks, None)}
         self.joined: set[int] = set()  # known only beside the scheduler
         self.is_up = False
         self.started = time.monotonic()
         self.narrator = Narrator(launch, self.events, self.logs)
-        self.hangs = (
-            stack.enter_context(closing(HangWatch(launch, self.events, self.take_stacks)))
-            if launch.hang_timeout
-            else None
-        )
+        self.hangs = None
+        if launch.hang_timeout:
+            self.hangs = stack.enter_context(closing(HangWatch(launch, self.events, self.take_stacks)))
         self.first_failure: float | None = None
         self.alarms = {rank: Alarms(rank) for rank in self.ranks}
         self.alarms_given: set[str] = set()
 
-    def until_the_end(self, peers: Peers | None, signals: Sequence[signal.Signals]) -> Outcome:
+    def stop_signal(self) -> signal.Signals | None:
+        """The first that this launch, one of its ranks, or another host has got."""
+        if self.signals:
+            return self.signals[0]
+        return self.events.signal or (self.peers.stopped_by if self.peers else None)
+
+    def until_the_end(self) -> Outcome:
         msrun = self._start_msrun()
-        while not _stop_signal(peers, signals):
-            outcome = self._ending(msrun) or self._abandoned_barrier(peers)
-            if outcome:
+        while not self.stop_signal():
+            if outcome := self._ending(msrun) or self._abandoned_barrier(self.peers) or self._news_of_other_hosts():
                 return outcome
-            if peers and (news := peers.news()):
-                headline, *lines = news.split("\n")
-                return Outcome(1, headline, tuple(lines))
-            if self.hangs and self.hangs.has_hung(peers, is_forming=self._is_forming(self.hangs)):
+            if self.hangs and self.hangs.has_hung(self.peers, is_forming=self._is_forming(self.hangs)):
                 return self._explain_hang(self.hangs)
             self.show_output()
             time.sleep(_POLL_SECONDS)
         return Outcome(1)
 
-    def wind_down(self, stop: signal.Signals, peers: Peers | None, signals: Sequence[signal.Signals]) -> Outcome:
-        """Pass the signal on, and wait for the ranks that handle it. A later Ctrl-C ends the waiting."""
+    def wind_down(self, stop: signal.Signals) -> Outcome:
         self._look()
-        scripts = [
-            each for rank, pid in self.events.wrappers.items() if rank is not None for each in scripts_under(pid)
-        ]
-        send(signal.SIGUSR1 if stop == signal.SIGUSR1 else signal.SIGTERM, scripts)
-        place = self.here if signals else "another host"
-        if peers:
-            peers.stop(stop)
-        deadline, has_said, passed_on = time.monotonic() + self.launch.grace, False, 1
-        while self._is_winding_down(scripts) and time.monotonic() < deadline and signal.SIGINT not in signals[1:]:
-            if signal.SIGTERM in signals[passed_on:]:  # as at Slurm's time limit, after its warning
-                send(signal.SIGTERM, scripts)
-            passed_on = max(len(signals), 1)
-            if not has_said and deadline - time.monotonic() < self.launch.grace - 1:
-                has_said = True
-                self.progress(f"{stop.name}: the ranks get {self.launch.grace:g} s to save; Ctrl-C ends them now")
-            if peers:
-                peers.news()
+        wrappers = [pid for rank, pid in self.events.wrappers.items() if rank is not None]
+        scripts = [script for pid in wrappers for script in scripts_under(pid)]
+
+        def is_busy() -> bool:
             self.show_output()
-            time.sleep(_POLL_SECONDS)
-        running = [each for each in scripts if is_running(each.pid)]
-        send(signal.SIGKILL, running)
-        headline = f"{stop.name} stopped the job on {place}"
-        is_late = running and time.monotonic() >= deadline
-        advice = "if they save, raise --grace; OnRequestExit stops them only under MS_ENABLE_GRACEFUL_EXIT=1"
-        details = (f"its ranks had not ended after {self.launch.grace:g} s", advice) if is_late else ()
-        return Outcome(128 + stop, headline, details, cause=Cause("stopped", headline), stopped_by=stop)
+            return self._is_winding_down(scripts)
+
+        place = "another host"
+        if self.signals or self.events.signal:
+            place = self.cluster.name_of(self.cluster.node_rank) if self.cluster.nodes > 1 else "this host"
+        wind_down = WindDown(self.launch, scripts, self.gate, self.peers, self.signals)
+        return wind_down.run(stop, place, is_busy, self.messenger)
+
+    def _news_of_other_hosts(self) -> Outcome | None:
+        if not self.peers or self.peers.stopped_by:
+            return None
+        if failure := self.peers.failure():
+            headline, *lines = failure.split("\n")
+            return Outcome(1, headline, tuple(lines))
+        node = self.peers.lost_node()
+        if node is None or self.launch.fault_tolerance.is_on:
+            return None
+        return Outcome(os.EX_TEMPFAIL, f"the launch on {self.cluster.name_of(node)} is gone, and so are its ranks")
 
     def end_scheduler(self) -> None:
         """It is deaf to SIGTERM. Under MindSpore's fault tolerance the ranks have had their time by now."""
@@ -149,18 +151,18 @@ class _Watch:
         return take_stacks(self.launch.folder, {rank: pid for rank, pid in living.items() if rank is not None})
 
     def show_output(self, *, final: bool = False) -> None:
-        lines = self.logs[self.shown_rank].new_lines(final=final)
+        lines = self.logs[self.launch.shown_rank].new_lines(final=final)
         if not self.is_up and any(_CLUSTER_IS_UP in line for line in lines):
             self.is_up = True
             if not self.cluster.hosts_scheduler:
-                self.progress("joined the cluster")
+                self.messenger.note("joined the cluster")
         for line in without_noise(lines):
-            self.output(line)
+            self.messenger.output(line)
         for rank, alarms in self.alarms.items():
-            alarms.read(lines if rank == self.shown_rank else self.logs[rank].new_lines(final=final))
+            alarms.read(lines if rank == self.launch.shown_rank else self.logs[rank].new_lines(final=final))
             for finding in (each for each in alarms.findings() if each.code not in self.alarms_given):
                 self.alarms_given.add(finding.code)
-                self.progress(f"warning[{finding.code}]: rank {rank}: {finding.message}")
+                self.messenger.note(f"warning[{finding.code}]: rank {rank}: {finding.message}")
 
     def _start_msrun(self) -> "subprocess.Popen[bytes]":
         environ = {
@@ -168,6 +170,8 @@ class _Watch:
             **self.launch.variables(self.launch.environ),
             CHANNEL_VARIABLE: self.events.channel,
         }
+        if not self.launch.fault_tolerance.is_on:  # which stops the ranks in its own way
+            environ[GATE_VARIABLE] = self.gate_path
         with self.launch.msrun_log.open("w") as log:
             return subprocess.Popen(
                 self.launch.command_line(),
@@ -201,13 +205,13 @@ class _Watch:
 
     def _leaves_it_to_mindspore(self, msrun: "subprocess.Popen[bytes]", *, has_failed: bool) -> bool:
         """Under its fault tolerance the survivors save and then end, and an msrun that stays restarts the ranks."""
-        if not has_failed or not self.launch.tolerates_faults:
+        if not has_failed or not self.launch.fault_tolerance.is_on:
             self.first_failure = None
             return False
         if self.first_failure is None:
             self.first_failure = time.monotonic()
-            self.progress("a rank has failed; under MS_ENABLE_TFT the others get time to save, or to restart")
-        if self.launch.restarts_ranks and msrun.poll() is None:
+            self.messenger.note("a rank has failed; under MS_ENABLE_TFT the others get time to save, or to restart")
+        if self.launch.fault_tolerance.restarts_ranks and msrun.poll() is None:
             return True
         has_survivors = not set(self.ranks) <= self.events.statuses.keys()
         return has_survivors and time.monotonic() - self.first_failure < EMERGENCY_SECONDS
@@ -230,7 +234,9 @@ class _Watch:
         first_to_leave = self.events.first_to_leave()
         if peers:
             first_to_leave = peers.first_to_leave(first_to_leave)
-        if first_to_leave is None or self.launch.restarts_ranks:  # a restarted rank counts its barriers anew
+        if (
+            first_to_leave is None or self.launch.fault_tolerance.restarts_ranks
+        ):  # a restarted rank counts its barriers anew
             return None
         barriers, leaver = first_to_leave
         waiting = [rank for rank, entered in self.events.barriers.items() if entered > barriers]
@@ -255,7 +261,7 @@ class _Watch:
         matches = map(_REGISTERED.search, self.logs[None].new_lines())
         if new := {int(match[1]) for match in matches if match} - self.joined:
             self.joined |= new
-            self.progress(f"{len(self.joined)} of {self.cluster.workers} ranks have joined")
+            self.messenger.note(f"{len(self.joined)} of {self.cluster.workers} ranks have joined")
 
     def _failures(self) -> list[Rank]:
         """Earliest first. A scheduler that gives up on ranks that have never asked for it is no failure of theirs."""

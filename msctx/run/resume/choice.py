@@ -1,233 +1,323 @@
-"""The save that a job goes on from, and the settings that make its trainer load just that one."""
+"""How a start begins: afresh, from one of the job's saves, or not at all. Deciding only reads."""
 
-import hashlib
 import os
-import shutil
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from pathlib import Path
-from typing import TypeVar
 
-from msctx.config import read_config
-from msctx.diagnostics import MsctxError, SetupError
-from msctx.job import Job, make_job
-from msctx.run.resume.history import Start, difference, layout_of, read_history, start_of, write_history
-from msctx.run.resume.saves import IterationSave, RankSave, iteration_saves, rank_saves, unhealthy_names
-from msctx.sections import Changes
-from msctx.system.files import replacing
+from msctx.diagnostics import SetupError, some_of
+from msctx.job import Job
+from msctx.run.folder import JobFolder
+from msctx.run.identity import JobIdentity
+from msctx.run.record import Record, Start, read_record
+from msctx.run.resume.lineage import latest_line, owner_of, starts_of_latest_line, with_owners
+from msctx.run.resume.loading import Loading, loading_of, strategy_files
+from msctx.run.resume.named import NamedSave
+from msctx.run.resume.saves import WITHOUT_OPTIMIZER, IterationSave, RankSave, Save, saves_in, unhealthy_names
+from msctx.run.resume.shapes import why_of_another_model
 
-Save = TypeVar("Save", RankSave, IterationSave)
+_MOST_REASONS = 5
+_OWN_FOLDER = "Give this job a folder of its own, or move those saves aside with `launch --start-over`"
+
+
+class Mode(Enum):
+    FRESH = "neither flag"
+    RESUME = "--resume"
+    START_OVER = "--start-over"
 
 
 @dataclass(frozen=True)
-class Resume:
-    checkpoint: Path | None = None  # None: there is no save
-    step: int = 0
-    changes: Changes = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-    # What `prepare` makes: folders, each with its files and where they come from.
-    copies: Mapping[Path, Mapping[str, Path]] = field(default_factory=dict)
-    links: Mapping[Path, Mapping[str, Path]] = field(default_factory=dict)
-    history: tuple[Start, ...] = ()
+class Choice:
+    record: Record  # as it is before this start, with an owner for each save
+    start: Start  # its time, logs and layout are not known yet
+    save: Save | None = None
+    loading: Loading = field(default_factory=Loading)
+    in_the_way: list[Path] = field(default_factory=list)  # what must be moved aside first
+    is_finished: bool = False
 
 
-def own_folder(job: Job) -> Path:
-    return _output(job) / "resume"
+def mode_of(job: Job, *, resume: bool, start_over: bool) -> Mode:
+    """A config that resumes from its own folder needs no flag."""
+    if start_over:
+        return Mode.START_OVER
+    named = NamedSave.of(job)
+    return Mode.RESUME if resume or (named and named.is_in(JobFolder.of(job).saves)) else Mode.FRESH
 
 
-def choose(job: Job, folder: Path) -> Resume:
-    """It only reads. `folder` is where `prepare` will put what the trainer needs beside the save."""
-    saving = job.checkpoints.saving
-    root = Path(os.path.abspath(os.path.expanduser(saving.folder))) if saving.folder else _output(job) / "checkpoint"
-    in_ranks, in_iterations = rank_saves(root), iteration_saves(root)
-    ours, others = (in_ranks, in_iterations) if job.checkpoints.in_rank_folders else (in_iterations, in_ranks)
-    if others and (not ours or others[0].step > ours[0].step):
-        raise SetupError(f"the last save in {root} is in another format than this job's; set that format again")
-    if not ours:
-        warnings = () if saving.saves else ("this job saves no checkpoint, so it can never resume",)
-        history = (Start(0, time.time(), layout_of(job)),) if job.checkpoints.in_rank_folders else ()
-        return Resume(
-            notes=(f"there is no save in {root}, so the job starts afresh",), warnings=warnings, history=history
-        )
-    if job.checkpoints.in_rank_folders:
-        resume = _from_rank_folders(job, root, in_ranks, folder)
-    else:
-        resume = _from_iterations(job, root, in_iterations)
-    stale = [
-        f"`{each.key}` was set for an earlier start, and still holds" for each in saving.data_skips if each.if_known()
-    ]
-    return replace(
-        resume,
-        notes=(f"resuming from step {resume.step:,}: {resume.checkpoint}", *resume.notes),
-        warnings=(*resume.warnings, *stale),
-    )
+def is_training(job: Job) -> bool:
+    """Whether MindFormers' trainer will write saves, which msctx can judge."""
+    return job.task.is_whole and job.task.trains
 
 
-def prepare(resume: Resume, folder: Path) -> None:
-    """Every host does this at once, so each folder appears whole and never changes."""
-    for folders, make in ((resume.copies, shutil.copyfile), (resume.links, _link)):
-        for target, files in folders.items():
-            _make_folder(target, files, make)
-    if resume.history:
-        write_history(folder, resume.history)
+def choose(job: Job, mode: Mode, scratch: Path) -> Choice:
+    """Raises SetupError where a start would lose a save, or would load one that is not this job's.
+
+    What the trainer needs beside the save will be made in `scratch`.
+    """
+    folder = JobFolder.of(job)
+    folder.refuse_if_unmounted()
+    named = NamedSave.of(job)
+    start = Start(trains=is_training(job), named_save=str(named) if named else None)
+    if mode is Mode.START_OVER:
+        return _starting_over(job, folder, start)
+    record = read_record(folder)
+    saves = saves_in(folder.saves)
+    if mode is Mode.FRESH:
+        _refuse_to_train_over(job, folder, saves)
+    if mode is Mode.FRESH or not is_training(job):
+        return _without_resuming(job, record, saves, start)
+    return _Resumption(job, folder, record, saves, start, scratch).choose()
 
 
-def _output(job: Job) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(job.output_dir(job.environ))))
+def _starting_over(job: Job, folder: JobFolder, start: Start) -> Choice:
+    paths = folder.all_that_was_saved()
+    for each in job.inputs:
+        loaded = Path(os.path.realpath(each.path or os.devnull))
+        if each.content in ("weights", "strategy") and any(_holds(loaded, path) for path in paths):
+            raise SetupError(
+                f"`{each.setting.key}` loads {each.name}, which --start-over would move; "
+                "remove that key, or give this job another output folder"
+            )
+    return Choice(Record(), start, in_the_way=paths)
 
 
-def _last_whole(root: Path, saves: Iterable[Save], damage_of: Callable[[Save], str | None]) -> tuple[Save, list[str]]:
-    damages: dict[int, str] = {}
-    for save in saves:
-        if not (damage := damage_of(save)):
-            return save, [f"step {step:,} is passed over: {why}" for step, why in damages.items() if step > save.step]
-        damages.setdefault(save.step, damage)
-    reasons: list[str] = [f"step {step:,}: {why}" for step, why in list(damages.items())[:5]]
-    help = "Every host must see all of that folder. To start afresh, move it away"
-    raise SetupError("\n  ".join([f"{root} holds saves, but none is whole:", *reasons, help]))
+def _holds(loaded: Path, moved: Path) -> bool:
+    real = Path(os.path.realpath(moved.parent), moved.name)
+    is_a_save_in_it = real.parent == loaded and real.is_dir() and real.name.startswith(("rank_", "iteration_"))
+    return loaded.is_relative_to(real) or is_a_save_in_it
 
 
-def _from_iterations(job: Job, root: Path, saves: list[IterationSave]) -> Resume:
-    save, passed_over = _last_whole(root, saves, IterationSave.damage)
-    checkpoints = job.checkpoints
-    batch, notes = _same_batch(job, save.global_batch)
-    changes: Changes = {checkpoints.load: str(save.folder), checkpoints.resume: not checkpoints.fresh_start}
-    return Resume(save.folder, save.step, changes | batch, warnings=(*passed_over, *notes))
-
-
-def _from_rank_folders(job: Job, root: Path, saves: list[RankSave], folder: Path) -> Resume:
-    starts, unhealthy = read_history(own_folder(job)), unhealthy_names(_output(job))
-    rank_folders = sum(path.is_dir() for path in root.glob("rank_*"))
-    ranks_at_last_start = len(_strategies(_output(job) / "strategy")) or rank_folders
-
-    def damage_of(save: RankSave) -> str | None:
-        start = start_of(save, starts)
-        if save.first.name in unhealthy:
-            return "MindFormers' health check marked it"
-        if save.is_mixed and not all(
-            start.time and start.time <= os.path.getmtime(each) for each in save.files.values()
-        ):
-            return "no one run saved it on every rank"
-        return save.damage(start.layout["ranks"] if start.layout else max(ranks_at_last_start, max(save.files) + 1))
-
-    save, passed_over = _last_whole(root, saves, damage_of)
-    start, checkpoints = start_of(save, starts), job.checkpoints
-    changed = difference(job, save, start)
-    changes: Changes = {
-        checkpoints.load: str(root),
-        checkpoints.resume: save.first.name,
-        checkpoints.format: save.format,
-    }
-    changes |= {checkpoints.reshard: bool(changed), **_stale_settings(job)}
-
-    copies = {}
-    if changed:
-        strategy, files = _strategy_of(job, save, start, changed)
-        start = replace(start, strategy=strategy)
-        copies = {folder / strategy: files}
-        changes[checkpoints.source_strategy] = str(folder / strategy)
-    links: dict[Path, dict[str, Path]] = {}
-    is_alone = not job.parallelism.enabled.value
-    if is_alone or save.is_mixed or (changed and (save.format == "ckpt" or rank_folders > len(save.files))):
-        links, load = _linked(save, folder, is_alone=is_alone)
-        changes |= {checkpoints.load: str(load), checkpoints.resume: True}
-
-    batch, warnings = _same_batch(job, save.global_batch or (_batch_as_written(job, save) if changed else None))
-    if changed and not (save.global_batch or _batch_as_written(job, save)):
-        warnings = ["the save does not state its global batch, so msctx cannot make sure that it stays the same"]
-    earlier = [each for each in starts if each.step < start.step]
-    history = (*earlier, start, Start(save.step, time.time(), layout_of(job)))
-    notes = (f"{changed}, so it will be resharded",) if changed else ()
-    return Resume(save.first, save.step, changes | batch, notes, (*passed_over, *warnings), copies, links, history)
-
-
-def _stale_settings(job: Job) -> Changes:
-    """Those that describe the weights from which the job first started."""
-    checkpoints, saving = job.checkpoints, job.checkpoints.saving
-    wanted: Changes = {checkpoints.source_strategy: "", saving.loads_without_copies: saving.drops_copies}
-    return {setting: value for setting, value in wanted.items() if bool(setting.if_known()) != bool(value)}
-
-
-def _strategies(folder: Path) -> dict[int, Path]:
-    ranks = ((path.stem.rpartition("_rank_")[2], path) for path in sorted(folder.glob("*_rank_*.ckpt")))
-    return {int(rank): path for rank, path in ranks if rank.isdecimal()}
-
-
-def _strategy_of(job: Job, save: RankSave, start: Start, changed: str) -> tuple[str, dict[str, Path]]:
-    """The name and the files of a copy, since resharding empties the job's own strategy folder first."""
-    if 1 in (len(save.files), job.world_size):
-        raise SetupError(
-            f"cannot resume from step {save.step:,}: {changed}, and MindFormers reshards a save only from several "
-            "cards to several; keep the number of cards"
-        )
-    source = own_folder(job) / start.strategy if start.strategy else _output(job) / "strategy"
-    found = _strategies(source)
-    if not found.keys() >= save.files.keys():
-        raise SetupError(
-            f"cannot resume from step {save.step:,}: {changed}, and {source} no longer holds the strategy of its "
-            f"{len(save.files)} ranks; put those files back, or use the old layout"
-        )
-    files = {found[rank].name: found[rank] for rank in sorted(save.files)}
-    return f"strategy-{_digest(path.read_bytes() for path in files.values())}", files
-
-
-def _linked(save: RankSave, folder: Path, *, is_alone: bool) -> tuple[dict[Path, dict[str, Path]], Path]:
-    """A folder with this save alone, under the names that MindFormers expects, and the path to load."""
-    identities = (f"{path} {os.path.getmtime(path)}".encode() for _, path in sorted(save.files.items()))
-    target = folder / f"step-{save.step}-{_digest(identities)}"
-    if is_alone:  # MindFormers takes no safetensors file from a `rank_0` folder without `use_parallel`
-        return {target: {save.first.name: save.first}}, target / save.first.name
-    prefix, _, ending = save.first.name.rpartition("_rank_0")
-    return {target: {f"rank_{rank}/{prefix}_rank_{rank}{ending}": path for rank, path in save.files.items()}}, target
-
-
-def _digest(parts: Iterator[bytes]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()[:8]
-
-
-def _batch_as_written(job: Job, save: RankSave) -> int | None:
-    """Without `--set`, the file may still be the job that saved."""
-    with suppress(MsctxError, LookupError):
-        written = make_job(read_config(job.config.path)) if job.config.path else None
-        return written.global_batch if written and written.world_size == len(save.files) != job.world_size else None
-    return None
-
-
-def _same_batch(job: Job, saved: int | None) -> tuple[Changes, list[str]]:
-    """With another global batch, the rest of the run would have other steps and other learning rates."""
-    if saved in (None, job.global_batch):
-        return {}, []
-    assert saved
-    at_once = job.micro_batch_size * job.mesh.dp
-    passes, left_over = divmod(saved, at_once)
-    counter = job.batch.micro_batches if job.mesh.pp > 1 else job.batch.accumulation
-    setting, value = (job.batch.global_size, saved) if job.batch.global_size.key else (counter, passes)
-    if left_over or passes < job.mesh.pp or job.changed({setting: value}).global_batch != saved:
-        raise SetupError(
-            f"the save's global batch is {saved}, and this job cannot keep it: {job.mesh.dp} data ranks take {at_once} "
-            f"samples at once, in {job.mesh.pp} or more passes a step; change `{job.batch.size.key}` or the layout"
-        )
-    return {setting: value}, [f"`{setting.key}` becomes {value}, to keep the save's global batch of {saved}"]
-
-
-def _link(source: Path, link: Path) -> None:
-    link.symlink_to(source)
-
-
-def _make_folder(target: Path, files: Mapping[str, Path], make: Callable[[Path, Path], object]) -> None:
-    if target.is_dir():
+def _refuse_to_train_over(job: Job, folder: JobFolder, saves: list[Save]) -> None:
+    if job.task.infers:
         return
-    try:
-        with replacing(target) as draft:
-            for name, source in files.items():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                make(source, draft / name)
-    except SetupError:
-        if not target.is_dir():  # else another host was first
-            raise
+    if not job.task.is_whole:  # a script may keep files of MindSpore's own callback there, and resume by itself
+        saves = [save for save in saves if isinstance(save, IterationSave) or save.number("global_batch_size")]
+    if saves:
+        raise SetupError(
+            f"{folder.saves} holds saves up to step {saves[0].step:,}, which a new start could overwrite. "
+            "Go on from them with --resume, move them aside with --start-over, or give this job a folder of its own"
+        )
+
+
+def _without_resuming(job: Job, record: Record, saves: list[Save], start: Start) -> Choice:
+    """Where there is no save, another job may take the folder over."""
+    if not start.trains:
+        return Choice(with_owners(record, saves) if record.starts else record, start)
+    is_another_job = record.job and JobIdentity.of(job).why_another_job_than(record.job)
+    return Choice(Record() if is_another_job else record, start)
+
+
+class _Resumption:
+    """The steps of `--resume`."""
+
+    def __init__(
+        self, job: Job, folder: JobFolder, record: Record, saves: list[Save], start: Start, scratch: Path
+    ) -> None:
+        self.job = job
+        self.folder = folder
+        self.start = start
+        self.scratch = scratch
+        self.named = NamedSave.of(job)
+        self.all_saves = saves
+        self.saves = [save for save in saves if self._has_our_prefix(save) or self._is_named(save)]
+        self.record = with_owners(record, self.saves)
+        self.warnings: list[str] = []
+
+    def choose(self) -> Choice:
+        self._warn_of_risks()
+        if self.named and self._named_save_wins(self.named):
+            return self._from_named(self.named)
+        if self.all_saves:
+            self._refuse_another_jobs_folder()
+        line = latest_line(self.record, self.saves)
+        if not line:
+            self._refuse_if_vanished()
+            return self._afresh(f"there is no save in {self.folder.saves}")
+        self._refuse_another_format(line[0])
+        damages: dict[int, str] = {}
+        for save in map(self._without_other_ranks, line):
+            if damage := self._damage_of(save):
+                damages.setdefault(save.step, damage)
+                continue
+            passed_over = {step: why for step, why in damages.items() if step > save.step}
+            self.warnings += [f"step {step:,} is passed over: {why}" for step, why in passed_over.items()]
+            return self._from(save)
+        return self._after_damage(line, damages)
+
+    def _named_save_wins(self, named: NamedSave) -> bool:
+        """Once a start has begun from it, the job goes on from its own saves."""
+        index = self.record.last_training
+        last = Start() if index is None else self.record.starts[index]
+        if last.named_save == str(named):
+            return False
+        return named.name is not None or (last.logs is not None and not named.is_in(self.folder.saves))
+
+    def _from_named(self, named: NamedSave) -> Choice:
+        if not named.is_in(self.folder.saves):
+            return self._from_another_folder(named)
+        self._refuse_another_jobs_folder()
+        matching = [self._without_other_ranks(save) for save in self.saves if named.matches(save)]
+        if not matching:
+            raise SetupError(f"the config resumes from {named}, and there is no such save; correct or remove the name")
+        self._refuse_another_format(matching[0])
+        if whole := next((save for save in matching if not self._damage_of(save)), None):
+            return self._from(whole)
+        raise SetupError(f"the config resumes from {named}, but {self._damage_of(matching[0])}; name another save")
+
+    def _from_another_folder(self, named: NamedSave) -> Choice:
+        """The config says how to load it."""
+        if self.all_saves:
+            self._refuse_another_jobs_folder()
+        save = next((save for save in saves_in(named.root) if named.matches(save)), None)
+        if self.saves:
+            self.warnings.append(f"the saves in {self.folder.saves} are passed over, since the config names another")
+        loading = Loading(notes=[f"resuming as the config says: {named}"], warnings=self.warnings)
+        start = replace(self.start, step=save.step if save else None)
+        return Choice(self.record, start, save, loading, self._iterations_after(0))
+
+    def _from(self, save: Save) -> Choice:
+        if difference := why_of_another_model(self.job, save):
+            raise SetupError(f"{save.path} is a save of another model: {difference}. {_OWN_FOLDER}")
+        owner = owner_of(self.record, save)
+        loading = loading_of(self.job, save, self.record.starts[owner], self.scratch)
+        job = self.job.changed(loading.batch_changes)
+        changes = JobIdentity.of(job).changes_since(self.record.job) if self.record.job else []
+        start = replace(self.start, step=save.step, parent=owner, changes=changes)
+        if self._is_finished(job, save, changes):
+            note = f"this job is finished: its training is complete at step {save.step:,}, which is in {save.path}"
+            return Choice(self.record, start, save, replace(loading, notes=[note], warnings=[]), is_finished=True)
+        loading.notes.insert(0, f"resuming from step {save.step:,}: {save.path}")
+        loading.warnings[:0] = [*self.warnings, *self._remarks_on(save, changes)]
+        if not self.record.starts[owner].logs:
+            loading.notes.append("no launch recorded this save; its names and shapes show no other job")
+        return Choice(self.record, start, save, loading, self._iterations_after(save.step))
+
+    def _remarks_on(self, save: Save, changes: list[str]) -> Iterator[str]:
+        if changes:
+            yield "\n  ".join(["the job has changed since its last start:", *changes])
+        if others := sorted({str(each.prefix) for each in self.all_saves if not self._has_our_prefix(each)}):
+            yield f"{self.folder.saves} also holds saves of another job, with the prefix {some_of(others)}"
+        on_the_line = {each.name for each in latest_line(self.record, self.saves)}
+        later = [each for each in self.saves if each.step > save.step]
+        if abandoned := [each for each in later if each.name not in on_the_line or self._is_named(save)]:
+            reason = "the config names an earlier one" if self._is_named(save) else "a later run has left it behind"
+            yield f"step {abandoned[0].step:,} is passed over: {reason}"
+
+    def _is_finished(self, job: Job, save: Save, changes: list[str]) -> bool:
+        if job.most_steps and save.step >= job.most_steps:
+            return True
+        writer = self.record.starts[owner_of(self.record, save)]
+        last = self.record.starts[self.record.last_training or 0]
+        is_its_last_save = save.name == writer.saves[-1] and (last is writer or last.step == save.step)
+        return bool(last.ending and last.ending.is_complete and is_its_last_save and not changes)
+
+    def _afresh(self, reason: str) -> Choice:
+        checkpoints = self.job.checkpoints
+        loading = Loading(notes=[f"{reason}, so the job starts afresh"], warnings=self.warnings)
+        if self.named and self.named.is_in(self.folder.saves):
+            loading.changes = {checkpoints.load: "", checkpoints.resume: checkpoints.fresh_start}
+        elif self.named:
+            loading.notes = [f"{reason}, so the job resumes as its config says: {self.named}"]
+        choice = _without_resuming(self.job, self.record, self.saves, self.start)
+        return replace(choice, loading=loading, in_the_way=self._iterations_after(0))
+
+    def _after_damage(self, line: list[Save], damages: dict[int, str]) -> Choice:
+        if len(damages) == 1 and self._was_cut_in_its_first_save(line[0], damages[line[0].step]):
+            self.warnings.append(
+                f"step {line[0].step:,} is passed over, and its files are kept: {damages[line[0].step]}"
+            )
+            return self._afresh("the job was cut off in its first save")
+        reasons = [f"step {step:,}: {why}" for step, why in damages.items()][:_MOST_REASONS]
+        advice = "Every host must see all of that folder. To start afresh, use `launch --start-over`"
+        raise SetupError("\n  ".join([f"{self.folder.saves} holds saves, but none is whole:", *reasons, advice]))
+
+    def _was_cut_in_its_first_save(self, save: Save, damage: str) -> bool:
+        """If an earlier save was ever whole, or other hosts hold the rest, a fresh start would throw work away."""
+        start = self.record.starts[owner_of(self.record, save)]
+        batch = self.job.batch
+        interval = self.job.checkpoints.saving.interval.if_known() or save.step
+        sink = max(batch.sink_size.value, 1) if batch.sink_mode.value else 1
+        if self._has_ever_resumed() or save.step >= interval + sink or damage == WITHOUT_OPTIMIZER:
+            return False
+        if isinstance(save, RankSave) and not start.logs:
+            return all((self.folder.saves / f"rank_{rank}").is_dir() for rank in range(self._ranks_of(save)))
+        return True
+
+    def _has_ever_resumed(self) -> bool:
+        """An unseen start has its own saves, and no other start has a parent without having loaded a save."""
+        line = starts_of_latest_line(self.record)
+        return any(start.parent is not None and (start.logs or not start.saves) for start in line)
+
+    def _refuse_if_vanished(self) -> None:
+        line = starts_of_latest_line(self.record)
+        may_have_saved = any(start.is_open for start in line) and self.job.checkpoints.saving.saves
+        is_gone = may_have_saved and not self.folder.saves.is_dir()
+        if is_gone or self._has_ever_resumed() or any(start.saves for start in line):
+            raise SetupError(
+                f"this job has run before, and its saves are not in {self.folder.saves}. "
+                "Is that storage mounted? To start afresh, use `launch --start-over`"
+            )
+
+    def _refuse_another_jobs_folder(self) -> None:
+        differences = JobIdentity.of(self.job).why_another_job_than(self.record.job) if self.record.job else []
+        lines = [str(each) for each in differences]
+        if not lines and self.all_saves and not self.saves:
+            lines = [f"prefix: {self.all_saves[0].prefix} -> {self.job.checkpoints.saving.prefix}"]
+        if lines:
+            heading = f"the saves in {self.folder.saves} are another job's. This one differs in:"
+            raise SetupError("\n  ".join([heading, *lines, _OWN_FOLDER]))
+
+    def _refuse_another_format(self, last: Save) -> None:
+        if isinstance(last, RankSave) != self.job.checkpoints.saving.in_rank_folders:
+            raise SetupError(
+                f"the last save in {self.folder.saves} is in another format than this job's; set that format again"
+            )
+
+    def _warn_of_risks(self) -> None:
+        saving = self.job.checkpoints.saving
+        if not saving.saves:
+            self.warnings.append("this job saves no checkpoint, so it can never resume")
+        if saving.kept.if_known() == 1:
+            self.warnings.append(
+                f"with `{saving.kept.key}: 1`, MindFormers deletes a save before it writes the next, "
+                "so a job that is cut off then has none; set it to 2"
+            )
+
+    def _has_our_prefix(self, save: Save) -> bool:
+        prefixes = (save.prefix, self.job.checkpoints.saving.prefix)
+        return None in prefixes or prefixes[0] == prefixes[1]
+
+    def _is_named(self, save: Save) -> bool:
+        return bool(self.named and self.named.is_in(self.folder.saves) and self.named.matches(save))
+
+    def _iterations_after(self, step: int) -> list[Path]:
+        """MindFormers would replace them when it gets there."""
+        return [save.path for save in self.all_saves if isinstance(save, IterationSave) and save.step > step]
+
+    def _without_other_ranks(self, save: Save) -> Save:
+        start = self.record.starts[owner_of(self.record, save)]
+        if isinstance(save, RankSave) and start.logs and start.layout:
+            return save.of_ranks(start.layout["ranks"])
+        return save
+
+    def _ranks_of(self, save: RankSave) -> int:
+        """How many should have written it."""
+        start = self.record.starts[owner_of(self.record, save)]
+        if start.layout:
+            return max(int(start.layout["ranks"]), max(save.files, default=0) + 1)
+        strategy = self.folder.resume / start.strategy if start.strategy else self.folder.strategy
+        rank_folders = sum(path.is_dir() for path in self.folder.saves.glob("rank_*"))
+        return max(len(strategy_files(strategy)) or rank_folders, max(save.files) + 1)
+
+    def _damage_of(self, save: Save) -> str | None:
+        saving = self.job.checkpoints.saving
+        if isinstance(save, IterationSave):
+            return save.damage(needs_manifest=saving.only_adapters, needs_health_mark=saving.checks_health)
+        assert isinstance(save, RankSave)
+        if save.name in unhealthy_names(self.folder.output):
+            return "MindFormers' health check marked it"
+        began = self.record.starts[owner_of(self.record, save)].time
+        if save.is_mixed and not all(began and began <= os.path.getmtime(path) for path in save.files.values()):
+            return "no one run saved it on every rank"
+        return save.damage(self._ranks_of(save))

@@ -3,10 +3,8 @@
 import json
 import os
 import shutil
-import socket
 import sys
 import threading
-import time
 from pathlib import Path
 
 import kubernetes_validate
@@ -15,8 +13,7 @@ import yaml
 
 from msctx.diagnostics import SetupError
 from msctx.host.rank_table import read_rank_table
-from msctx.run.launch.cluster import Cluster, make_cluster
-from msctx.run.launch.peers import Peers
+from msctx.run.launch.cluster import make_cluster
 from msctx.run.launch.schedulers import detect_allocation, first_slurm_host
 from tests.run.launch.jobs import CPU, start
 from tests.support import ROOT, msctx, output_of, run
@@ -180,7 +177,7 @@ def test_the_modelarts_recipe_reaches_launch(job):
     (job / "msctx").write_text('#!/bin/sh\necho "$@"\n')
     (job / "msctx").chmod(0o755)
     result = run(RECIPES / "modelarts.sh", cwd=job, env=env | {"PATH": f"{job}:{env['PATH']}"})
-    assert result.stdout == "launch job.yaml --max-restarts 3 -- train.py\n"
+    assert result.stdout == "launch job.yaml --max-restarts 3\n"
 
 
 def test_the_manifests_are_valid_kubernetes():
@@ -194,22 +191,25 @@ def test_the_manifests_are_valid_kubernetes():
     assert len([kubernetes_validate.validate(each, "1.31", strict=True) for each in resources]) == 5
 
 
-def test_only_a_seated_node_can_end_the_job():
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = probe.getsockname()
-    master, other, forger = (Peers(Cluster(2, 2, node, *address)) for node in (0, 1, 1))
+def test_the_recipes_retry_every_status_that_can_pass():
+    (_, indexed) = yaml.safe_load_all((RECIPES / "indexed-job.yaml").read_text())
+    rules = [(each["action"], each["onExitCodes"]) for each in indexed["spec"]["podFailurePolicy"]["rules"][1:]]
+    assert rules == [
+        ("Ignore", {"operator": "In", "values": [143]}),
+        ("FailJob", {"operator": "NotIn", "values": [75, 137]}),
+    ]
+    policies = yaml.safe_load((RECIPES / "volcano.yaml").read_text())["spec"]["policies"]
+    assert {each.get("exitCode") for each in policies if each["action"] == "RestartJob"} == {None, 75, 137, 143}
 
-    def heard(peers, times=5):
-        return [time.sleep(0.02) or each.news() for _ in range(times) for each in peers]
 
-    assert not any(heard([other, master]))
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as stray:
-        for data in (b"\xff", b'["msctx 2", "stop", null]', b"[" * 3000):
-            stray.sendto(data, address)
-    forger.announce("forged")
-    assert not any(heard([master]))
-    other.announce("rank 1 failed")
-    assert master.news() == "rank 1 failed"
-    for each in (master, other, forger):
-        each.close()
+@pytest.mark.parametrize(
+    ("status", "preempted", "is_requeued"),
+    [(138, "None", True), (143, "2026-01-01T00:00:00", True), (143, "None", False), (1, "None", False)],
+)
+def test_the_sbatch_recipe_requeues_after_a_preemption_and_not_after_scancel(job, status, preempted, is_requeued):
+    (job / "srun").write_text(f"#!/bin/sh\nexit {status}\n")
+    (job / "scontrol").write_text(f'#!/bin/sh\necho "$1 PreemptTime={preempted}"\n')
+    for name in ("srun", "scontrol"):
+        (job / name).chmod(0o755)
+    result = run("bash", RECIPES / "slurm.sbatch", env={"PATH": f"{job}:{os.environ['PATH']}"})
+    assert (result.returncode, "requeue" in result.stdout) == (status, is_requeued)

@@ -5,10 +5,12 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
@@ -17,6 +19,7 @@ from hypothesis import strategies as st
 
 from msctx.run.launch.cluster import Cluster
 from msctx.run.launch.msrun import log_folder
+from msctx.run.launch.peers import Peers
 from msctx.run.logs.reader import Log
 from tests.support import ROOT, python
 
@@ -53,15 +56,25 @@ def test_the_status_and_the_named_rank_agree_with_the_script(tmp_path_factory, r
         assert (int(told[1]), int(told[2])) == (rank, status)
 
 
+def as_node_1(folder, code, *flags):
+    """Node 0 only comes to the meeting."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address, port = probe.getsockname()
+    place = ("--nodes", "2", "--node-rank", "1", "--master-addr", address, "--master-port", str(port))
+    with closing(Peers(Cluster(2, 2, 0, address, port))) as master:
+        launch = start(folder, code, *place, "--skip-host-checks", *flags)
+        master.meet(time.monotonic() + 60)
+        errors = launch.communicate(timeout=60)[1]
+    return launch.returncode, errors
+
+
 def test_a_late_failure_has_its_own_cause_whatever_the_time_out(tmp_path):
-    flags = ("--timeout", "1", "--nodes", "2", "--node-rank", "1", "--master-addr", "127.0.0.1", "--skip-host-checks")
-    status, _, errors = ending(tmp_path, "time.sleep(1.5); 1 / 0", *flags)
+    status, errors = as_node_1(tmp_path, "time.sleep(1.5); 1 / 0", "--timeout", "1")
     assert (status, "ZeroDivisionError" in errors, "did not form" in errors) == (1, True, False), errors
 
 
 def test_a_rank_that_never_joins_is_named_on_a_later_node(tmp_path):
-    flags = ("--nodes", "2", "--node-rank", "1", "--master-addr", "127.0.0.1", "--skip-host-checks")
-    status, _, errors = ending(tmp_path, "pass", *flags)
+    status, errors = as_node_1(tmp_path, "pass")
     assert (status, "rank 1 on node 1 left early" in errors) == (1, True), errors
 
 

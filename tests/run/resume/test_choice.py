@@ -1,66 +1,16 @@
 """Which save `--resume` takes, in folders as a cut-off job leaves them."""
 
-import json
 import os
 
 import mindspore as ms
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
-from msctx import api
 from msctx.diagnostics import SetupError
 from msctx.system.ckpt import ckpt
+from tests.run.resume.folders import DP, MP, chosen, contents, cut, save, save_iteration, start
 from tests.support import msctx, small_job, write_yaml
 
-DP, MP = "parallel_config.data_parallel", "parallel_config.model_parallel"
-SAVES = {"callbacks": [{"type": "CheckpointMonitor", "prefix": "job", "checkpoint_format": "safetensors"}]}
-LAYOUT = {DP: 4, MP: 2, "parallel_config.pipeline_stage": 1, "parallel_config.micro_batch_num": 1}
-
-
-@pytest.fixture(autouse=True)
-def job(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "train.py").touch()
-    changes = {"output_dir": "output", "runner_config.batch_size": 1, "runner_config.gradient_accumulation_steps": 4}
-    return write_yaml(tmp_path / "job.yaml", small_job("dense", SAVES, LAYOUT, changes))
-
-
-def save(folder, step, ranks=range(8), run="", batch=16):
-    files = []
-    for rank in ranks:
-        files.append(folder / f"output/checkpoint/rank_{rank}/job_rank_{rank}{run}-{step}_1.safetensors")
-        files[-1].parent.mkdir(parents=True, exist_ok=True)
-        numbers = {"step_num": np.array(step, np.int32), "global_batch_size": np.array(batch, np.int32)}
-        save_file(numbers | {"w": np.ones(256, np.float32)}, files[-1])
-        (files[-1].parent / "meta.json").write_text(json.dumps({"last_ckpt_file": files[-1].name}))
-        (folder / "output/strategy").mkdir(exist_ok=True)
-        (folder / f"output/strategy/ckpt_strategy_rank_{rank}.ckpt").write_text(f"strategy of {rank}")
-    return files
-
-
-def save_iteration(folder, step, **common):
-    folder = folder / f"output/checkpoint/iteration_{step:08}"
-    folder.mkdir(parents=True)
-    names = [f"job-{part}-{rank:07}-0000002.safetensors" for part in ("model", "opt") for rank in (0, 1)]
-    for name in names:
-        save_file({"w": np.ones(256, np.float32)}, folder / name)
-    (folder / "metadata.json").write_text(json.dumps({"storage_data": {name: [{"file_name": name}] for name in names}}))
-    (folder / "common.json").write_text(json.dumps({"global_step": step, **common}))
-    return [folder / name for name in (*names, "metadata.json", "common.json")]
-
-
-def cut(path):
-    os.truncate(path, path.stat().st_size // 2)
-
-
-def chosen(**overrides):
-    options = {"script": ["train.py"], "resume": True, "dry_run": True, "skip_host_checks": True}
-    return api.launch("job.yaml", overrides=overrides, **options).to_dict()["resume"]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+pytestmark = pytest.mark.usefixtures("job")
 
 
 def test_with_no_save_it_starts_afresh():
@@ -126,16 +76,6 @@ def test_resharding_without_the_old_strategy_is_refused(tmp_path):
     (tmp_path / "output/strategy/ckpt_strategy_rank_2.ckpt").unlink()
     with pytest.raises(SetupError, match="no longer holds the strategy"):
         chosen(**{DP: 2})
-
-
-def start(**overrides):
-    """What a real launch writes before it starts the ranks."""
-    from msctx.config import load_config
-    from msctx.job import make_job
-    from msctx.run.resume.choice import choose, own_folder, prepare
-
-    job = make_job(load_config("job.yaml", overrides=overrides))
-    prepare(choose(job, own_folder(job)), own_folder(job))
 
 
 def test_the_old_strategy_outlives_a_resharding_that_was_cut_off(tmp_path):

@@ -51,7 +51,7 @@ def with_saves(folder, ranks, *changes, family="qwen3"):
         for name in ("checkpoint", "strategy"):
             made = os.path.join(os.path.dirname(result["log"]), name)
             if os.path.isdir(made):
-                shutil.copytree(made, folder / "output" / name, dirs_exist_ok=True)
+                shutil.copytree(made, folder / "output/job" / name, dirs_exist_ok=True)
 
 
 def resumed(folder, *changes):
@@ -64,7 +64,7 @@ def resumed(folder, *changes):
 
 
 def cut(folder, pattern):
-    path = max(folder.glob(f"output/checkpoint/{pattern}"))
+    path = max(folder.glob(f"output/job/checkpoint/{pattern}"))
     os.truncate(path, path.stat().st_size // 2)
 
 
@@ -76,14 +76,17 @@ def test_it_goes_on_from_the_last_whole_save(tmp_path, ranks, format):
     if format == "ckpt":  # the log does not say which one is read, so the wrong one must be unreadable
         cut(tmp_path, "rank_0/*-2_1.ckpt")
     log = re.sub("MindIO preloading.*", "", resumed(tmp_path, saves_as))  # it only fills a cache, from the last file
-    assert (f"finetune_rank_0-1_1.{format}" in log, "-2_1." in log) == (True, False)
+    opened = "/step-1-" if ranks == 1 else f"finetune_rank_0-1_1.{format}"
+    assert (opened in log, "-2_1." in log) == (True, False)
 
 
-def test_it_reshards_for_another_layout(tmp_path):
-    with_saves(tmp_path, 2)
+@pytest.mark.parametrize("prefix", ["finetune", "qwen2.5"])
+def test_it_reshards_for_another_layout(tmp_path, prefix):
+    named = f"callbacks.1.prefix={prefix}"
+    with_saves(tmp_path, 2, named)
     cut(tmp_path, "rank_1/*-2_1.safetensors")
     layout = ["parallel_config.data_parallel=2", "parallel_config.model_parallel=2"]
-    log = resumed(tmp_path, *layout)
+    log = resumed(tmp_path, named, *layout)
     assert ("unified" in log, "-2_1." in log) == (True, False)
 
 
@@ -92,3 +95,26 @@ def test_it_opens_the_newer_format(tmp_path):
     cut(tmp_path, "iteration_*2/*opt*.safetensors")
     log = resumed(tmp_path, "use_legacy_format=false")
     assert ("'initial_step': 1," in log, "All Optimizer parameters are loaded" in log) == (True, True)
+
+
+PICKS_UNDER_FAULT_TOLERANCE = """
+import os
+del os.environ["MS_ENABLE_TFT"]  # MindIO needs a device
+from mindformers import MindFormerConfig, build_context
+from mindformers.trainer.base_trainer import BaseTrainer
+
+config = MindFormerConfig(os.environ["MSCTX_CONFIG"])
+build_context(config)
+config.checkpoint = MindFormerConfig(load_path=config.load_checkpoint)
+print("PICKED", os.path.realpath(BaseTrainer.resume_ckpt_path_with_strategy(config)))
+"""
+
+
+def test_under_fault_tolerance_mindformers_picks_the_save_that_we_name(tmp_path, monkeypatch):
+    with_saves(tmp_path, 2)
+    cut(tmp_path, "rank_1/*-2_1.safetensors")
+    (tmp_path / "pick.py").write_text(PICKS_UNDER_FAULT_TOLERANCE)
+    monkeypatch.setenv("MS_ENABLE_TFT", "{TTP:1}")
+    (rank,) = rehearse(tmp_path, "job.yaml", "--resume", "--rank", 1, "--", "pick.py")
+    with open(rank["log"]) as log:
+        assert re.search(r"PICKED .*/output/job/checkpoint/rank_1/finetune_rank_1-1_1.safetensors", log.read()), rank

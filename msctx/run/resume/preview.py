@@ -1,0 +1,45 @@
+"""A job as `launch` would start it, for the commands that only look at it."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msctx.diagnostics import raise_errors
+from msctx.job import Job
+from msctx.rules import check_job
+from msctx.run.resume.choice import Choice, Mode, choose
+from msctx.system.messages import Messenger
+
+
+@contextmanager
+def as_if_resumed(job: Job, messenger: Messenger, *, resume: bool) -> Iterator[Job]:
+    """What `launch` would make in the job's folder stands in a temporary one."""
+    if not resume:
+        yield job
+        return
+    if not job.task.is_whole:
+        messenger.note("this config has no MindFormers trainer, so it is for the script to load its last save")
+        yield job
+        return
+    _refuse_other_mistakes(job)
+    with tempfile.TemporaryDirectory(prefix="msctx-") as folder:
+        choice = choose(job, Mode.RESUME, Path(folder))
+        say(choice, messenger)
+        choice.loading.make_folders()
+        yield job.changed(choice.loading.changes | choice.loading.batch_changes)
+
+
+def say(choice: Choice, messenger: Messenger) -> None:
+    for warning in choice.loading.warnings:
+        messenger.warn(warning)
+    for note in choice.loading.notes:
+        messenger.note(note)
+
+
+def _refuse_other_mistakes(job: Job) -> None:
+    """Than those in the keys that a resume replaces."""
+    checkpoints = job.checkpoints
+    settings = (checkpoints.load, checkpoints.resume, checkpoints.reshard, checkpoints.source_strategy)
+    replaced = {setting.key for setting in settings if setting.key}
+    raise_errors(each for each in check_job(job).diagnostics if each.key not in replaced)

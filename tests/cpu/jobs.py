@@ -1,0 +1,72 @@
+"""Tiny jobs that MindFormers' real trainer runs on the CPU."""
+
+import json
+import os
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from msctx import api
+from msctx.config import load_config
+from msctx.config.tree import nested
+from msctx.dialects.probes import write_corpus
+from tests.search.folders import WORDS, shapes_of, write_folder
+from tests.support import MODEL, ROOT, write_yaml
+
+ON_THE_CPU = {
+    "PYTHONPATH": f"{ROOT / 'tests/cpu/site'}:{ROOT}:{os.environ.get('PYTHONPATH', ROOT)}",
+    "OMP_NUM_THREADS": "1",
+}
+TINY = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 32, "num_attention_heads": 4, "head_dim": 16}
+TINY |= {"num_key_value_heads": 2}
+
+
+def write_model(parent, family="qwen3", **changes):
+    """With weights that are large enough for a mistake to show in the logits."""
+    folder = write_folder(parent, family, **TINY | changes)
+    draw = np.random.default_rng(0)
+    tensors = {}
+    for name, shape in shapes_of(json.loads((folder / "config.json").read_text())):
+        around = 1 if "norm" in name else 0
+        tensors[name] = draw.normal(around, 0.15, shape).astype(np.float32)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def write_job(folder, name="job.yaml", *, family="qwen3", task="finetune", steps=12, ranks=1, changes=()):
+    """What `init` writes, with the few changes that the CPU needs."""
+    model = write_model(folder, family)
+    path = folder / name
+    data = _write_corpus(folder) if task == "pretrain" else _write_records(folder, 2 * steps)
+    options = {"task": task, "world_size": 1, "global_batch": 2, "seq_length": 64, "graph_mode": True}
+    api.init(model, output=path, data=data, force=True, **options)
+    tree = load_config(path).to_dict()
+    on_cpu = {
+        "use_parallel": ranks > 1,
+        "auto_trans_ckpt": False,
+        "context.device_target": "CPU",
+        "parallel": {"parallel_mode": 0, "gradients_mean": True},
+        "parallel_config.data_parallel": ranks,
+        "runner_config.sink_mode": False,
+        "runner_config.batch_size": 2 // ranks,
+        "runner_config.gradient_accumulation_steps": 1,
+        "lr_schedule.learning_rate": 0.001,
+    }
+    on_cpu |= {
+        f"{MODEL}.{key}": "float32" for key, value in tree["model"]["model_config"].items() if value == "bfloat16"
+    }
+    if task == "pretrain":
+        on_cpu["train_dataset.data_loader.sizes"] = [2 * steps, 0, 0]
+    return write_yaml(path, nested(on_cpu | dict(changes), onto=tree))
+
+
+def _write_records(folder, count):
+    draw = np.random.default_rng(1)
+    records = [{name: " ".join(draw.choice(WORDS[:7], 4)) for name in ("instruction", "output")} for _ in range(count)]
+    (folder / "data.json").write_text(json.dumps(records))
+    return folder / "data.json"
+
+
+def _write_corpus(folder):
+    write_corpus(folder, TINY["vocab_size"])
+    return folder / "corpus.bin"
