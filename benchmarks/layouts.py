@@ -7,7 +7,7 @@ import tempfile
 from itertools import count
 
 import msctx
-from msctx.rules import examples as keys
+from msctx.rules.topics import examples as keys
 from tests.support import MODEL, REFERENCES, rehearse
 
 KINDS = (

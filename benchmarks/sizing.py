@@ -7,12 +7,12 @@ from contextlib import suppress
 from itertools import permutations
 from statistics import mean, median
 
+from msctx.authoring.search.ranking import rank
+from msctx.authoring.search.space import Space
 from msctx.config import read_config
 from msctx.config.loading import cluster_values
 from msctx.diagnostics import MsctxError
-from msctx.job import make_job
-from msctx.search.ranking import rank
-from msctx.search.space import Space
+from msctx.dialects import make_job
 from msctx.sizing.calibration import Measurement, Run, calibrate
 from msctx.sizing.cluster import cluster_of
 from msctx.sizing.estimate import estimate

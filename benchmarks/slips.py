@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from msctx.config import read_config
-from msctx.job import make_job
+from msctx.dialects import make_job
 from msctx.rules import check_job
 from tests.support import SHARED, python
 

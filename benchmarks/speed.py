@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import median
 
 from msctx.config import load_config
+from tests.authoring.folders import QWEN3_32B
 from tests.rehearsal.test_evidence import write_job
-from tests.search.folders import QWEN3_32B
 from tests.support import ROOT, SHARED, reference_environment, write_yaml
 
 QWEN_32B = SHARED / "mindformers-configs/r1.9.0/configs/qwen3/pretrain_qwen3_32b_4k.yaml"

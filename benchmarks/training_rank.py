@@ -13,8 +13,8 @@ from mindspore import nn, ops
 from mindspore.nn.utils import no_init_parameters
 
 import msctx
-from msctx.sharding import gathering
-from msctx.sharding.tags import Tags
+from msctx.sharding.zero import gathering
+from msctx.sharding.zero.tags import Tags
 
 MIB = 2**20
 

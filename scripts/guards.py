@@ -1,15 +1,15 @@
 """Finds each `raise` and `assert` that a constructor can reach, with the condition on its arguments that leads there.
 
 The source is followed statement by statement, into the helpers that it calls. A condition is a tree of JSON lists,
-which msctx/schema/guards.py evaluates. What is not a plain function of the arguments becomes UNKNOWN.
+which msctx/config/schema/guards.py evaluates. What is not a plain function of the arguments becomes UNKNOWN.
 """
 
 import ast
 import json
 from dataclasses import dataclass, field
 
-from msctx.schema.guards import FUNCTIONS, TYPES
-from msctx.schema.source import last_name
+from msctx.config.schema.guards import FUNCTIONS, TYPES
+from msctx.config.schema.source import last_name
 
 UNKNOWN = ["?"]
 MORE_ARGUMENTS = ["kwargs"]  # stands for a mapping or an object whose entries are the arguments

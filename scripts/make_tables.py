@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Remake the tables in msctx/schema from the MindFormers releases on PyPI: `python scripts/make_tables.py`.
+"""Remake the tables in msctx/config/schema from the MindFormers releases on PyPI: `python scripts/make_tables.py`.
 
 MindFormers' wheels are read as text. The classes that it registers from MindSpore come from the installed MindSpore.
 """
@@ -20,11 +20,11 @@ from guards import UNKNOWN, Reader
 from mindspore import dataset, nn
 from mindspore.train import callback, metrics
 
-from msctx.schema.source import Classes, Signature, calls_of, last_name, literal, signature_of
+from msctx.config.schema.source import Classes, Signature, calls_of, last_name, literal, signature_of
 
 VERSIONS = ("1.0.2", "1.1.0", "1.2.0", "1.3.2", "1.6.0", "1.7.0", "1.8.0", "1.9.0", "2.0.0", "2.1.0")
 FIRST_WITH_GUARDS = "1.6"
-SCHEMA = Path(__file__).parents[1] / "msctx/schema"
+SCHEMA = Path(__file__).parents[1] / "msctx/config/schema"
 
 ROLES_WITH_ARGUMENTS = ("trainer", "optimizer", "lr", "callback", "wrapper", "dataset_loader", "config", "mcore_config")
 OTHER_ROLES = ("dataset", "models", "mcore_models", "metric", "processor", "tokenizer", "data_handler")

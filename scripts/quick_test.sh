@@ -6,4 +6,4 @@ source scripts/environment.sh
 enter_environment .venv-quick --editable ./light hypothesis jsonschema pytest pytest-xdist ruff
 ruff check .
 ruff format --check .
-exec pytest --numprocesses 2 -m "quick and not slow" --ignore tests/sharding --ignore tests/runtime --ignore tests/run/launch "$@"
+exec pytest --numprocesses 2 -m "quick and not slow" --ignore tests/sharding --ignore-glob 'tests/runtime/*.py' --ignore tests/run/launch "$@"

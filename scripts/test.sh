@@ -9,7 +9,7 @@ if [[ ${MINDFORMERS:-} == 2.* ]]; then
   # It asks for a MindSpore and a hyper-parallel that are not on PyPI, so it gets the dependencies of 1.9.
   enter_environment ".venv-mindformers-$MINDFORMERS" --editable '.[test]' 'mindformers==1.9.*'
   pip install --quiet --disable-pip-version-check --no-deps "mindformers==$MINDFORMERS.*" 'mindspore==2.10.*'
-  exec pytest -m "slow or not slow" tests/runtime/test_releases.py tests/pynative "$@"
+  exec pytest -m "slow or not slow" tests/runtime/test_releases.py tests/{dialects,rules}/test_pynative.py tests/authoring/test_migrate.py "$@"
 elif [[ -n ${MINDFORMERS:-} ]]; then
   enter_environment ".venv-mindformers-$MINDFORMERS" --editable '.[test]' "mindformers==$MINDFORMERS.*"
   exec pytest -m "slow or not slow" tests/runtime/test_releases.py "$@"

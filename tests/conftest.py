@@ -12,10 +12,19 @@ settings.load_profile("seeded")
 
 
 QUICK = (
-    *("config/", "run/logs/", "host/", "layout/", "plan/", "search/", "sizing/", "test_architecture.py"),
-    *("rules/test_files.py", "rules/test_reading_faults.py", "rules/test_rules.py::test_each_rules_examples"),
+    "authoring/",
+    "config/",
+    "host/",
+    "job/",
+    "rules/test_files.py",
+    "rules/test_reading_faults.py",
+    "rules/test_rules.py::test_each_rules_examples",
+    "run/logs/",
+    "runtime/plan/",
+    "sizing/",
+    "test_architecture.py",
 )
-NEEDS_MINDSPORE = re.compile("mindrecord|test_init_trains")
+NEEDS_MINDSPORE = re.compile("mindrecord|test_init_trains|test_migrate")
 
 
 def pytest_itemcollected(item):

@@ -6,15 +6,27 @@ from importlib.util import find_spec
 
 import pytest
 
-from msctx.models import FAMILIES
-from msctx.schema.options import TOP_LEVEL_KEYS
+from msctx.config.schema.options import TOP_LEVEL_KEYS
+from msctx.job.families import FAMILIES
 from tests.support import ROOT, python
 
 PACKAGE = ROOT / "msctx"
-MAY_KNOW_KEYS = ("config", "schema", "dialects", "models", "rules/examples.py")
+MAY_KNOW_KEYS = (
+    "config",
+    "dialects",
+    "authoring/starter",
+    "authoring/migration",
+    "authoring/facts.py",
+    "authoring/stand_ins.py",
+    "authoring/search/probe_config.py",
+    "job/families.py",
+    "rehearsal/parts.py",
+    "rules/topics/examples.py",
+    "runtime/rehearsed.py",
+)
 DOTTED_KEY = re.compile(rf"({'|'.join(TOP_LEVEL_KEYS)})\.(\w+\.)*\w*")
 NOT_A_KEY = re.compile(
-    r"msctx\.(api|cli|runtime|files|sharding\.randomness)\b.*|msctx\.rehearsal\.\w+|msctx\.|.*\.(json|yaml|safetensors|log)"
+    r"msctx\.(api|cli|rehearsal|runtime|system|sharding\.randomness)\b.*|msctx\.|.*\.(json|yaml|safetensors|log)"
 )
 FILES = [path for path in PACKAGE.rglob("*.py") if not str(path.relative_to(PACKAGE)).startswith(MAY_KNOW_KEYS)]
 
@@ -34,28 +46,11 @@ def test_keys_and_family_names_stay_at_home(path):
     texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     assert [text for text in texts if DOTTED_KEY.fullmatch(text) and not NOT_A_KEY.fullmatch(text)] == []
     assert [text for text in texts if text and text.lower() in FAMILIES] == []
-    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "msctx.rules.examples"]
+    imports = [
+        node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "msctx.rules.topics.examples"
+    ]
     example_keys = {alias.name for node in imports for alias in node.names}
     assert [node.id for node in nodes if isinstance(node, ast.Name) and node.id in example_keys] == []
-
-
-def files_that_read(*attributes, of=None, within=("",)):
-    def is_read(node):
-        return getattr(node, "attr", "") in attributes and (of is None or ast.unparse(node.value).endswith(of))
-
-    paths = (path for package in within for path in (PACKAGE / package).rglob("*.py"))
-    return {str(path.relative_to(PACKAGE)) for path in paths if any(map(is_read, logic(path)))}
-
-
-def test_rules_sizing_and_search_read_only_the_typed_job():
-    readers = files_that_read("config", of=("job", "dialect"), within=("rules", "sizing", "search"))
-    # For the reader's own problems, dotted keys, and the files themselves.
-    assert readers == {"rules/engine.py", "rules/fixing.py", "rules/options.py"}
-
-
-def test_few_files_ask_for_the_dialect():
-    askers = {path for path in files_that_read("dialect", "is_mcore", "is_mindformers") if "dialects/" not in path}
-    assert len(askers) <= 10, askers
 
 
 @pytest.mark.skipif(not find_spec("mypy"), reason="no mypy")

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 
 from msctx import SetupError
 from msctx.host.versions import judge_mindspore
-from tests.search.folders import write_folder, write_sparse_weights
+from tests.authoring.folders import write_folder, write_sparse_weights
 from tests.support import ROOT, msctx, output_of, python, run
 
 # The light install is tested on these too: "python3.10 python3.14"

@@ -5,7 +5,7 @@ import random
 
 import yaml
 
-from msctx.schema.guards import guards_of
+from msctx.config.schema.guards import guards_of
 from tests.support import SHARED
 
 MODEL = "model.model_config"

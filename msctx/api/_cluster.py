@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from msctx.api._common import listed, require_choice, require_counts, rule_names
+from msctx.authoring.search.start import start
+from msctx.authoring.starter import TASKS, Starter
 from msctx.config import Config, Source, UnknownValue, read_config
 from msctx.config.loading import cluster_values, with_own_settings
+from msctx.config.schema.releases import MINDFORMERS_RELEASES, RELEASES, TESTED_RELEASE
 from msctx.diagnostics import MsctxError, UsageError
-from msctx.dialects.registry import installed_release, own_sources
-from msctx.dialects.starter import TASKS, Starter
+from msctx.dialects import make_job
 from msctx.host.topology import discover
-from msctx.job import make_job
+from msctx.job.registry import installed_release, own_sources
 from msctx.rules.engine import raise_reading_errors
-from msctx.schema.releases import MINDFORMERS_RELEASES, RELEASES, TESTED_RELEASE
-from msctx.search.start import start
 from msctx.sizing.cluster import CLUSTERS, DEFAULT_DEVICE, cluster_of, cluster_size, detected_settings
 from msctx.system.files import Pathlike
 from msctx.system.messages import Messenger

@@ -5,8 +5,8 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from msctx.config.schema.kinds import MAX_RANKS
 from msctx.diagnostics import UsageError
-from msctx.schema.kinds import MAX_RANKS
 from msctx.system.files import Pathlike
 
 Overrides = Mapping[str, Any] | None

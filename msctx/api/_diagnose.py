@@ -110,7 +110,7 @@ def _in_any_config(cause: Cause, config: Pathlike | None, paths: tuple[Path, ...
 
 def _in_config(cause: Cause, path: Pathlike, ranks: int) -> dict[str, Any]:
     from msctx.config import load_config
-    from msctx.job import make_job
+    from msctx.dialects import make_job
 
     job = make_job(load_config(path))
     job = make_job(job.config, ranks) if ranks > job.world_size else job

@@ -4,9 +4,9 @@ from typing import Any
 
 from msctx import rules
 from msctx.api._common import Overrides, as_json, require_counts
+from msctx.authoring.facts import Difference, Fact, compare, facts_of
 from msctx.config import Source, UnknownValue, read_config
 from msctx.diagnostics import MsctxError
-from msctx.dialects.facts import Difference, Fact, compare, facts_of
 from msctx.job import Job
 from msctx.rules.engine import raise_reading_errors
 from msctx.sizing.estimate import estimate

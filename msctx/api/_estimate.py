@@ -7,7 +7,7 @@ from msctx.api._common import Overrides, as_json, rule_names
 from msctx.config import Source, read_config
 from msctx.diagnostics import MsctxError
 from msctx.job import Job
-from msctx.rules import BESIDE_THE_LAYOUT, RULES
+from msctx.rules import BESIDE_THE_LAYOUT
 from msctx.rules.target import Target, checked_job, read_target
 from msctx.sizing import estimate as sizing
 from msctx.sizing.memory import MIB, Memory
@@ -75,7 +75,7 @@ def estimate(
     values = cluster_settings(device, nodes, devices_per_node, detect=detect) | dict(overrides or {})
     values, notes = calibrated(measured, source, values, messenger)
     given = sized(source, values, world_size, global_batch, ignore, task, seq_length, memory_cap)
-    of_starter = [code for code, rule in RULES.items() if given.is_folder and rule.family in BESIDE_THE_LAYOUT]
+    of_starter = BESIDE_THE_LAYOUT if given.is_folder else ()
     target = Target(read_config(given.config, given.overrides))
     job = checked_job(target, given.world_size, [*rule_names(ignore), *_NOT_FOR_ESTIMATES, *of_starter], messenger)
     if global_batch not in (None, job.global_batch):

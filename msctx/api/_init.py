@@ -7,16 +7,16 @@ from typing import Any
 from msctx import rules
 from msctx.api._cluster import calibrated, naming_missing_values, starter_of
 from msctx.api._common import as_json, listed, require_counts
+from msctx.authoring.search.ranking import Candidate
+from msctx.authoring.search.start import Start, best_layouts, fewest_devices, start
+from msctx.authoring.search.wording import failure_text
+from msctx.authoring.starter import folder_for
 from msctx.config.commented import commented_text
 from msctx.config.loading import cluster_values
 from msctx.config.paths import files_at
 from msctx.config.text import load
 from msctx.diagnostics import Diagnostic, MsctxError, UsageError, raise_errors
-from msctx.dialects.starter import folder_for
-from msctx.layout.mesh import divisors
-from msctx.search.ranking import Candidate
-from msctx.search.start import Start, best_layouts, fewest_devices, start
-from msctx.search.wording import failure_text
+from msctx.job.mesh import divisors
 from msctx.sizing.cluster import DEFAULT_DEVICE
 from msctx.system.files import Pathlike
 from msctx.system.messages import Messenger, Progress

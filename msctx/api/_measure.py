@@ -14,18 +14,18 @@ from msctx.config import Source, read_config
 from msctx.config.loading import load_config
 from msctx.config.paths import input_files
 from msctx.diagnostics import SetupError
+from msctx.dialects import make_job
 from msctx.host.topology import discover, visible_devices
-from msctx.job import make_job
 from msctx.run.launch.launcher import launch
 from msctx.run.launch.options import HostOptions, JobOptions, WatchOptions
 from msctx.run.launch.schedulers import detect_allocation
-from msctx.sizing import health
+from msctx.run.measure import health
 from msctx.sizing.cluster import device_name
 from msctx.system.files import Pathlike, json_text
 from msctx.system.messages import Messenger, Progress
 from msctx.system.outputs import OutputFile
 
-SCRIPT = Path(msctx.__file__).parent / "runtime/measuring.py"
+SCRIPT = Path(msctx.__file__).parent / "run/measure/rank.py"
 _CPU_RANKS = 2
 
 

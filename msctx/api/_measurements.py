@@ -9,7 +9,8 @@ from typing import Any
 from msctx.api._common import as_json
 from msctx.config import read_config
 from msctx.diagnostics import MsctxError, SetupError
-from msctx.job import Job, make_job
+from msctx.dialects import make_job
+from msctx.job import Job
 from msctx.sizing.calibration import Measurement, Run
 from msctx.sizing.estimate import estimate
 from msctx.system.files import json_text, write_json

@@ -6,13 +6,13 @@ from msctx import rules
 from msctx.api._cluster import naming_missing_values
 from msctx.api._common import Overrides, as_json, require_choice, require_counts
 from msctx.api._diff import differences
+from msctx.authoring.facts import Difference
+from msctx.authoring.migration import TARGETS, migrated
 from msctx.config import Source, read_config
 from msctx.config.commented import commented_text
 from msctx.config.paths import input_files, moved_paths
 from msctx.config.text import load
 from msctx.diagnostics import Diagnostic, MsctxError, raise_errors
-from msctx.dialects.facts import Difference
-from msctx.dialects.migration import TARGETS, migrated
 from msctx.rules.engine import raise_reading_errors
 from msctx.system.files import Pathlike
 from msctx.system.outputs import OutputFile

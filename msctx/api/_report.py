@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from msctx.api._common import as_json, listed, require_choice
 from msctx.api._diagnose import configs_in
+from msctx.config.schema.options import DEVICE_NAMES
 from msctx.diagnostics import MsctxError, SetupError, UsageError, printable
 from msctx.run.logs.findings import Finding
 from msctx.run.logs.folders import log_files
 from msctx.run.logs.run import NoSteps, Run, read_run
 from msctx.run.logs.series import Series
 from msctx.run.logs.state import duration
-from msctx.schema.options import DEVICE_NAMES
 from msctx.system.files import Pathlike
 from msctx.system.messages import Messenger, Progress
 from msctx.system.outputs import OutputFile
@@ -182,7 +182,7 @@ def _job_of(
     if path is None:
         return None, ("MFU needs the job's config; give it with --config",)
     from msctx.config.loading import load_config, with_own_settings
-    from msctx.job import make_job
+    from msctx.dialects import make_job
 
     try:
         job = make_job(with_own_settings(load_config(path), device=device))

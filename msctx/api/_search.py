@@ -7,19 +7,19 @@ from typing import Any
 
 from msctx.api._cluster import calibrated, cluster_settings, naming_missing_values, sized
 from msctx.api._common import Overrides, as_json, listed, require_choice, require_counts
+from msctx.authoring.search.comparison import compared_with_own
+from msctx.authoring.search.loading import changes_to_load
+from msctx.authoring.search.probes import probes_for
+from msctx.authoring.search.ranking import TIME_ERROR, Candidate, Ranking
+from msctx.authoring.search.space import DIMENSIONS, Space, searched_settings
+from msctx.authoring.search.start import best_layouts, fewest_devices
 from msctx.config import Source
 from msctx.config.paths import input_files
 from msctx.config.writing import Change, write_config
 from msctx.diagnostics import UsageError
-from msctx.dialects.registry import installed_release, own_sources
-from msctx.job import make_job
+from msctx.dialects import make_job
+from msctx.job.registry import installed_release, own_sources
 from msctx.rules.engine import raise_reading_errors
-from msctx.search.comparison import compared_with_own
-from msctx.search.loading import changes_to_load
-from msctx.search.probes import probes_for
-from msctx.search.ranking import TIME_ERROR, Candidate, Ranking
-from msctx.search.space import DIMENSIONS, Space, searched_settings
-from msctx.search.start import best_layouts, fewest_devices
 from msctx.sizing.memory import MIB
 from msctx.system.files import Pathlike, write_text
 from msctx.system.messages import Messenger, Progress

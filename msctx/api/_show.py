@@ -9,11 +9,11 @@ from msctx.config.tree import leaves
 from msctx.diagnostics import Diagnostic
 from msctx.host.process import forecast_process
 from msctx.job import Job
-from msctx.layout.mesh import AXES
-from msctx.plan import Plan, make_plan
+from msctx.job.mesh import AXES
 from msctx.rules import check_job
 from msctx.rules.target import checked, job_of, read_target, require_ranks
 from msctx.run.resume.preview import as_if_resumed
+from msctx.runtime.plan import Plan, make_plan
 from msctx.system.messages import Messenger, Progress
 
 

@@ -9,9 +9,9 @@ from msctx import api, rules
 from msctx.api._check import Checked, FixedFile
 from msctx.cli import common
 from msctx.cli.progress import working
+from msctx.config.schema.options import RELEASES
+from msctx.config.schema.releases import MINDFORMERS_RELEASES
 from msctx.diagnostics import Diagnostic, printable, printable_lines
-from msctx.schema.options import RELEASES
-from msctx.schema.releases import MINDFORMERS_RELEASES
 from msctx.system.decoding import decode
 
 _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from msctx.authoring.starter import TASKS
 from msctx.cli import common
-from msctx.dialects.starter import TASKS
 
 measured_option = click.option(
     "--measured", multiple=True, metavar="FILE", help="From `measure` or `report --save`; repeatable."

@@ -10,9 +10,9 @@ import click
 
 from msctx.cli.progress import styled
 from msctx.config.document import parse_value
+from msctx.config.schema.kinds import MAX_RANKS
+from msctx.config.schema.options import DEVICE_NAMES
 from msctx.diagnostics import ConfigError, Diagnostic
-from msctx.schema.kinds import MAX_RANKS
-from msctx.schema.options import DEVICE_NAMES
 from msctx.system.tables import format_table
 
 if TYPE_CHECKING:

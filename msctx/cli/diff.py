@@ -4,9 +4,9 @@ from typing import Any
 import click
 
 from msctx import api
+from msctx.authoring.facts import Difference
 from msctx.cli import common
 from msctx.diagnostics import printable, spell
-from msctx.dialects.facts import Difference
 
 _WIDEST_VALUE = 40
 

@@ -8,8 +8,8 @@ from msctx.api._cluster import STARTER_RELEASES
 from msctx.cli import common
 from msctx.cli.cluster import measured_option, task_options
 from msctx.cli.progress import working
+from msctx.config.schema.kinds import MAX_RANKS
 from msctx.diagnostics import printable
-from msctx.schema.kinds import MAX_RANKS
 
 
 @click.command()

@@ -4,10 +4,10 @@ from typing import Any
 import click
 
 from msctx import api
+from msctx.authoring.migration import TARGETS
 from msctx.cli import common
 from msctx.cli.diff import echo_changes
 from msctx.diagnostics import printable
-from msctx.dialects.migration import TARGETS
 
 
 @click.command()

@@ -12,11 +12,11 @@ from msctx.cli.evidence import echo_evidence
 from msctx.cli.progress import working
 from msctx.diagnostics import ConfigError, printable
 from msctx.job import Job
+from msctx.job.parameters import COUNTER, OPTIMIZER_STATE
 from msctx.rehearsal.runner import Result
 from msctx.sizing.cluster import memory_cap_mib
 
 _SLICE_ROWS = 16
-_OPTIMIZER_STATE = re.compile(r"(adam_[mv]|accu_grads|moments?\d?|accum|exp_avg\w*)\.")
 
 
 @click.command(cls=common.CommandWithScript)
@@ -114,7 +114,7 @@ def _echo_slices(result: Result) -> None:
     rows = Counter(
         (re.sub(r"\.\d+\.", ".*.", name), " x ".join(map(str, whole)), " x ".join(map(str, local)))
         for name, (whole, local) in result.slices.items()
-        if whole != local and not _OPTIMIZER_STATE.match(name)
+        if whole != local and not OPTIMIZER_STATE.search(name) and not COUNTER.search(name)
     )
     if rows:
         click.echo()

@@ -5,12 +5,12 @@ import click
 
 from msctx import api
 from msctx.api._search import VERIFIED
+from msctx.authoring.search.space import DIMENSIONS
+from msctx.authoring.search.wording import failure_text, table_of
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
 from msctx.cli.progress import working
 from msctx.diagnostics import printable, printable_lines
-from msctx.search.space import DIMENSIONS
-from msctx.search.wording import failure_text, table_of
 
 
 @click.command()
@@ -27,7 +27,6 @@ from msctx.search.wording import failure_text, table_of
     metavar="NAME[=VALUE]",
     help=f"Do not search NAME: keep it at VALUE, or at the config's value. NAME is one of {', '.join(DIMENSIONS)}.",
 )
-@click.option("--fix", multiple=True, hidden=True)  # the earlier name of --pin
 @click.option("--top", type=common.whole(1), default=10, show_default=True, metavar="N", help="Layouts to list.")
 @click.option(
     "--write",
@@ -46,9 +45,9 @@ from msctx.search.wording import failure_text, table_of
     metavar="N",
     help="Ranks in each of those.",
 )
-def search(format: str, pin: tuple[str, ...], fix: tuple[str, ...], **options: Any) -> None:
+def search(format: str, pin: tuple[str, ...], **options: Any) -> None:
     """List the parallel layouts that fit a cluster, best first."""
-    pinned = common.parse_overrides(pair if "=" in pair else f"{pair}=" for pair in (*pin, *fix))
+    pinned = common.parse_overrides(pair if "=" in pair else f"{pair}=" for pair in pin)
     with working() as terminal:
         result = api.search(pin=pinned, progress=terminal, **options)
     ranking, write = result.ranking, options["write"]

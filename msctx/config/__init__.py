@@ -2,6 +2,6 @@
 
 from msctx.config.config import Config, UnknownValue
 from msctx.config.loading import Source, load_config, read_config
-from msctx.schema.kinds import Mode, ParallelMode
+from msctx.config.schema.kinds import Mode, ParallelMode
 
 __all__ = ["Config", "Mode", "ParallelMode", "Source", "UnknownValue", "load_config", "read_config"]

@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
+from msctx.config.schema.kinds import Mode, ParallelMode
+from msctx.config.schema.options import OPTIONS, TOP_LEVEL_KEYS
 from msctx.config.tree import Tree, freeze, leaves, lookup, nested, thaw
 from msctx.diagnostics import DEFAULT, Diagnostic, Origin, spell
-from msctx.schema.kinds import Mode, ParallelMode
-from msctx.schema.options import OPTIONS, TOP_LEVEL_KEYS
 
 OVERRIDE = Origin("override")
 WRITTEN_BACK = ("local_rank", "device_num")
@@ -23,6 +23,11 @@ _PYNATIVE_DEFAULTS = {
 _PYNATIVE_SIGNS = ("parallelism", "training", "lr_scheduler", "model.model_type", "train_dataset.dataloader")
 _GRAPH_SIGNS = ("parallel_config", "runner_config", "lr_schedule", "model.model_config", "trainer", "runner_wrapper")
 _JOB_SIGNS = ("run_mode", "use_parallel", "use_legacy", "trainer.type", "model.model_config", "msctx")
+# Stored configs may ignore a rule under a name that it no longer has.
+_RULES_OF_VERSION_1 = {
+    "pynative-heads": ("heads-per-rank", "kv-heads-per-rank", "ulysses-heads"),
+    "pynative-expert-degree": ("expert-degree",),
+}
 
 
 class UnknownValue(LookupError):
@@ -78,7 +83,8 @@ class Config:
     @property
     def ignored(self) -> tuple[str, ...]:
         """The rules that the config turns off."""
-        return tuple(lookup(self.tree, "msctx.ignore") or ())
+        written = lookup(self.tree, "msctx.ignore") or ()
+        return tuple(code for name in written for code in _RULES_OF_VERSION_1.get(name, (name,)))
 
     def origin(self, key: str) -> Origin:
         """The file, line and column of a value, or that it is a default, an override or from a dict."""

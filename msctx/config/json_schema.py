@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
+from msctx.config.schema.options import MINDFORMERS_CONTEXT_KEYS, OPTIONS, OWN_SECTIONS, Option
+from msctx.config.schema.pynative import fields_of
+from msctx.config.schema.releases import MINDFORMERS_RELEASES, RELEASES, TESTED_RELEASE, MindFormers
+from msctx.config.schema.values import EXPECTED_VALUES, REQUIRED_VALUES, SUPPLIED
 from msctx.config.tree import thaw
-from msctx.schema.options import MINDFORMERS_CONTEXT_KEYS, OPTIONS, OWN_SECTIONS, Option
-from msctx.schema.pynative import fields_of
-from msctx.schema.releases import MINDFORMERS_RELEASES, RELEASES, TESTED_RELEASE, MindFormers
-from msctx.schema.values import EXPECTED_VALUES, REQUIRED_VALUES, SUPPLIED
 
 Schema = dict[str, Any]
 

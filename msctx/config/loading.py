@@ -9,11 +9,18 @@ from typing import Any
 
 from msctx.config.config import OVERRIDE, Config
 from msctx.config.document import Document
+from msctx.config.schema.kinds import FLAG, Kind
+from msctx.config.schema.options import (
+    MINDFORMERS_CONTEXT_KEYS,
+    OPTIONS,
+    OWN_SECTIONS,
+    SECTIONS,
+    TOP_LEVEL_KEYS,
+    Option,
+)
 from msctx.config.sources import FROM_DICT, from_file, from_object, plain_copy
 from msctx.config.tree import Tree, freeze, join, nested, thaw
 from msctx.diagnostics import Diagnostic, Fix, Origin, Severity, nearest, only_slip_of, raise_errors, spell
-from msctx.schema.kinds import FLAG, Kind
-from msctx.schema.options import MINDFORMERS_CONTEXT_KEYS, OPTIONS, OWN_SECTIONS, SECTIONS, TOP_LEVEL_KEYS, Option
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config | Any  # Any: MindFormers' TrainingArguments
 

@@ -15,10 +15,10 @@ from msctx.config.config import Config
 from msctx.config.document import parse_document, read_document, read_file
 from msctx.config.loading import read_config
 from msctx.config.paths import moved_paths
+from msctx.config.schema.options import OPTIONS
 from msctx.config.sources import from_file
 from msctx.config.tree import Tree, lookup, nested, thaw
 from msctx.diagnostics import ConfigError, Fix, MsctxError, SetupError, spell
-from msctx.schema.options import OPTIONS
 from msctx.system.outputs import OutputFile
 
 KeyPath = tuple[Any, ...]

@@ -3,9 +3,20 @@
 from msctx.dialects.base import Dialect
 from msctx.dialects.graph import Custom, Legacy, Mcore
 from msctx.dialects.pynative import PyNative
+from msctx.dialects.reading import DIALECTS, communicates, make_job
 
-__all__ = ["ANY_TRAINER", "DIALECTS", "GRAPH_TRAINER", "Custom", "Dialect", "Legacy", "Mcore", "PyNative"]
+__all__ = [
+    "ANY_TRAINER",
+    "DIALECTS",
+    "GRAPH_TRAINER",
+    "Custom",
+    "Dialect",
+    "Legacy",
+    "Mcore",
+    "PyNative",
+    "communicates",
+    "make_job",
+]
 
-DIALECTS: tuple[type[Dialect], ...] = (PyNative, Custom, Mcore, Legacy)  # the first that describes a config has it
 GRAPH_TRAINER = tuple(dialect for dialect in DIALECTS if dialect.has_trainer)
 ANY_TRAINER: tuple[type[Dialect], ...] = (*GRAPH_TRAINER, PyNative)

@@ -3,19 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from msctx.config import Config
+from msctx.config.schema import kinds
+from msctx.config.schema.kinds import ANYTHING, COUNT, FLAG, NATURAL, NUMBER, SECTION, SIZE_OR_ALL, TEXT
+from msctx.config.schema.options import MEASURED_PARTS
 from msctx.config.tree import thaw
 from msctx.diagnostics import MsctxError, spell
 from msctx.dialects.reader import Reader
-from msctx.dialects.registry import Registry, registry_for
-from msctx.layout.layout import Layout
-from msctx.layout.stages import Chunks, offset_for
-from msctx.schema import kinds
-from msctx.schema.kinds import ANYTHING, COUNT, FLAG, NATURAL, NUMBER, SECTION, SIZE_OR_ALL, TEXT
-from msctx.schema.options import MEASURED_PARTS
-from msctx.sections import (
+from msctx.job import Job
+from msctx.job.data import NamedPath
+from msctx.job.layout import Layout
+from msctx.job.registry import Registry, registry_for
+from msctx.job.sections import (
     Batch,
     Changes,
     Checkpoints,
@@ -35,10 +36,7 @@ from msctx.sections import (
     StrategyFile,
     Task,
 )
-from msctx.sections.data import NamedPath
-
-if TYPE_CHECKING:
-    from msctx.job import Job
+from msctx.job.stages import Chunks, offset_for
 
 _SHARDING = "parallel.parallel_optimizer_config"
 
@@ -48,6 +46,7 @@ class Dialect(Reader, ABC):
 
     name: ClassVar[str]
     has_trainer: ClassVar[bool] = False  # whether MindFormers' graph-mode trainer builds the model
+    is_mcore: ClassVar[bool] = False
     foreign_sections: ClassVar[tuple[str, ...]] = ()  # of another format, which nothing reads here
 
     def __init__(self, config: Config, mindformers: str | None, sources: tuple[str, ...]) -> None:
@@ -68,13 +67,13 @@ class Dialect(Reader, ABC):
     def data(self) -> Data: ...
 
     @abstractmethod
-    def layout(self, job: "Job") -> Layout: ...
+    def layout(self, job: Job) -> Layout: ...
 
     @abstractmethod
-    def changes_for(self, job: "Job", layout: Layout) -> Changes:
+    def changes_for(self, job: Job, layout: Layout) -> Changes:
         """What turns the job into this layout, with the settings that depend on it."""
 
-    def stage_changes(self, job: "Job", chunks: Chunks, recomputed: Sequence[int] | None) -> Changes:
+    def stage_changes(self, job: Job, chunks: Chunks, recomputed: Sequence[int] | None) -> Changes:
         """What gives each stage these layers, and recomputes so many of its first ones. None leaves that as it is."""
         changes: Changes = {job.pipeline.offset: offset_for(chunks)}
         if recomputed is None:

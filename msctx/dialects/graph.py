@@ -3,18 +3,20 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from msctx.config import Config
 from msctx.config.paths import MEGATRON_LOADER
+from msctx.config.schema import kinds
+from msctx.config.schema.kinds import ANYTHING, BOOLEAN, COUNT, DEGREE, DEGREE_OR_AUTO, FLAG, NATURAL, TEXT, WHOLE
 from msctx.config.tree import lookup
 from msctx.dialects import graph_layout, loaders
 from msctx.dialects.base import Dialect
 from msctx.dialects.model import LegacyModel, McoreModel, ModelReader
-from msctx.layout.layout import Layout
-from msctx.schema import kinds
-from msctx.schema.kinds import ANYTHING, BOOLEAN, COUNT, DEGREE, DEGREE_OR_AUTO, FLAG, NATURAL, TEXT, WHOLE
-from msctx.sections import (
+from msctx.job import Job
+from msctx.job.data import NamedPath
+from msctx.job.layout import Layout
+from msctx.job.sections import (
     Batch,
     Changes,
     Checkpoints,
@@ -30,11 +32,7 @@ from msctx.sections import (
     Setting,
     Task,
 )
-from msctx.sections.data import NamedPath
-from msctx.sections.setting import absent, fixed
-
-if TYPE_CHECKING:
-    from msctx.job import Job
+from msctx.job.setting import absent, fixed
 
 _MODEL = "model.model_config"
 _GROUPED = "grouped_lr_schedule"
@@ -55,10 +53,10 @@ class Graph(Dialect):
     def model(self) -> Model:
         return self.model_reader.model()
 
-    def layout(self, job: "Job") -> Layout:
+    def layout(self, job: Job) -> Layout:
         return graph_layout.layout_of(job)
 
-    def changes_for(self, job: "Job", layout: Layout) -> Changes:
+    def changes_for(self, job: Job, layout: Layout) -> Changes:
         return graph_layout.changes_for(job, layout)
 
     @property
@@ -306,6 +304,7 @@ class Mcore(Graph):
     """MindFormers' models that are built from its Megatron-like core: `use_legacy: false`."""
 
     name = "mcore"
+    is_mcore = True
     has_trainer = True
     foreign_sections = ("parallelism",)
 

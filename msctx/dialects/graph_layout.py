@@ -1,17 +1,13 @@
 """A Layout in the settings of graph mode: read from a job, and written back."""
 
-from typing import TYPE_CHECKING
-
 from msctx.config import ParallelMode
-from msctx.layout.layout import Layout
-from msctx.layout.mesh import resplit
-from msctx.sections import Changes
-
-if TYPE_CHECKING:
-    from msctx.job import Job
+from msctx.job import Job
+from msctx.job.layout import Layout
+from msctx.job.mesh import resplit
+from msctx.job.sections import Changes
 
 
-def layout_of(job: "Job") -> Layout:
+def layout_of(job: Job) -> Layout:
     optimizer, has_pipeline = job.optimizer, job.mesh.pp > 1
     level = int((optimizer.level.value or "level1")[-1])
     level = max(level, 2 if optimizer.shard_accumulator.value else 1)
@@ -34,7 +30,7 @@ def layout_of(job: "Job") -> Layout:
     )
 
 
-def changes_for(job: "Job", layout: Layout) -> Changes:
+def changes_for(job: Job, layout: Layout) -> Changes:
     mesh, batch, pipeline, optimizer = layout.mesh, job.batch, job.pipeline, job.optimizer
     changes: Changes = {setting: mesh.degree(axis) for axis, setting in job.parallelism.degrees.items()}
     changes[batch.size] = layout.micro_batch_size
@@ -52,7 +48,7 @@ def changes_for(job: "Job", layout: Layout) -> Changes:
     return changes | _neutral_values(job) | _stale_values(job, layout, has_level=optimizer.level in changes)
 
 
-def _neutral_values(job: "Job") -> Changes:
+def _neutral_values(job: Job) -> Changes:
     """Settings that would otherwise make the job differ from the layout."""
     parallelism = job.parallelism
     neutral: Changes = {
@@ -68,7 +64,7 @@ def _neutral_values(job: "Job") -> Changes:
     return {setting: value for setting, value in neutral.items() if setting.value != value}
 
 
-def _stale_values(job: "Job", layout: Layout, *, has_level: bool) -> Changes:
+def _stale_values(job: Job, layout: Layout, *, has_level: bool) -> Changes:
     """Settings that need no value, but must not keep an old one."""
     stale: Changes = {
         job.parallelism.mindspore_stages: layout.mesh.pp,

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from msctx.config.paths import MEGATRON_LOADER, located
+from msctx.config.schema.kinds import ANYTHING, COUNT, FLAG, WHOLE, list_of
 from msctx.dialects.base import Dialect
-from msctx.schema.kinds import ANYTHING, COUNT, FLAG, WHOLE, list_of
-from msctx.sections import Component, Setting
-from msctx.sections.data import Content, Loader, NamedPath, Need
-from msctx.sections.setting import absent
+from msctx.job.data import Content, Loader, NamedPath, Need
+from msctx.job.sections import Component, Setting
+from msctx.job.setting import absent
 from msctx.system import headers
 
 ALPACA, PACKING = "AlpacaInstructDataHandler", "PackingHandler"

@@ -13,11 +13,7 @@ from typing import Any, TypeVar
 from msctx.config import UnknownValue
 from msctx.config.document import Document, read_document
 from msctx.config.paths import model_folder
-from msctx.diagnostics import ConfigError, Origin
-from msctx.dialects.reader import Reader
-from msctx.dialects.registry import Registry
-from msctx.models import MCORE_LATENT_LAYERS, MCORE_LAYERS, family_called
-from msctx.schema.kinds import (
+from msctx.config.schema.kinds import (
     ANY_NUMBER,
     ANYTHING,
     BOOLEAN,
@@ -31,10 +27,14 @@ from msctx.schema.kinds import (
     number,
     whole,
 )
-from msctx.schema.releases import RELEASES, TESTED_RELEASE, Conversion, MindFormers, releases_with
-from msctx.sections import Component, Setting
-from msctx.sections.model import Code, Experts, Latent, Model, Rope, Tuning
-from msctx.sections.setting import absent, fixed
+from msctx.config.schema.releases import RELEASES, TESTED_RELEASE, Conversion, MindFormers, releases_with
+from msctx.diagnostics import ConfigError, Origin
+from msctx.dialects.reader import Reader
+from msctx.job.families import MCORE_LATENT_LAYERS, MCORE_LAYERS, family_called
+from msctx.job.model import Code, Experts, Latent, Model, Rope, Tuning
+from msctx.job.registry import Registry
+from msctx.job.sections import Component, Setting
+from msctx.job.setting import absent, fixed
 
 T = TypeVar("T")
 

@@ -4,17 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msctx.config import Config
-from msctx.config.tree import freeze
-from msctx.dialects import loaders
-from msctx.dialects.base import Dialect
-from msctx.dialects.model import McoreModel
-from msctx.dialects.registry import Registry
-from msctx.layout.layout import Layout
-from msctx.layout.stages import Chunks, as_ranges, layer_range, layers_of_each_stage, ranges_for
-from msctx.schema.kinds import (
+from msctx.config.schema.kinds import (
     ANY_NUMBER,
     ANYTHING,
     COUNT,
@@ -26,9 +19,17 @@ from msctx.schema.kinds import (
     WHOLE,
     list_of,
 )
-from msctx.schema.pynative import field_at
-from msctx.schema.releases import MINDFORMERS_RELEASES, RELEASES
-from msctx.sections import (
+from msctx.config.schema.pynative import field_at
+from msctx.config.schema.releases import MINDFORMERS_RELEASES, RELEASES
+from msctx.config.tree import freeze
+from msctx.dialects import loaders
+from msctx.dialects.base import Dialect
+from msctx.dialects.model import McoreModel
+from msctx.job import Job
+from msctx.job.data import NamedPath
+from msctx.job.layout import Layout
+from msctx.job.registry import Registry
+from msctx.job.sections import (
     Batch,
     Changes,
     Checkpoints,
@@ -43,11 +44,8 @@ from msctx.sections import (
     Setting,
     Task,
 )
-from msctx.sections.data import NamedPath
-from msctx.sections.setting import fixed
-
-if TYPE_CHECKING:
-    from msctx.job import Job
+from msctx.job.setting import fixed
+from msctx.job.stages import Chunks, as_ranges, layer_range, layers_of_each_stage, ranges_for
 
 _LOADER, _SCHEDULE = "train_dataset.dataloader", "parallelism.pipeline_parallel_schedule"
 
@@ -189,7 +187,7 @@ class PyNative(Dialect):
     def schedule(self) -> Schedule:
         return self._schedule_of(next((each for each in self.components if each.role == "lr"), None))
 
-    def layout(self, job: "Job") -> Layout:
+    def layout(self, job: Job) -> Layout:
         """Its trainer shards weights, gradients and optimizer state."""
         return Layout(
             job.mesh,
@@ -204,7 +202,7 @@ class PyNative(Dialect):
             regathers=True,
         )
 
-    def changes_for(self, job: "Job", layout: Layout) -> Changes:
+    def changes_for(self, job: Job, layout: Layout) -> Changes:
         mesh = layout.mesh
         changes: Changes = {each: mesh.degree(axis) for axis, each in job.parallelism.degrees.items() if each.key}
         changes |= {job.parallelism.sequence_parallel: mesh.mp > 1, job.optimizer.shard_size: layout.shard_size}
@@ -220,7 +218,7 @@ class PyNative(Dialect):
             changes[dense_shards] = None
         return changes
 
-    def stage_changes(self, job: "Job", chunks: Chunks, recomputed: Sequence[int] | None) -> Changes:
+    def stage_changes(self, job: Job, chunks: Chunks, recomputed: Sequence[int] | None) -> Changes:
         is_even = len({count for row in chunks for count in row}) == 1
         changes: Changes = {job.pipeline.layer_ranges: "auto" if is_even else ranges_for(chunks)}
         if recomputed is not None:

@@ -4,11 +4,11 @@ from typing import Any, TypeVar
 
 from msctx.config import Config, UnknownValue
 from msctx.config.loading import bad_value
+from msctx.config.schema.kinds import Kind
 from msctx.config.tree import lookup
 from msctx.diagnostics import Diagnostic, Origin
-from msctx.schema.kinds import Kind
-from msctx.sections.component import Component
-from msctx.sections.setting import Setting, absent, fixed
+from msctx.job.component import Component
+from msctx.job.setting import Setting, absent, fixed
 
 T = TypeVar("T")
 

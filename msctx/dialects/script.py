@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 from msctx.config import Config, read_config
 from msctx.config.config import OVERRIDE
+from msctx.config.schema.releases import RELEASES, TESTED_RELEASE
 from msctx.config.tree import lookup
 from msctx.diagnostics import ConfigError, Diagnostic, nearest
-from msctx.schema.releases import RELEASES, TESTED_RELEASE
 
 SCRIPT_NAME = "run_mindformer.py"
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
+from msctx.config.schema.options import RELEASES, Release
 from msctx.diagnostics import SetupError
-from msctx.schema.options import RELEASES, Release
 
 
 def package_version(*names: str) -> str | None:

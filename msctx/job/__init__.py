@@ -1,5 +1,5 @@
-"""The resolved job: what every rule, estimate and plan reads."""
+"""The typed job and what follows from it. Every rule, estimate and plan reads this, and no dialect's keys."""
 
-from msctx.job.job import Job, communicates, make_job
+from msctx.job.job import Job
 
-__all__ = ["Job", "communicates", "make_job"]
+__all__ = ["Job"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from glob import glob
 from pathlib import Path
 
-from msctx.sections import Setting
-from msctx.sections.data import Content, NamedPath
+from msctx.job.data import Content, NamedPath
+from msctx.job.sections import Setting
 
 _REMOTE = re.compile(r"[a-z][a-z0-9]*://")
 _TOKENIZER_NAMES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")

@@ -1,73 +1,61 @@
 """The typed job: a config's sections, the facts about its run that the config does not hold, and what follows."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import gcd, lcm
-from typing import Any
+from typing import Any, ClassVar, Protocol, TypeVar
 
-from msctx import sections
 from msctx.config import Config, Mode, ParallelMode, read_config
 from msctx.config.config import OVERRIDE
+from msctx.config.schema.kinds import ANYTHING, Kind, Strategy
+from msctx.config.schema.options import OPTIONS, Option, Release
 from msctx.diagnostics import Diagnostic
-from msctx.dialects import DIALECTS, Dialect, Mcore
-from msctx.dialects.registry import Registry
+from msctx.job import sections
+from msctx.job.data import NamedPath
 from msctx.job.inputs import Input, inputs_of
-from msctx.layout.layout import Layout
-from msctx.layout.mesh import COMPILER_ORDER, INFERENCE_ORDER, Mesh
-from msctx.layout.stages import Chunks, chunks_of_ranges, count_for, layers_of_each_stage, layers_per_chunk
-from msctx.schema.kinds import ANYTHING, Strategy
-from msctx.schema.options import OPTIONS, Option, Release
-from msctx.sections import Changes, Setting
+from msctx.job.layout import Layout
+from msctx.job.mesh import COMPILER_ORDER, INFERENCE_ORDER, Mesh
+from msctx.job.registry import Registry
+from msctx.job.sections import Changes, Setting
+from msctx.job.stages import Chunks, chunks_of_ranges, count_for, layers_of_each_stage, layers_per_chunk
+
+T = TypeVar("T")
 
 _INFERENCE_JIT = {"jit_level": "O0", "infer_boost": "on"}
 
 
-def make_job(
-    config: Config,
-    ranks: int | None = None,
-    *,
-    mindspore: Release | None = None,
-    mindformers: str | None = None,
-    sources: tuple[str, ...] = (),
-    on_its_host: bool = False,
-    uses_every_section: bool = False,
-    environ: Mapping[str, str] = os.environ,
-) -> "Job":
-    """Without `mindformers`, a release that suits the config reads it. `sources` register the user's classes."""
-    dialect = next(each for each in DIALECTS if each.describes(config))(config, mindformers, sources)
-    return Job(
-        config=config,
-        dialect=dialect,
-        registry=dialect.registry,
-        components=dialect.components,
-        task=dialect.task(),
-        device=dialect.device(),
-        parallelism=dialect.parallelism(),
-        pipeline=dialect.pipeline(),
-        batch=dialect.batch(),
-        recompute=dialect.recompute(),
-        optimizer=dialect.optimizer(),
-        schedule=dialect.schedule(),
-        data=dialect.data(),
-        model=dialect.model(),
-        checkpoints=dialect.checkpoints(),
-        hardware=dialect.hardware(),
-        own=dialect.own(),
-        problems=(*config.problems, *dialect.problems),
-        ranks=ranks,
-        mindspore=mindspore,
-        on_its_host=on_its_host,
-        uses_every_section=uses_every_section,
-        environ=environ,
-    )
+class ConfigKeys(Protocol):
+    """What a job asks of the dialect that has read it. Only the dialect knows the keys of the config."""
+
+    name: ClassVar[str]
+    has_trainer: ClassVar[bool]
+    is_mcore: ClassVar[bool]
+    mindformers: str | None
+
+    def read(self, key: str, kind: Kind[T]) -> Setting[T]: ...
+
+    def written(self, key: str) -> Any: ...
+
+    def field(self, key: str) -> Setting[Any]: ...
+
+    def paths(self) -> Iterator[NamedPath]: ...
+
+    def foreign_settings(self) -> list[Setting[object]]: ...
+
+    def write(self, changes: Mapping[Setting[Any], Any]) -> dict[str, Any]: ...
+
+    def layout(self, job: "Job") -> Layout: ...
+
+    def changes_for(self, job: "Job", layout: Layout) -> Changes: ...
+
+    def stage_changes(self, job: "Job", chunks: Chunks, recomputed: Sequence[int] | None) -> Changes: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
     config: Config
-    dialect: Dialect
+    dialect: ConfigKeys
     registry: Registry
     components: tuple[sections.Component, ...]  # the sections that its trainer reads
     task: sections.Task
@@ -89,6 +77,7 @@ class Job:
     on_its_host: bool  # whether the files that the config names must exist here
     uses_every_section: bool  # False: its script may read no more than `build_context` does
     environ: Mapping[str, str] = field(repr=False)
+    reread: Callable[["Job", Config], "Job"] = field(repr=False)  # reads another config with the same facts
 
     def edits(self, changes: Mapping[Setting[Any], Any]) -> dict[str, Any]:
         """The keys and values that make these changes in the job's config."""
@@ -101,16 +90,7 @@ class Job:
         return self.with_config(read_config(self.config, values))
 
     def with_config(self, config: Config) -> "Job":
-        return make_job(
-            config,
-            self.ranks,
-            mindspore=self.mindspore,
-            mindformers=self.dialect.mindformers,
-            sources=self.registry.sources,
-            on_its_host=self.on_its_host,
-            uses_every_section=self.uses_every_section,
-            environ=self.environ,
-        )
+        return self.reread(self, config)
 
     @property
     def layout(self) -> Layout:
@@ -159,7 +139,7 @@ class Job:
 
     @property
     def is_mcore(self) -> bool:
-        return isinstance(self.dialect, Mcore)
+        return self.dialect.is_mcore
 
     def output_dir(self, environ: Mapping[str, str]) -> str:
         """As written. MindFormers' scripts pass it in a variable, which counts where the config names none."""
@@ -328,7 +308,3 @@ class Job:
         if numbers["pp"] == 1:
             numbers["pp"] = self.parallelism.mindspore_stages.value or 1
         return Mesh(**numbers)
-
-
-def communicates(config: Config) -> bool:
-    return bool(make_job(config).parallelism.enabled.if_known())

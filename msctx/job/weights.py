@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from msctx.config import UnknownValue
-from msctx.sections import Model
+from msctx.job.sections import Model
 
 Shape = tuple[int, ...]
 

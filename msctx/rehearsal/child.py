@@ -21,7 +21,7 @@ from msctx.rehearsal.evidence import Evidence
 from msctx.rehearsal.guard import redirect_builders
 from msctx.rehearsal.rank import OBSERVED
 from msctx.rehearsal.simulator import let_callback_threads_sleep, name_chip
-from msctx.run.launch.rank_wrapper import run_as_main
+from msctx.run.rank_script import run_as_main
 from msctx.system.files import write_json
 from msctx.system.imports import after_import
 

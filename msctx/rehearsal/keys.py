@@ -2,10 +2,10 @@
 
 import re
 
+from msctx.config.schema.options import OPTIONS
 from msctx.config.tree import leaves
 from msctx.job import Job
-from msctx.schema.options import OPTIONS
-from msctx.sections import Setting
+from msctx.job.sections import Setting
 
 
 def config_key(cause: str, job: Job) -> str | None:

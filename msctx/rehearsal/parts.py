@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from msctx.dialects import rehearsal as edits
+from msctx.authoring import stand_ins as edits
+from msctx.config import Config
+from msctx.config.paths import redirections
+from msctx.config.tree import nested, thaw
 from msctx.job import Job
 from msctx.job.inputs import Input, has_tokenizer
 
@@ -91,3 +94,10 @@ def _mirrored(folder: Path, mirror: Path) -> str:
         (mirror.parent / "saved/strategy").symlink_to(folder.parent.absolute() / "strategy")
         return str(mirror.rename(mirror.parent / "saved" / mirror.name))
     return str(mirror)
+
+
+def for_pynative_trainer(config: Config, folder: Path, steps: int) -> dict[str, Any]:
+    """It takes a few steps, saves nothing, and writes only into `folder`."""
+    changes = {"training.steps": max(steps, 1), "checkpoint.enable_save": False, "profiler.enable_profiling": False}
+    changes |= {"lr_scheduler.warmup_steps": 0} if config["lr_scheduler.warmup_steps"] else {}
+    return nested(redirections(config.tree, str(folder)) | changes, onto=thaw(config.written))

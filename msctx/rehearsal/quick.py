@@ -8,7 +8,7 @@ from typing import Any
 from msctx.config import UnknownValue
 from msctx.config.tree import thaw
 from msctx.job import Job
-from msctx.layout.stages import offset_for
+from msctx.job.stages import offset_for
 from msctx.rules import check_job
 
 _DENSE, _EXPERTS, _MTP = "dense", "experts", "MTP"

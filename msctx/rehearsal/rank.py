@@ -13,15 +13,16 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from msctx.authoring.stand_ins import DATASET
 from msctx.config import read_config
-from msctx.dialects.rehearsal import DATASET, for_pynative_trainer
 from msctx.dialects.script import ScriptCommand
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
 from msctx.job import Job
+from msctx.job.parameters import ADAM_MOMENTS
 from msctx.rehearsal.evidence import Data, Evidence, Model, Schedule, Weights, evidence_in
 from msctx.rehearsal.guard import refused_paths
 from msctx.rehearsal.keys import config_key
-from msctx.rehearsal.parts import Parts, parts_of, trainer_config
+from msctx.rehearsal.parts import Parts, for_pynative_trainer, parts_of, trainer_config
 from msctx.run.logs.exception import source_line, summarise
 from msctx.run.logs.failure import failure_in
 from msctx.run.logs.reader import last_lines, last_words
@@ -233,7 +234,7 @@ class Rank:
             return replace(result, error="MindSpore reported no peak: nothing ran on the simulated device")
         peak, reserved = int(figures["without"]), int(figures["with"])
         result = replace(result, peak_mib=peak, reserved_mib=reserved)
-        states = (local for name, (_, local) in result.slices.items() if name.startswith(("adam_m.", "adam_v.")))
+        states = (local for name, (_, local) in result.slices.items() if name.startswith(ADAM_MOMENTS))
         if moments := sum(map(prod, states)) * 4 // 2**20:
             note = f"a dry run holds Adam's moments only while it updates them: expect up to {moments:,} MiB more"
             result = replace(result, note=note)

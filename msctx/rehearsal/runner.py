@@ -9,12 +9,13 @@ from importlib.util import find_spec
 
 import psutil
 
+from msctx.authoring.stand_ins import CHECKPOINT, DATASET
 from msctx.config.paths import moved_paths, owned_paths
+from msctx.config.schema.releases import RELEASES, TESTED_RELEASE
 from msctx.diagnostics import SetupError
-from msctx.dialects.registry import installed_release
-from msctx.dialects.rehearsal import CHECKPOINT, DATASET
 from msctx.host.process import LAUNCHER_VARIABLES
 from msctx.job import Job
+from msctx.job.registry import installed_release
 from msctx.rehearsal.guard import guard_variables
 from msctx.rehearsal.parts import parts_of
 from msctx.rehearsal.rank import Rank, has_stand_ins
@@ -22,7 +23,6 @@ from msctx.rehearsal.rank import Rehearsal as Rehearsal
 from msctx.rehearsal.rank import Result as Result
 from msctx.rehearsal.standin import cann_variables
 from msctx.run.launch.rank_wrapper import KEEP_BUILDER_VARIABLE
-from msctx.schema.releases import RELEASES, TESTED_RELEASE
 from msctx.system.files import write_text
 from msctx.system.processes import owning_descendants, user_command
 

@@ -10,10 +10,11 @@ from mindformers import MindFormerConfig, Trainer
 from mindspore.dataset import GeneratorDataset
 
 from msctx.config import load_config
-from msctx.dialects.registry import installed_release, own_sources
+from msctx.dialects import make_job
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
-from msctx.job import Job, make_job
+from msctx.job import Job
 from msctx.job.inputs import has_tokenizer
+from msctx.job.registry import installed_release, own_sources
 from msctx.rehearsal.rank import TRAINER_CONFIG
 from msctx.runtime.build import build_context
 

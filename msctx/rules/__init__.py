@@ -1,69 +1,64 @@
-"""Config + facts -> diagnostics. One file a family, one function a rule."""
+"""Finds the mistakes in a job. The engine is here, and the rules are in `topics`."""
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from msctx.config import Config, Source, read_config
 from msctx.config.loading import with_own_settings
+from msctx.config.schema.options import RELEASES
+from msctx.config.schema.releases import MINDFORMERS_RELEASES
 from msctx.diagnostics import ConfigError, UsageError
-from msctx.dialects.registry import installed_release, own_sources
-from msctx.job import Job, make_job
+from msctx.dialects import make_job
+from msctx.job import Job
+from msctx.job.registry import installed_release, own_sources
 from msctx.rules.engine import READING_CODES as READING_CODES
 from msctx.rules.engine import NotChecked as NotChecked
 from msctx.rules.engine import Report as Report
 from msctx.rules.engine import check_job as check_job
 from msctx.rules.rule import RULES as RULES
-from msctx.schema.options import RELEASES
-from msctx.schema.releases import MINDFORMERS_RELEASES
+
+
+@dataclass(frozen=True)
+class Topic:
+    title: str
+    depends_on_layout: bool = False  # whether another layout can mend or break what its rules find
+
 
 # The order is the order of causes: a wrong world size can explain a wrong batch, but not the reverse.
-FAMILIES = (
-    *(
-        "options",
-        "pynative_fields",
-        "classes",
-        "values",
-        "model",
-        "folder",
-        "world",
-        "tensor",
-        "pipeline",
-        "experts",
-        "batch",
-        "optimizer",
-        "mixes",
-    ),
-    *(
-        "inference",
-        "data",
-        "files",
-        "weights",
-        "checkpoints",
-        "pynative",
-        "pynative_training",
-        "sharding",
-        "memory",
-        "overrides",
-    ),
-    *("patterns", "guards"),
-)
-# No layout mends or breaks what these find.
-BESIDE_THE_LAYOUT: tuple[str, ...] = (
-    "classes",
-    "values",
-    "model",
-    "folder",
-    "data",
-    "files",
-    "weights",
-    "patterns",
-    "guards",
-)
-BESIDE_THE_LAYOUT += ("pynative_fields", "pynative_training")
-for _family in FAMILIES:
-    import_module(f"{__name__}.{_family}")
+TOPICS = {
+    "options": Topic("Options", depends_on_layout=True),
+    "pynative_fields": Topic("PyNative fields"),
+    "classes": Topic("Classes"),
+    "values": Topic("Values"),
+    "model": Topic("Model"),
+    "folder": Topic("Model folder"),
+    "world": Topic("World size", depends_on_layout=True),
+    "tensor": Topic("Tensor and context parallelism", depends_on_layout=True),
+    "pipeline": Topic("Pipeline", depends_on_layout=True),
+    "experts": Topic("Experts", depends_on_layout=True),
+    "batch": Topic("Batch", depends_on_layout=True),
+    "optimizer": Topic("Optimizer sharding", depends_on_layout=True),
+    "mixes": Topic("Features together", depends_on_layout=True),
+    "inference": Topic("Inference", depends_on_layout=True),
+    "data": Topic("Data"),
+    "files": Topic("Files"),
+    "weights": Topic("Weights"),
+    "checkpoints": Topic("Checkpoints", depends_on_layout=True),
+    "pynative": Topic("PyNative layouts", depends_on_layout=True),
+    "pynative_training": Topic("PyNative training"),
+    "sharding": Topic("Sharding policies", depends_on_layout=True),
+    "memory": Topic("Memory", depends_on_layout=True),
+    "overrides": Topic("Changed values", depends_on_layout=True),
+    "patterns": Topic("Name patterns"),
+    "guards": Topic("Constructors"),
+}
+for _topic in TOPICS:
+    import_module(f"{__name__}.topics.{_topic}")
+
+BESIDE_THE_LAYOUT = tuple(code for code, rule in RULES.items() if not TOPICS[rule.topic].depends_on_layout)
 
 
 def check(

@@ -7,8 +7,7 @@ from msctx.config import UnknownValue
 from msctx.config.loading import is_ignored
 from msctx.diagnostics import ConfigError, Diagnostic, Fix, Severity, nearest, raise_errors
 from msctx.job import Job
-from msctx.rules.rule import RULES, Finding, Rule, key_of
-from msctx.sections import Setting
+from msctx.rules.rule import RULES, Finding, Rule
 
 # What is reported while a config is read, or a rank is planned or rehearsed, by no rule's function.
 READING_CODES: dict[str, tuple[Severity, str]] = {
@@ -72,8 +71,7 @@ class Report:
 
 
 def known_codes() -> list[str]:
-    other_codes = (code for rule in RULES.values() for code in rule.other_codes.values())
-    return list(dict.fromkeys([*READING_CODES, *RULES, *other_codes]))
+    return [*READING_CODES, *(code for code in RULES if code not in READING_CODES)]
 
 
 def check_job(job: Job, ignore: Iterable[str] = ()) -> Report:
@@ -116,36 +114,34 @@ def _reading_problems(job: Job, ignored: tuple[str, ...]) -> list[Diagnostic]:
 
 def _run_rules(job: Job, ignored: tuple[str, ...]) -> tuple[list[Diagnostic], list[NotChecked]]:
     found: list[Diagnostic] = []
-    not_checked: dict[str, NotChecked] = {}
+    not_checked: list[NotChecked] = []
     for rule in RULES.values():
-        code = rule.other_codes.get(type(job.dialect), rule.code)
-        if not isinstance(job.dialect, rule.dialects) or code in ignored or rule.code in ignored:
+        if not isinstance(job.dialect, rule.dialects) or rule.code in ignored:
             continue
         try:
             for finding in rule.find(job):
-                is_explained = rule.is_last_resort and _has_error(key_of(finding.key), (*job.problems, *found))
-                if finding.code not in ignored and not is_explained:
-                    found.append(_diagnostic(finding.code or code, rule, finding, job))
+                is_explained = rule.is_last_resort and _has_error(finding.key.key, (*job.problems, *found))
+                if not is_explained:
+                    found.append(_diagnostic(rule, finding, job))
         except UnknownValue as missing:
-            not_checked.setdefault(code, NotChecked(code, str(missing)))
-    return found, list(not_checked.values())
+            not_checked.append(NotChecked(rule.code, str(missing)))
+    return found, not_checked
 
 
 def _has_error(key: str, found: Iterable[Diagnostic]) -> bool:
     return any(each.severity == "error" and (key == each.key or key in each.fix) for each in found)
 
 
-def _diagnostic(code: str, rule: Rule, finding: Finding, job: Job) -> Diagnostic:
+def _diagnostic(rule: Rule, finding: Finding, job: Job) -> Diagnostic:
     is_certain = finding.confirmed and (job.uses_every_section or not rule.after_setup)
     severity = rule.severity if is_certain else "warning"
-    key, fix = key_of(finding.key), finding.edits(job)
+    key, fix = finding.key.key, finding.edits(job)
     if severity != "error":  # the file runs as it is, and may be meant so
         fix = Fix(fix, renames=fix.renames)
-    origin = finding.key.origin if isinstance(finding.key, Setting) else job.config.origin(key)
     help = finding.advice or fix.describe(key)
     if _reshapes(fix, job) and job.is_pretrained:
         fix, help = Fix(), "give the model the sizes that its weights have, or choose another layout"
-    return Diagnostic(code, severity, key, finding.message, help, origin, finding.label, fix)
+    return Diagnostic(rule.code, severity, key, finding.message, help, finding.key.origin, finding.label, fix)
 
 
 def _reshapes(fix: Fix, job: Job) -> bool:

@@ -1,17 +1,17 @@
 """Explanations in Markdown, made from the rules and the options themselves."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
 import yaml
 
+from msctx.config.schema.options import OPTIONS, Option, release_name
 from msctx.config.tree import nested, thaw
 from msctx.diagnostics import spell
 from msctx.dialects import DIALECTS
-from msctx.rules import FAMILIES, READING_CODES, RULES
+from msctx.rules import READING_CODES, RULES, TOPICS
 from msctx.rules.rule import Rule
-from msctx.schema.options import OPTIONS, Option, release_name
 
 _EXAMPLE_JOBS = {
     "custom": "a network of your own",
@@ -24,54 +24,59 @@ _EXAMPLE_JOBS = {
 
 
 def severity(code: str) -> str:
-    return READING_CODES[code][0] if code in READING_CODES else _rules_called(code)[0].severity
+    return READING_CODES[code][0] if code in READING_CODES else RULES[code].severity
 
 
 def summary(code: str) -> str:
-    text = READING_CODES[code][1] if code in READING_CODES else _rules_called(code)[0].explanation
-    return " ".join(text.split("\n\n")[0].split())
+    text = READING_CODES[code][1] if code in READING_CODES else RULES[code].explanation
+    first_paragraph = text.split("\n\n")[0]
+    return " ".join(first_paragraph.split())
 
 
 def explanation(code: str) -> str:
+    paragraphs = [f"### {code} ({severity(code)})"]
     if code in READING_CODES:
-        return f"### {code} ({severity(code)})\n\n{READING_CODES[code][1]}\n"
-    return "\n".join(map(_rule_explanation, _rules_called(code)))
+        paragraphs.append(READING_CODES[code][1])
+    else:
+        paragraphs.extend(_rule_paragraphs(RULES[code]))
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def _rules_called(code: str) -> list[Rule]:
-    return [rule for rule in RULES.values() if code in (rule.code, *rule.other_codes.values())]
-
-
-def _rule_explanation(rule: Rule) -> str:
-    names = ", ".join(each.name for each in rule.dialects)
-    scope = "" if rule.dialects == DIALECTS else f" For these kinds of config: {names}."
-    scope += "".join(f" In {each.name} configs its code is `{code}`." for each, code in rule.other_codes.items())
+def _rule_paragraphs(rule: Rule) -> Iterator[str]:
+    if rule.explanation:
+        yield rule.explanation
+    if rule.dialects != DIALECTS:
+        yield f"For these kinds of config: {', '.join(each.name for each in rule.dialects)}."
     ranks = f" on {rule.facts['ranks']} ranks" if "ranks" in rule.facts else ""
-    mended = {key: value for key, value in {**rule.bad, **rule.good}.items() if value is not None}
-    good = _yaml(mended) if mended else "# remove the key\n"
-    examples = f"```yaml\n# bad, for {_EXAMPLE_JOBS[rule.example]}{ranks}\n{_yaml(rule.bad)}---\n# good\n{good}```"
-    return (
-        "\n\n".join(filter(None, (f"### {rule.code} ({rule.severity})", rule.explanation, scope.strip(), examples)))
-        + "\n"
-    )
+    fixed = {key: value for key, value in {**rule.bad, **rule.good}.items() if value is not None}
+    good = _yaml(fixed) if fixed else "# remove the key\n"
+    yield f"```yaml\n# bad, for {_EXAMPLE_JOBS[rule.example]}{ranks}\n{_yaml(rule.bad)}---\n# good\n{good}```"
 
 
 def rule_reference() -> str:
-    parts = [
-        "# Rules\n\nMade by `msctx explain --reference rules`; edit the rules, not this page.\n",
-        "## Reading\n",
-    ]
-    parts += map(explanation, READING_CODES)
-    for family in FAMILIES:
-        parts += [
-            f"## {family.capitalize()}\n",
-            *(explanation(c) for c, r in RULES.items() if r.family == family),
-        ]
+    codes_under = {"Reading": list(READING_CODES)}
+    for name, topic in TOPICS.items():
+        codes_under[topic.title] = [code for code, rule in RULES.items() if rule.topic == name]
+    parts = ["# Rules\n\nMade by `msctx explain --reference rules`; edit the rules, not this page.\n"]
+    parts.append(_index(codes_under))
+    for title, codes in codes_under.items():
+        parts.append(f"## {title}\n")
+        parts.extend(map(explanation, codes))
     return "\n".join(parts)
 
 
+def _index(codes_under: Mapping[str, list[str]]) -> str:
+    lines = ["| topic | rules |", "| --- | --- |"]
+    for title, codes in codes_under.items():
+        links = ", ".join(f"[{code}](#{code}-{severity(code)})" for code in codes)
+        lines.append(f"| {title} | {links} |")
+    return "\n".join(lines) + "\n"
+
+
 def option_reference() -> str:
-    lines = ["# Options\n\nMade by `msctx explain --reference options`; edit the table in `msctx/schema/options.py`."]
+    lines = [
+        "# Options\n\nMade by `msctx explain --reference options`; edit the table in `msctx/config/schema/options.py`."
+    ]
     for section, options in groupby(OPTIONS.values(), key=lambda row: "." in row.key and row.key.split(".")[0]):
         lines += [f"\n## {section or 'Top level'}\n", "| key | meaning | values | default | set through |"]
         lines += ["| --- | --- | --- | --- | --- |", *map(_option_row, options)]

@@ -9,29 +9,24 @@ from msctx.config.tree import thaw
 from msctx.diagnostics import Fix, Severity, only_slip_of
 from msctx.dialects import DIALECTS, Dialect
 from msctx.job import Job
-from msctx.layout.mesh import divisors
-from msctx.sections import Setting
-
-Place = Setting[Any] | str  # a dotted key serves in a rule of your own
+from msctx.job.mesh import divisors
+from msctx.job.sections import Setting
 
 
 @dataclass(frozen=True)
 class Finding:
-    key: Place
+    key: Setting[Any]
     message: str
-    fix: Mapping[Any, Any] = field(default_factory=dict)  # the new value of each Place; None deletes
+    fix: Mapping[Setting[Any], Any] | Fix = field(default_factory=dict)  # the new value of each setting; None deletes
     advice: str = ""  # shown in place of the fix
     label: str = ""
     confirmed: bool = True  # False lowers an error to a warning: this case has not been seen to fail
     safe: bool = False  # whether the fix is the one possible reading of the file; it counts only for an error
-    code: str | None = None  # where it is not the rule's
 
     def edits(self, job: Job) -> Fix:
         if isinstance(self.fix, Fix):
             return self.fix
-        settings = {place: value for place, value in self.fix.items() if isinstance(place, Setting)}
-        keys = {place: value for place, value in self.fix.items() if isinstance(place, str)}
-        return Fix(job.edits(settings) | keys, safe=self.safe)
+        return Fix(job.edits(self.fix), safe=self.safe)
 
 
 Findings = Iterator[Finding]
@@ -51,12 +46,11 @@ class Rule:
     example: str
     facts: Mapping[str, Any]  # arguments of `make_job` that the example needs
     dialects: tuple[type[Dialect], ...]
-    other_codes: Mapping[type[Dialect], str]  # under which some dialects report it
     after_setup: bool  # it fails only after `build_context`, in a step that the job's script may never take
     is_last_resort: bool = False  # it is silent once another rule has found an error in the same key
 
     @property
-    def family(self) -> str:
+    def topic(self) -> str:
         return self.find.__module__.rpartition(".")[2]
 
 
@@ -70,28 +64,30 @@ def rule(
     good: Mapping[str, Any],
     example: str = "dense",
     dialects: tuple[type[Dialect], ...] = DIALECTS,
-    also: Mapping[type[Dialect], str] | None = None,
     after_setup: bool = False,
     is_last_resort: bool = False,
     **facts: Any,
 ) -> Callable[[Find], Find]:
-    """Register a function as a rule. Its name is the rule's, and its docstring the explanation.
-
-    `also` adds dialects that report the rule under a code of their own.
-    """
+    """Register a function as a rule. Its name is the rule's, and its docstring the explanation."""
 
     def register(find: Find) -> Find:
-        code, explanation = find.__name__.replace("_", "-"), cleandoc(find.__doc__ or "")
-        scope = (*dialects, *(also or {}))
-        flags = after_setup, is_last_resort
-        RULES[code] = Rule(code, severity, explanation, find, bad, good, example, facts, scope, also or {}, *flags)
+        code = find.__name__.replace("_", "-")
+        RULES[code] = Rule(
+            code=code,
+            severity=severity,
+            explanation=cleandoc(find.__doc__ or ""),
+            find=find,
+            bad=bad,
+            good=good,
+            example=example,
+            facts=facts,
+            dialects=dialects,
+            after_setup=after_setup,
+            is_last_resort=is_last_resort,
+        )
         return find
 
     return register
-
-
-def key_of(place: Place) -> str:
-    return place if isinstance(place, str) else place.key
 
 
 def nearest_divisors(number: int, wanted: int) -> list[int]:

@@ -10,12 +10,13 @@ from typing import Any
 
 from msctx.config import Config, Source, read_config
 from msctx.config.loading import with_own_settings
+from msctx.config.schema.options import Release
 from msctx.diagnostics import UsageError, raise_errors
-from msctx.dialects.registry import installed_release, own_sources
+from msctx.dialects import make_job
 from msctx.dialects.script import SCRIPT_NAME, ScriptCommand, script_command
-from msctx.job import Job, make_job
+from msctx.job import Job
+from msctx.job.registry import installed_release, own_sources
 from msctx.rules import check_job
-from msctx.schema.options import Release
 from msctx.system.messages import Messenger
 
 

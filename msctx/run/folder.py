@@ -8,10 +8,11 @@ from pathlib import Path
 
 from msctx.diagnostics import SetupError
 from msctx.job import Job
-from msctx.plan.values import output_folder
+from msctx.runtime.plan.values import output_folder
+from msctx.system.headers import STATE_INDEX
 
 RECORD = "msctx_run.json"
-STATE_INDEX = "msctx_state.json"
+
 TRACKER = "latest_checkpointed_iteration.txt"  # MindFormers' note of the last `iteration_N` that it finished
 ADAPTER_MANIFEST = "mindformers_adapter_config.json"
 

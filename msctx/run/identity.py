@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msctx.authoring.facts import Difference, Fact, compare, facts_of
 from msctx.config import UnknownValue
-from msctx.dialects.facts import Difference, Fact, compare, facts_of
 from msctx.job import Job
 from msctx.system import headers
 

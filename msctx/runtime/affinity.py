@@ -15,7 +15,7 @@ from msctx.host.placement import memory_nodes, place
 from msctx.host.process import BOUND_VARIABLE, DEVICES_PER_HOST, Launcher, detect_process
 from msctx.host.topology import Host, discover, visible_devices
 from msctx.runtime import kernel
-from msctx.runtime.log import logger
+from msctx.system.log import logger
 
 _first_host: Host | None = None  # once bound, the process no longer sees the CPUs that it started with
 

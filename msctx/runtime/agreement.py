@@ -6,12 +6,12 @@ from hashlib import sha256
 from mindspore._c_expression import is_reboot_node
 
 from msctx.config import Config
+from msctx.config.schema.options import OPTIONS, SHARED_OPTIONS, SHARED_SECTIONS
 from msctx.config.tree import leaves, thaw
 from msctx.diagnostics import SetupError, spell
 from msctx.host.cpulist import format_list
-from msctx.plan import Plan
-from msctx.runtime.collectives import gather_bytes, sum_over_ranks
-from msctx.schema.options import OPTIONS, SHARED_OPTIONS, SHARED_SECTIONS
+from msctx.runtime.plan import Plan
+from msctx.sharding.collectives import gather_bytes, sum_over_ranks
 
 _DIGEST_BITS = 128
 

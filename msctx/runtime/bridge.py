@@ -12,11 +12,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from msctx.config import Config, ParallelMode
+from msctx.config.schema.options import OPTIONS
 from msctx.config.tree import lookup, nested, thaw
 from msctx.diagnostics import SetupError
 from msctx.host.fault_tolerance import FaultTolerance
 from msctx.job import Job
-from msctx.schema.options import OPTIONS
 
 if TYPE_CHECKING:
     from msctx.runtime.context import Context

@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 from msctx.config import Config, Source, load_config, read_config
 from msctx.diagnostics import MsctxError, SetupError, raise_errors, spell
-from msctx.dialects.registry import installed_release, own_sources
-from msctx.dialects.rehearsal import rehearsal_overrides
+from msctx.dialects import communicates, make_job
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Process, detect_process
 from msctx.host.versions import judge_mindspore, mindspore_release, mindspore_version
-from msctx.job import Job, communicates, make_job
-from msctx.plan import Plan, Step, make_plan
-from msctx.plan.binding import BIND, binding_steps
-from msctx.plan.planner import COMPARE, INIT
+from msctx.job import Job
+from msctx.job.registry import installed_release, own_sources
 from msctx.rules import check_job
 from msctx.runtime import bridge
-from msctx.runtime.log import logger, report
+from msctx.runtime.plan import Plan, Step, make_plan
+from msctx.runtime.plan.binding import BIND, binding_steps
+from msctx.runtime.plan.planner import COMPARE, INIT
+from msctx.runtime.rehearsed import rehearsal_overrides
+from msctx.system.log import logger, report
 
 if TYPE_CHECKING:
     from msctx.runtime.context import Context

@@ -14,20 +14,23 @@ from mindspore.communication import GlobalComm, create_group
 from msctx.config import Config, Mode, ParallelMode
 from msctx.diagnostics import SetupError
 from msctx.host.process import Launcher
-from msctx.layout.mesh import Mesh
-from msctx.plan import Plan
-from msctx.runtime import data, policies, state
+from msctx.job.mesh import Mesh
+from msctx.runtime import policies
 from msctx.runtime.affinity import Binding
 from msctx.runtime.barrier import Barrier
-from msctx.runtime.callback import SaveState
-from msctx.runtime.log import logger
-from msctx.runtime.ranks import Ranks
+from msctx.runtime.plan import Plan
 from msctx.runtime.stopping import StopRequest
-from msctx.sharding import Policy, PolicyError, checkpoint, network
+from msctx.sharding import Policy, PolicyError, data, network
 from msctx.sharding.axis import Place, Tensor, is_simulated
 from msctx.sharding.cells import tensors_in
-from msctx.sharding.gradients import deferring, global_norm
-from msctx.sharding.whole import whole_weights
+from msctx.sharding.ranks import Ranks
+from msctx.sharding.state import folder as state
+from msctx.sharding.state import whole_file as checkpoint
+from msctx.sharding.state.callback import SaveState
+from msctx.sharding.zero.gradients import deferring, global_norm
+from msctx.sharding.zero.whole import whole_weights
+from msctx.system.headers import STATE_INDEX
+from msctx.system.log import logger
 
 Net = TypeVar("Net")
 
@@ -234,7 +237,7 @@ class Context:
 
     def has_state(self, folder: str | os.PathLike[str]) -> bool:
         """Whether a save to this folder has ever been completed."""
-        return Path(folder) in self._rehearsed_states or Path(folder, state.INDEX).exists()
+        return Path(folder) in self._rehearsed_states or Path(folder, STATE_INDEX).exists()
 
     def load_state(
         self,

@@ -5,7 +5,7 @@ from typing import Any
 
 from msctx.config import Mode
 from msctx.job import Job
-from msctx.layout.mesh import Mesh
+from msctx.job.mesh import Mesh
 from msctx.sharding import Policy, PolicyError, model_plan
 
 

@@ -9,9 +9,9 @@ from functools import wraps
 from typing import Any
 
 from msctx.runtime.channel import COMPLETED, tell_launch
-from msctx.runtime.log import logger
 from msctx.runtime.stopping import GATE_VARIABLE, StopGate, StopRequest
 from msctx.system.imports import after_import
+from msctx.system.log import logger
 
 _PYNATIVE_CALLBACK = "mindformers.pynative.callback.checkpoint_callback"
 

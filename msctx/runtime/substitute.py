@@ -46,7 +46,7 @@ def _ours_in_place_of(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @wraps(theirs)
     def build_context(config: Any) -> Any:
         from msctx.runtime import bridge, build
-        from msctx.runtime.log import logger
+        from msctx.system.log import logger
 
         # Their builder passes a second call over, and it alone can write the ranks back into other objects.
         if bridge.has_context() or not isinstance(config, MutableMapping):

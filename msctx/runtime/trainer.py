@@ -9,7 +9,7 @@ import sys
 
 def main(path: str) -> None:
     from msctx.config import read_config
-    from msctx.job import make_job
+    from msctx.dialects import make_job
 
     if folder := os.environ.get("REGISTER_PATH"):
         sys.path.append(folder)

@@ -2,10 +2,10 @@
 
 from msctx.sharding.axis import Axis
 from msctx.sharding.policy import Policy, PolicyError
-from msctx.sharding.sequence_parallel import SplitSequence
-from msctx.sharding.split_channels import NormOverSplit, PerHead, SplitGroups, SplitHeads, SplitVocabulary
-from msctx.sharding.style import Divide, Replace, Style, register_style
-from msctx.sharding.tensor_parallel import Column, Row
+from msctx.sharding.styles.sequence_parallel import SplitSequence
+from msctx.sharding.styles.split_channels import NormOverSplit, PerHead, SplitGroups, SplitHeads, SplitVocabulary
+from msctx.sharding.styles.style import Divide, Replace, Style, register_style
+from msctx.sharding.styles.tensor_parallel import Column, Row
 
 __all__ = [
     "Axis",

@@ -7,14 +7,14 @@ from difflib import get_close_matches
 
 from mindspore import nn
 
-from msctx.layout.mesh import Mesh
-from msctx.layout.stages import balanced_chunks, layers_per_chunk, stage_of_each_layer
-from msctx.sharding import attention
+from msctx.job.mesh import Mesh
+from msctx.job.stages import balanced_chunks, layers_per_chunk, stage_of_each_layer
 from msctx.sharding.cells import Cell, own_parameters, walk
 from msctx.sharding.placement import placement_of
 from msctx.sharding.policy import Policy, PolicyError, Selector
-from msctx.sharding.sequence_parallel import SequenceOverTensorRanks, SplitSequence
-from msctx.sharding.style import Style
+from msctx.sharding.styles import attention
+from msctx.sharding.styles.sequence_parallel import SequenceOverTensorRanks, SplitSequence
+from msctx.sharding.styles.style import Style
 
 DONE = "msctx_sharded"  # set on a cell that has its styles
 

@@ -12,7 +12,7 @@ from mindspore import ops
 from mindspore.common._grad_function import _Function
 from mindspore.communication import GlobalComm
 
-from msctx.layout.mesh import Mesh
+from msctx.job.mesh import Mesh
 from msctx.sharding.placement import Cut, placement_of
 
 Tensor = Any

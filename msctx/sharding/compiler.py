@@ -5,12 +5,12 @@ from itertools import count
 
 import mindspore as ms
 
-from msctx.layout.mesh import Mesh
+from msctx.job.mesh import Mesh
 from msctx.sharding.assignment import CellPlan
 from msctx.sharding.cells import Cell
-from msctx.sharding.checkpoint import WHOLE_SHAPE
 from msctx.sharding.policy import Policy, PolicyError
-from msctx.sharding.style import Replace
+from msctx.sharding.state.whole_file import WHOLE_SHAPE
+from msctx.sharding.styles.style import Replace
 
 _OPTIMIZER_LEVELS = {"zero2": "level2", "zero3": "level3", "model": "level3"}
 

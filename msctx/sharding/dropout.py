@@ -12,7 +12,7 @@ from msctx.sharding import randomness
 from msctx.sharding.assignment import CellPlan
 from msctx.sharding.axis import Axis, Tensor, is_simulated
 from msctx.sharding.cells import Cell, around, override, tensors_in
-from msctx.sharding.tensor_parallel import Column, Row
+from msctx.sharding.styles.tensor_parallel import Column, Row
 
 
 def draw_from_the_streams(cell: Cell) -> None:

@@ -10,20 +10,21 @@ import mindspore as ms
 import numpy as np
 from mindspore import ops
 
-from msctx.sharding import batch_norm, dropout, misuse, tensor_files
+from msctx.sharding import batch_norm, dropout, misuse
 from msctx.sharding.assignment import CellPlan
 from msctx.sharding.axis import Place, Tensor, is_simulated
 from msctx.sharding.cells import Cell, around, is_float, own_parameters
-from msctx.sharding.gathering import Gatherer
-from msctx.sharding.gradients import Reducer, add_hook, sum_over_copies
 from msctx.sharding.holders import held_parameters, rebind
 from msctx.sharding.placement import Cut, Parameter, Placement, is_placed, overlaps, placement_of
 from msctx.sharding.policy import Policy, PolicyError
 from msctx.sharding.recompute import recompute
 from msctx.sharding.roll_call import announce_waiting
-from msctx.sharding.style import Style
-from msctx.sharding.tensor_files import Piece
-from msctx.sharding.units import units_of
+from msctx.sharding.state import tensor_files
+from msctx.sharding.state.tensor_files import Piece
+from msctx.sharding.styles.style import Style
+from msctx.sharding.zero.gathering import Gatherer
+from msctx.sharding.zero.gradients import Reducer, add_hook, sum_over_copies
+from msctx.sharding.zero.units import units_of
 
 _WEIGHT_NAMES = ("weight", "bias", "gamma", "beta", "embedding_table")
 

@@ -6,11 +6,11 @@ from typing import Any
 from mindspore import mint, nn
 
 from msctx.sharding.cells import Cell, own_parameters, walk
-from msctx.sharding.layers import heads_of, linear_of, widths
 from msctx.sharding.policy import Policy, PolicyError, Selector
-from msctx.sharding.split_channels import SplitHeads, SplitVocabulary
-from msctx.sharding.style import Style
-from msctx.sharding.tensor_parallel import Column, Row
+from msctx.sharding.styles.layers import heads_of, linear_of, widths
+from msctx.sharding.styles.split_channels import SplitHeads, SplitVocabulary
+from msctx.sharding.styles.style import Style
+from msctx.sharding.styles.tensor_parallel import Column, Row
 
 # None leaves the cell whole, which is right since we keep activations whole between layers.
 _STYLES: dict[str, Style | None] = {

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from msctx.sharding import compiler, eager, misuse, pretrained, slices, tensor_files
+from msctx.sharding import compiler, eager, misuse, slices
 from msctx.sharding.assignment import DONE, CellPlan, assign
 from msctx.sharding.axis import Place, overwrite
 from msctx.sharding.cells import Cell, override, stored_buffers
-from msctx.sharding.gathering import gatherer_of
 from msctx.sharding.policy import Policy, PolicyError
+from msctx.sharding.state import pretrained, tensor_files
 from msctx.sharding.summary import split_shapes, summary
 from msctx.sharding.verification import Reference
+from msctx.sharding.zero.gathering import gatherer_of
 
 Source = str | os.PathLike[str] | None
 

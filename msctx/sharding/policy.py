@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from msctx.diagnostics import MsctxError, nearest
-from msctx.schema.sharding import (
+from msctx.config.schema.sharding import (
     COMPUTE_DTYPES,
     DEGREES,
     POLICY_ARGUMENTS,
@@ -16,7 +15,8 @@ from msctx.schema.sharding import (
     SHIPPED_POLICY,
     STATE_MODES,
 )
-from msctx.sharding.style import STYLES, Style
+from msctx.diagnostics import MsctxError, nearest
+from msctx.sharding.styles.style import STYLES, Style
 
 Target = str | type
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from msctx.layout.mesh import Mesh
+from msctx.job.mesh import Mesh
 from msctx.sharding.assignment import CellPlan
 from msctx.system.tables import format_table
 

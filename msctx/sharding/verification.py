@@ -18,9 +18,9 @@ from msctx.sharding.cells import Cell, evaluating, in_evaluation_mode, is_float,
 from msctx.sharding.misuse import VERIFYING
 from msctx.sharding.placement import placement_of
 from msctx.sharding.policy import PolicyError
-from msctx.sharding.pretrained import some
 from msctx.sharding.randomness import Moment
-from msctx.sharding.tensor_parallel import Column
+from msctx.sharding.state.pretrained import some
+from msctx.sharding.styles.tensor_parallel import Column
 
 Recorded = list[tuple[Any, float]]  # each tensor's values, and the gap that rounding explains
 

@@ -5,7 +5,7 @@ Each term is a tensor that MindSpore's memory tracker shows alive at that point;
 
 from dataclasses import dataclass
 
-from msctx.layout.layout import Layout
+from msctx.job.layout import Layout
 from msctx.sizing.shape import Shape
 
 FLOAT32 = 4

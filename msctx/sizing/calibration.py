@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from statistics import geometric_mean, median
 from typing import Any
 
-from msctx.layout.layout import Layout
-from msctx.schema.options import MEASURED_PARTS
+from msctx.config.schema.options import MEASURED_PARTS
+from msctx.job.layout import Layout
 from msctx.sizing.cluster import Cluster
 from msctx.sizing.estimate import Estimate
 from msctx.sizing.memory import MIB, MemoryModel

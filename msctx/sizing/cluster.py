@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from msctx.config.schema.kinds import mebibytes
 from msctx.diagnostics import SetupError
 from msctx.host.hccl import buffer_mib
 from msctx.host.npu_smi import A2_NOMINAL_MIB, Device, chip_number
 from msctx.job import Job
-from msctx.layout.mesh import AXES, Mesh
-from msctx.schema.kinds import mebibytes
+from msctx.job.mesh import AXES, Mesh
 from msctx.sizing.rates import RATES, Rates
 
 

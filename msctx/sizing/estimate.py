@@ -6,8 +6,8 @@ from typing import Literal
 
 from msctx.config import ParallelMode
 from msctx.job import Job
-from msctx.layout.stages import Chunks, balanced_chunks
-from msctx.models import COMPARED
+from msctx.job.families import COMPARED
+from msctx.job.stages import Chunks, balanced_chunks
 from msctx.sizing.cluster import Cluster, cluster_of, memory_cap_mib
 from msctx.sizing.inference import InferenceModel, Serving
 from msctx.sizing.memory import MIB, Memory, MemoryModel

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from msctx.layout.layout import Layout
+from msctx.job.layout import Layout
 from msctx.sizing.activations import FLOAT32, Activations
 from msctx.sizing.shape import Shape
 from msctx.sizing.stages import Stage

@@ -6,8 +6,8 @@ from typing import Any, Literal
 from msctx.diagnostics import spell
 from msctx.dialects import Custom, Legacy
 from msctx.job import Job
-from msctx.models import FAMILIES
-from msctx.sections import Model, Setting
+from msctx.job.families import FAMILIES
+from msctx.job.sections import Model, Setting
 from msctx.sizing.cluster import cluster_of
 from msctx.sizing.training import NotUnderstood as NotUnderstood
 from msctx.sizing.training import Training, training_of

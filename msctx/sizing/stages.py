@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any
 
-from msctx.layout.stages import Chunks, count_for
+from msctx.job.stages import Chunks, count_for
 from msctx.sizing.shape import Shape
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from msctx.layout.layout import Layout
+from msctx.job.layout import Layout
 from msctx.sizing.shape import Shape, Weight
 
 

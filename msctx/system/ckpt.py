@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from msctx.system.headers import Tensor
+from msctx.system.headers import TensorHeader
 
 _NUMBER, _BYTES = 0, 2  # protobuf's wire types
 _CHECKSUM, _CHECKSUM_BYTES = b"crc_num", 17
 
 
-def ckpt(path: Path) -> dict[str, Tensor]:
+def ckpt(path: Path) -> dict[str, TensorHeader]:
     """Raises ValueError with what is wrong. A large tensor is stored in pieces, of which the first is given."""
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, TensorHeader] = {}
     with path.open("rb") as file:
         end = file.seek(0, 2)
         file.seek(max(end - _CHECKSUM_BYTES, 0))
@@ -30,7 +30,7 @@ def ckpt(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _tensor(file: BinaryIO, size: int) -> Tensor:
+def _tensor(file: BinaryIO, size: int) -> TensorHeader:
     shape, dtype, start = [], "", 0
     for field, number in _fields(file, file.tell() + size):
         if field == 1:
@@ -39,7 +39,7 @@ def _tensor(file: BinaryIO, size: int) -> Tensor:
             dtype = file.read(number).decode(errors="replace")
         else:
             start = file.tell()
-    return Tensor(dtype, tuple(shape), start)
+    return TensorHeader(dtype, tuple(shape), start)
 
 
 def _fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int]]:

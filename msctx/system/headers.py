@@ -3,10 +3,14 @@
 import json
 import re
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from math import prod
 from pathlib import Path
+
+STATE_INDEX = "msctx_state.json"  # marks the folder of a state that `ctx.save` wrote
 
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _MEGATRON_MAGIC = b"MMIDIDX\x00\x00"
@@ -17,10 +21,16 @@ _GIT_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorHeader:
     dtype: str
     shape: tuple[int, ...]
     start: int = field(default=0, compare=False)  # of its bytes in the file
+
+    @property
+    def size(self) -> int:
+        """A type's name holds its number of bits, as BF16 and F8_E4M3 do. BOOL takes a byte."""
+        bits = re.search(r"\d+", self.dtype)
+        return prod(self.shape) * (int(bits[0]) if bits else 8) // 8
 
 
 def weight_files(path: Path, format: str) -> list[Path]:
@@ -34,24 +44,24 @@ def whole_files(path: Path) -> list[Path]:
     return [file for file in weight_files(path, "safetensors") if not file.parent.name.startswith("rank_")]
 
 
-def tensors_in(path: Path) -> dict[str, Tensor]:
+def tensors_in(path: Path) -> dict[str, TensorHeader]:
     return tensors_of(whole_files(path))
 
 
-def tensors_of(files: list[Path]) -> dict[str, Tensor]:
+def tensors_of(files: list[Path]) -> dict[str, TensorHeader]:
     """Empty if any is damaged."""
     with suppress(ValueError, OSError):
         return {name: tensor for file in files for name, tensor in safetensors(file).items()}
     return {}
 
 
-def safetensors(path: Path) -> dict[str, Tensor]:
+def safetensors(path: Path) -> dict[str, TensorHeader]:
     status = path.stat()
     return dict(_safetensors(path.absolute(), status.st_ino, status.st_mtime_ns, status.st_size))
 
 
 @lru_cache(maxsize=512)
-def _safetensors(path: Path, *_version: int) -> dict[str, Tensor]:
+def _safetensors(path: Path, *_version: int) -> dict[str, TensorHeader]:
     size, length = path.stat().st_size, int.from_bytes(_start(path, 8), "little")
     if not 2 <= length <= min(size - 8, _MOST_HEADER_BYTES):
         raise ValueError("is not a safetensors file, or is truncated")
@@ -60,13 +70,26 @@ def _safetensors(path: Path, *_version: int) -> dict[str, Tensor]:
         entries.pop("__metadata__", None)
         end = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
         tensors = {
-            name: Tensor(str(entry["dtype"]), tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+            name: TensorHeader(str(entry["dtype"]), tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
             for name, entry in entries.items()
         }
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ValueError("is not a safetensors file") from None
     _refuse_if_short(size, end)
     return tensors
+
+
+def safetensors_header(tensors: Mapping[str, TensorHeader], metadata: Mapping[str, str] | None = None) -> bytes:
+    """Returns the start of a file in which the bytes of these tensors follow, in their order."""
+    entries: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
+    start = 0
+    for name, tensor in tensors.items():
+        end = start + tensor.size
+        entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def megatron_corpus(index: Path) -> None:

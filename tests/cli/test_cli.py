@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from msctx import load_config
 from msctx.cli import main
-from msctx.job import make_job
+from msctx.dialects import make_job
 from tests.host.hosts import A2, fake_npu_smi, npu_smi_table, write_host
 from tests.support import ROOT, needs_mindformers, run, small_job, write_yaml
 
@@ -59,7 +59,7 @@ def test_users_text_cannot_forge_an_annotation_or_steer_the_terminal(tmp_path):
         ["check", EIGHT, "--world-size", 0],
         ["show", EIGHT, "--rank", 8],
         ["explain", "wrld-size"],
-        ["search", EIGHT, "--fix", "colour"],
+        ["search", EIGHT, "--pin", "colour"],
     ],
 )
 def test_wrong_usage(words):
@@ -124,7 +124,7 @@ def test_search_scales_a_detected_host_and_writes_what_check_accepts(tmp_path):
         4,
         "--global-batch",
         64,
-        "--fix",
+        "--pin",
         "mp=4",
         "--write",
         tmp_path / "out.yaml",
@@ -137,7 +137,7 @@ def test_search_scales_a_detected_host_and_writes_what_check_accepts(tmp_path):
     invoke("check", tmp_path / "out.yaml", "--world-size", 16)
 
 
-@pytest.mark.parametrize("held", ["--fix pp=1", "--fix dp=4", "--fix mp=4", "--set parallel_config.pipeline_stage=1"])
+@pytest.mark.parametrize("held", ["--pin pp=1", "--pin dp=4", "--pin mp=4", "--set parallel_config.pipeline_stage=1"])
 def test_a_held_dimension_changes_neither_the_global_batch_nor_the_world(tmp_path, held):
     result = as_json("search", EIGHT, *held.split(), "--set", "callbacks.0.eps=1e-5", "--write", tmp_path / "out.yaml")
     job = make_job(load_config(tmp_path / "out.yaml"))
@@ -193,5 +193,5 @@ def test_a_search_that_finds_nothing_writes_nothing(tmp_path):
 @needs_mindformers
 def test_verify_rehearses_the_best(tmp_path):
     config = write_yaml(tmp_path / "job.yaml", small_job("dense", {"parallel.full_batch": True}))
-    result = as_json("search", config, "--world-size", 8, "--global-batch", 16, "--fix", "pp=2", "--verify")
+    result = as_json("search", config, "--world-size", 8, "--global-batch", 16, "--pin", "pp=2", "--verify")
     assert len(result["candidates"]) == 3

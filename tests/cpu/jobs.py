@@ -7,10 +7,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from msctx import api
+from msctx.authoring.search.probe_config import write_corpus
 from msctx.config import load_config
 from msctx.config.tree import nested
-from msctx.dialects.probes import write_corpus
-from tests.search.folders import WORDS, shapes_of, write_folder
+from tests.authoring.folders import WORDS, shapes_of, write_folder
 from tests.support import MODEL, ROOT, write_yaml
 
 ON_THE_CPU = {

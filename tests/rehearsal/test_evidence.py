@@ -6,8 +6,8 @@ import pytest
 
 from msctx import api
 from msctx.system import headers
+from tests.authoring.folders import QWEN3_32B, write_folder, write_sparse_weights
 from tests.rules.files import write_safetensors
-from tests.search.folders import QWEN3_32B, write_folder, write_sparse_weights
 from tests.support import MODEL, msctx, needs_mindformers, rehearse
 
 pytestmark = needs_mindformers

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from msctx.config import read_config
-from msctx.job import make_job
+from msctx.dialects import make_job
 from msctx.rehearsal import standin
 from msctx.rehearsal.quick import cut
 from msctx.rules import check_job

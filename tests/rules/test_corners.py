@@ -4,7 +4,7 @@ import pytest
 
 import msctx
 from benchmarks.differential import oracle
-from msctx.rules import examples as keys
+from msctx.rules.topics import examples as keys
 from tests.support import MODEL, needs_mindformers, needs_shared, small_job
 
 SCALING, DENSE_LAYERS = f"{MODEL}.rope_scaling", f"{MODEL}.first_k_dense_replace"

@@ -6,9 +6,9 @@ import os
 import pytest
 
 from msctx.config import read_config
-from msctx.job import make_job
+from msctx.dialects import make_job
 from msctx.rules import check_job
-from msctx.rules.examples import CORPUS, LOADER
+from msctx.rules.topics.examples import CORPUS, LOADER
 from tests.rules.files import write_corpus, write_safetensors
 from tests.support import MODEL, python, small_job
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import msctx
 from msctx import api
 from msctx.config.tree import entries, lookup, nested, thaw
-from msctx.rules.examples import CORPUS
+from msctx.rules.topics.examples import CORPUS
 from tests.support import MODEL, SHARED, needs_shared, small_job, write_yaml
 
 TRAINS = "run_mode: train\ntrainer: {type: CausalLanguageModelingTrainer}\n"

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from msctx import check
+from msctx.config.schema.guards import Guard, Undecided, other_guards
+from msctx.config.schema.releases import TESTED_RELEASE
+from msctx.config.schema.source import Classes
 from msctx.rules.engine import known_codes
-from msctx.schema.guards import Guard, Undecided, other_guards
-from msctx.schema.releases import TESTED_RELEASE
-from msctx.schema.source import Classes
 from tests.support import MODEL, ROOT, small_job
 
 _POST_INIT = "TransformerConfig.__post_init__"
@@ -134,8 +134,8 @@ def test_the_conditions_fire_exactly_where_the_source_raises(size, kind, strict,
     [
         ("latent", {"optimizer": {"type": "Muon", "swap": True}}, "refused-value", "`swap` is true"),
         ("latent", {f"{MODEL}.rotary_interleaved": True}, "refused-value", "`rotary_interleaved` is true"),
-        ("latent", {f"{MODEL}.apply_rope_fusion": True}, "model-unsupported", "`apply_rope_fusion` is true"),
-        ("moe", {f"{MODEL}.add_bias_linear": True}, "model-unsupported", "`add_bias_linear` is true"),
+        ("latent", {f"{MODEL}.apply_rope_fusion": True}, "refused-value", "`apply_rope_fusion` is true"),
+        ("moe", {f"{MODEL}.add_bias_linear": True}, "refused-value", "`add_bias_linear` is true"),
         ("dense", {f"{MODEL}.window_size": [-2, 0]}, "refused-value", "(-2) is below -1"),
         ("dense", {"monitor_config": {"monitor_on": True, "invert": 1}}, "refused-value", "`invert` (1) is no bool"),
     ],

@@ -9,12 +9,12 @@ from click.testing import CliRunner
 import msctx
 from msctx import MsctxError, api
 from msctx.cli import main
-from msctx.job import make_job
+from msctx.dialects import make_job
 from msctx.rehearsal.quick import cut
 from msctx.rules import check_job
-from msctx.rules import examples as keys
+from msctx.rules.topics import examples as keys
+from tests.authoring.folders import write_folder
 from tests.rules.files import write_safetensors
-from tests.search.folders import write_folder
 from tests.support import MODEL, small_job, write_yaml
 
 HANDLED = {f"{keys.LOADER}.type": "HFDataLoader", f"{keys.LOADER}.path": "json"}

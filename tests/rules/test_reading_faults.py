@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import msctx
-from msctx.rules import examples as keys
+from msctx.rules.topics import examples as keys
 from tests.cli.test_cli import EIGHT, as_json, invoke
 from tests.support import MODEL, small_job, write_yaml
 
@@ -57,10 +57,10 @@ def test_a_stray_section_switches_no_rule_off():
 @pytest.mark.parametrize(
     ("changes", "code"),
     [
-        ({**keys.PYNATIVE_EXPERTS, "parallelism.expert_parallel": 16}, "pynative-expert-degree"),
+        ({**keys.PYNATIVE_EXPERTS, "parallelism.expert_parallel": 16}, "expert-degree"),
         (
             {"parallelism": {"tensor_parallel": 4, "sequence_parallel": True}, "model.num_attention_heads": 6},
-            "pynative-heads",
+            "heads-per-rank",
         ),
         (
             {
@@ -70,14 +70,16 @@ def test_a_stray_section_switches_no_rule_off():
                 "train_dataset.dataloader.config.seq_length": 2048,
                 "model.num_attention_heads": 6,
             },
-            "pynative-heads",
+            "ulysses-heads",
         ),
     ],
 )
-def test_shared_rules_keep_their_codes_in_pynative_files(changes, code):
+def test_rules_of_both_trainers_have_one_code_and_stored_configs_ignore_them_as_before(changes, code):
     job = small_job("pynative", changes)
     assert [each.code for each in msctx.check(job, world_size=8).diagnostics] == [code]
     assert msctx.check(job, world_size=8, ignore=[code]).diagnostics == ()
+    stored = {"msctx.ignore": ["pynative-heads", "pynative-expert-degree"]}
+    assert msctx.check(job, world_size=8, overrides=stored).diagnostics == ()
     assert code in invoke("explain", code).stdout
 
 

@@ -7,9 +7,9 @@ import pytest
 from benchmarks.differential import oracle
 from msctx.config import read_config
 from msctx.config.tree import nested
-from msctx.job import make_job
+from msctx.dialects import make_job
 from msctx.rules import RULES
-from tests.pynative.oracles import trainer_verdicts
+from tests.dialects.pynative_oracles import trainer_verdicts
 from tests.rules.files import write_safetensors
 from tests.rules.reasons import REASONS
 from tests.support import needs_mindformers, needs_shared, python, small_job, write_yaml
@@ -21,7 +21,7 @@ BEYOND_THE_DRIVER = {
     "fault-tolerance": "the good example needs MindIO, which is not on PyPI",
     "remote-save-url": "MindFormers imports moxing on ModelArts, and that is not on PyPI",
     "dump-path": "MindFormers starts no dump; see tests/runtime/test_single_process.py",
-    "setting-lost": "the job runs, and trains another model; see tests/layout/test_resolved_model.py",
+    "setting-lost": "the job runs, and trains another model; see tests/job/test_resolved_model.py",
     "frozen-weights-not-loaded": "the job runs, with random weights; see tests/rehearsal/test_evidence.py",
     **dict.fromkeys(("folder-key", "checkpoint-wiped", "weights-need-concat"), "needs real files"),
     "mindformers-cannot-read": "its example is bytes, not settings; see tests/rules/test_reading_faults.py",

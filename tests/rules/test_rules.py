@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 import msctx
 from msctx.config import read_config
 from msctx.config.json_schema import json_schema
+from msctx.config.schema.options import OPTIONS
+from msctx.config.schema.releases import RELEASES
 from msctx.config.tree import nested
-from msctx.job import make_job
+from msctx.dialects import make_job
 from msctx.rules import RULES, check_job
-from msctx.rules import examples as keys
-from msctx.schema.options import OPTIONS
-from msctx.schema.releases import RELEASES
+from msctx.rules.topics import examples as keys
 from tests.rules.files import write_example_files
 from tests.support import MODEL, ROOT, SHARED, needs_shared, small_job, write_yaml
 

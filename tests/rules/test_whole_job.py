@@ -11,10 +11,10 @@ import yaml
 import msctx
 from msctx.config import read_config
 from msctx.config.json_schema import json_schema
-from msctx.job import make_job
+from msctx.dialects import make_job
 from msctx.rules import check_job, whole_job
-from msctx.rules.examples import CORPUS
 from msctx.rules.fixing import mend
+from msctx.rules.topics.examples import CORPUS
 from tests.support import MODEL, SHARED, needs_shared, python, small_job, write_yaml
 from tests.support import msctx as command
 

@@ -13,7 +13,7 @@ from mindspore.parallel._auto_parallel_context import _get_all_auto_parallel_con
 from mindspore.parallel._cost_model_context import cost_model_context
 
 import msctx
-from msctx.job import make_job
+from msctx.dialects import make_job
 
 ASKED = ("run_mode", "use_legacy", "device_target", "max_device_memory", "dataset_broadcast_opt_level", "seed")
 ASKED += ("train_precision_sync", "infer_precision_sync", "postprocess_use_numpy", "mode")

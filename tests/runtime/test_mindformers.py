@@ -7,7 +7,7 @@ import pytest
 
 import msctx
 from msctx.config import read_config
-from msctx.job import make_job
+from msctx.dialects import make_job
 from msctx.rules import check_job
 from tests.support import SHARED, needs_mindformers, needs_shared, output_of, python, small_job, write_yaml
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from msctx.config.schema.options import OPTIONS
 from msctx.config.tree import nested
 from msctx.host.versions import mindspore_release
-from msctx.schema.options import OPTIONS
 from tests.support import output_of, python, write_yaml
 
 SAMPLES = {

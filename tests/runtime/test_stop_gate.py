@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from msctx.runtime.stopping import GATE_VARIABLE, StopGate
-from tests.pynative.oracles import changed, release
+from tests.dialects.pynative_oracles import changed, release
 from tests.support import SHARED, needs_mindformers, needs_shared, python, reference_environment, write_yaml
 
 RANKS = range(4)

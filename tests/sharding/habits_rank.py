@@ -13,8 +13,8 @@ from mindspore import amp, nn, ops
 from mindspore.experimental import optim
 
 import msctx
-from msctx.sharding import gradients
 from msctx.sharding.placement import placement_of
+from msctx.sharding.zero import gradients
 
 WIDTH = 8
 STATES = ("no_shard", "zero2", "zero3", "model")

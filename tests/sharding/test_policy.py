@@ -6,14 +6,14 @@ import pytest
 from mindspore import nn
 
 from msctx import Policy, PolicyError
-from msctx.layout.mesh import Mesh
-from msctx.schema.sharding import STYLE_OPTIONS
+from msctx.config.schema.sharding import STYLE_OPTIONS
+from msctx.job.mesh import Mesh
 from msctx.sharding import Column, Divide, Replace, Style, register_style
 from msctx.sharding.assignment import assign
 from msctx.sharding.axis import Place
 from msctx.sharding.eager import apply_styles
 from msctx.sharding.network import shard_eagerly
-from msctx.sharding.style import STYLES
+from msctx.sharding.styles.style import STYLES
 
 
 class Resnet(nn.Cell):

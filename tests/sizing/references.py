@@ -9,8 +9,8 @@ import yaml
 
 from msctx import load_config
 from msctx.config import read_config
-from msctx.job import make_job
-from msctx.rules.examples import CP, DP, EP, MP, PP
+from msctx.dialects import make_job
+from msctx.rules.topics.examples import CP, DP, EP, MP, PP
 from msctx.sizing.estimate import estimate
 from msctx.sizing.memory import MIB
 from msctx.sizing.shape import NotUnderstood

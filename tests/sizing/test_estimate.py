@@ -6,7 +6,7 @@ import pytest
 
 import msctx
 from msctx.config import UnknownValue, read_config
-from msctx.job import make_job
+from msctx.dialects import make_job
 from msctx.sizing.estimate import estimate
 from msctx.sizing.shape import NotUnderstood, shape_of
 from tests.sizing.references import error_of, estimated_peak, measured_peaks

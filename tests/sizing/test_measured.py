@@ -16,10 +16,11 @@ from msctx import api
 from msctx.api._measure import SCRIPT, config_for
 from msctx.diagnostics import SetupError
 from msctx.host.npu_smi import Device
-from msctx.sizing import health
+from msctx.run.launch.rank_wrapper import RANK_SCRIPT
+from msctx.run.measure import health
 from msctx.sizing.cluster import detected_settings
 from msctx.sizing.estimate import estimate
-from tests.search.folders import QWEN3_32B, write_folder
+from tests.authoring.folders import QWEN3_32B, write_folder
 from tests.support import ROOT, msctx, needs_mindformers, rehearse, small_job, write_yaml
 
 slow = pytest.mark.slow
@@ -174,7 +175,7 @@ def measuring_rank(command, rank):
     while command.poll() is None:
         for child in psutil.Process(command.pid).children(recursive=True):
             with suppress(psutil.Error):
-                if "--in-process" in child.cmdline() and child.environ().get("RANK_ID") == str(rank):
+                if RANK_SCRIPT in child.cmdline() and child.environ().get("RANK_ID") == str(rank):
                     return child
         time.sleep(0.1)
     raise AssertionError(command.communicate())

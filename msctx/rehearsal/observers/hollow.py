@@ -3,7 +3,6 @@
 A hollow array lies in one read-only mapping that is never touched. Whatever is copied or joined from it is hollow too.
 """
 
-import json
 import mmap
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
@@ -13,6 +12,7 @@ import numpy as np
 from mindspore import Parameter, Tensor
 from mindspore.parallel import transform_safetensors
 
+from msctx.system.headers import TensorHeader, safetensors_header
 from msctx.system.imports import replace_everywhere
 
 _MOST_REAL_BYTES = 1024  # a step's number, or a loss scale, decides what the trainer does
@@ -118,18 +118,13 @@ def _load_file(filename: str) -> dict[str, Any]:
 
 
 def _save_sparse_file(tensor_dict: Mapping[str, Any], filename: str, metadata: Mapping[str, str] | None = None) -> None:
-    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     arrays = sorted(tensor_dict.items(), key=lambda pair: -pair[1].itemsize)  # which keeps each aligned
-    end = 0
+    tensors = {}
     for name, array in arrays:
         kind = array.dtype.name.rstrip("0123456789")
-        dtype = array.dtype.name.replace(kind, _DTYPE_PREFIXES[kind])
-        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [end, end + array.nbytes]}
-        end += array.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+        tensors[name] = TensorHeader(array.dtype.name.replace(kind, _DTYPE_PREFIXES[kind]), array.shape)
     with open(filename, "wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(safetensors_header(tensors, metadata))
         for _, array in arrays:
             if array.nbytes <= _MOST_REAL_BYTES:
                 file.write(array.tobytes())

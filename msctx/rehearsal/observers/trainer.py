@@ -12,7 +12,7 @@ from mindformers.generation.text_generator import GenerationMixin
 from mindformers.trainer.base_trainer import BaseTrainer
 from tokenizers import Tokenizer
 
-from msctx.dialects.rehearsal import CALLBACKS, CHECKPOINT, DATASET
+from msctx.authoring.stand_ins import CALLBACKS, CHECKPOINT, DATASET
 from msctx.job import Job
 from msctx.rehearsal.evidence import Data, Evidence, Schedule, Weights
 from msctx.rehearsal.observers.data import Reading, with_first_batches

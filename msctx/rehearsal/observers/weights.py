@@ -9,7 +9,7 @@ import mindspore
 from mindspore.parallel import transform_safetensors
 from mindspore.train import serialization
 
-from msctx.models.parameters import ADAPTER, COUNTER, TRAINING_STATE
+from msctx.job.parameters import ADAPTER, COUNTER, TRAINING_STATE
 from msctx.rehearsal.evidence import Weights
 from msctx.rehearsal.observers.hollow import is_hollow, read_no_values
 from msctx.system.imports import after_import, replace_everywhere

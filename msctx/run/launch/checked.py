@@ -8,18 +8,18 @@ from pathlib import Path
 
 import msctx.runtime
 from msctx.config import UnknownValue
+from msctx.config.schema.options import OWN_SECTIONS
+from msctx.config.schema.releases import RELEASES
 from msctx.diagnostics import ConfigError, Diagnostic, SetupError, UsageError
-from msctx.dialects.registry import installed_release, own_sources
 from msctx.dialects.script import script_command
 from msctx.host.fault_tolerance import FaultTolerance
 from msctx.job import Job
+from msctx.job.registry import installed_release, own_sources
 from msctx.rules.target import Target, checked, read_target
 from msctx.run.folder import JobFolder
 from msctx.run.launch.options import JobOptions
 from msctx.run.resume.choice import Mode, choose, is_training, mode_of
 from msctx.run.resume.preview import as_if_resumed
-from msctx.schema.options import OWN_SECTIONS
-from msctx.schema.releases import RELEASES
 from msctx.system.messages import Messenger
 from msctx.system.processes import user_command
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from msctx.diagnostics import SetupError
 from msctx.run.launch.rank_wrapper import SCRIPT_FINISHED, STARTED
+from msctx.run.status_events import StatusEvent, status_events
 from msctx.runtime.channel import COMPLETED, ENTERED, LEFT_AFTER, SIGNALLED
 from msctx.system.processes import is_running
 
@@ -40,11 +41,14 @@ class Events:
     def update(self) -> None:
         # Look for the dead first: whatever they reported before their end is then in the channel.
         vanished = [rank for rank, pid in self.wrappers.items() if rank not in self.statuses and not is_running(pid)]
-        self._take(self._reader.read() or b"")
+        text = (self._reader.read() or b"").decode()
+        for line in text.splitlines():
+            self._take_news(json.loads(line))
+        for event in status_events(text):
+            self._take_status(event)
         for rank in vanished:
             if rank not in self.statuses:
-                event = {"rank": rank, "pid": self.wrappers[rank], "status": -9, "time": time.time()}
-                self._take(json.dumps(event).encode() + b"\n")
+                self._take_status(StatusEvent(rank, self.wrappers[rank], -Signals.SIGKILL, time.time()))
 
     def close(self) -> None:
         self._reader.close()
@@ -55,28 +59,24 @@ class Events:
         ended_well = self.finished | {rank for rank, status in self.statuses.items() if status == 0}
         return min(((count, rank) for rank, count in self._left_after.items() if rank in ended_well), default=None)
 
-    def _take(self, lines: bytes) -> None:
-        for line in lines.splitlines(keepends=True):
-            event = json.loads(line)
-            if ENTERED in event:
-                self.barriers[event["rank"]] = event[ENTERED]
-            elif LEFT_AFTER in event:
-                self._left_after[event["rank"]] = event[LEFT_AFTER]
-            elif SIGNALLED in event:
-                self.signal = self.signal or Signals(event[SIGNALLED])
-            elif COMPLETED in event:
-                self.is_complete = True
-            else:
-                self._take_status(event["rank"], event["status"], event["pid"])
-                with suppress(OSError), self._copy.open("ab") as file:
-                    file.write(line)
+    def _take_news(self, news: dict[str, Any]) -> None:
+        if ENTERED in news:
+            self.barriers[news["rank"]] = news[ENTERED]
+        elif LEFT_AFTER in news:
+            self._left_after[news["rank"]] = news[LEFT_AFTER]
+        elif SIGNALLED in news:
+            self.signal = self.signal or Signals(news[SIGNALLED])
+        elif COMPLETED in news:
+            self.is_complete = True
 
-    def _take_status(self, rank: Rank, status: Any, pid: int) -> None:
-        if status == STARTED:
-            self.wrappers[rank] = pid
-            self.statuses.pop(rank, None)  # MindSpore's fault tolerance may start a rank again
-            self.finished.discard(rank)
-        elif status == SCRIPT_FINISHED:
-            self.finished.add(rank)
-        else:
-            self.statuses.setdefault(rank, status)
+    def _take_status(self, event: StatusEvent) -> None:
+        if isinstance(event.status, int):
+            self.statuses.setdefault(event.rank, event.status)
+        elif event.status == STARTED:
+            self.wrappers[event.rank] = event.pid
+            self.statuses.pop(event.rank, None)  # MindSpore's fault tolerance may start a rank again
+            self.finished.discard(event.rank)
+        elif event.status == SCRIPT_FINISHED:
+            self.finished.add(event.rank)
+        with suppress(OSError), self._copy.open("a") as file:
+            file.write(event.to_line())

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from msctx.config.writing import snapshot
 from msctx.diagnostics import MsctxError, SetupError, UsageError
+from msctx.dialects import communicates
 from msctx.host.rank_table import IncompleteTable, RankTable, inherited_table, read_rank_table
 from msctx.host.versions import mindspore_release
-from msctx.job import Job, communicates
+from msctx.job import Job
 from msctx.rules.target import Target, job_of
 from msctx.run.folder import JobFolder
 from msctx.run.launch import preflight, prepare, sharing

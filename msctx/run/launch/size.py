@@ -5,10 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from msctx.config import Config
+from msctx.dialects import make_job
 from msctx.host.process import DEVICES_PER_HOST
 from msctx.host.rank_table import RankTable
 from msctx.host.topology import discover, visible_devices
-from msctx.job import Job, make_job
+from msctx.job import Job
 from msctx.run.launch.schedulers import Allocation
 
 

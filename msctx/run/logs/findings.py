@@ -7,7 +7,7 @@ from math import isfinite
 from statistics import median
 
 from msctx.diagnostics import some_of
-from msctx.models.parameters import ADAPTER, COUNTER, OPTIMIZER_STATE, TRAINING_STATE
+from msctx.job.parameters import ADAPTER, COUNTER, OPTIMIZER_STATE, TRAINING_STATE
 from msctx.run.logs.progress import Step, first_step_offset, step_in
 from msctx.run.logs.reader import Log
 from msctx.run.logs.series import Curve, Series

@@ -1,18 +1,19 @@
 """Finds a job's logs, and whose each one is: ours, plain msrun's, MindFormers' and CANN's."""
 
-import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from msctx.diagnostics import SetupError
+from msctx.run.launch.rank_wrapper import STARTED
 from msctx.run.logs.reader import Log
 from msctx.run.logs.unpacking import OPENERS, by_source, plain
+from msctx.run.status_events import status_events
 
 _HEAD_BYTES, _TAIL_BYTES = 2**15, 2**20
 _ENDINGS = (".log", ".out", ".err", ".txt", ".jsonl", ".json")
@@ -70,13 +71,14 @@ class Found:
         for each in self.others:
             if (ending := _EXIT.search(_tail(each))) and int(ending[1]) in self.ranks_by_pid:
                 statuses[self.ranks_by_pid[int(ending[1])]] = int(ending[2]), None
-        for line in (line for each in self.events for line in _tail(each).splitlines()):
-            with suppress(ValueError, LookupError, TypeError):
-                event = json.loads(line)
-                if type(event["status"]) is int:
-                    statuses.setdefault(int(event["rank"]), (event["status"], float(event["time"])))
-                elif event["status"] == "started":  # again, where MindSpore restarts a rank
-                    statuses.pop(int(event["rank"]), None)
+        for path in self.events:
+            for event in status_events(_tail(path).decode(errors="replace")):
+                if event.rank is None:
+                    continue
+                if isinstance(event.status, int):
+                    statuses.setdefault(event.rank, (event.status, event.time))
+                elif event.status == STARTED:  # again, where MindSpore restarts a rank
+                    statuses.pop(event.rank, None)
         return statuses
 
     def missing(self) -> set[int]:

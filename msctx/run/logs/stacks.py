@@ -1,9 +1,7 @@
 """The Python stacks of a job's living ranks. Each writes its own on a signal, even from inside a collective."""
 
-import json
 import os
 import re
-import signal
 import sysconfig
 import time
 from collections.abc import Mapping
@@ -14,9 +12,10 @@ from pathlib import Path
 import psutil
 
 from msctx.host.cpulist import format_list
+from msctx.run.launch.rank_wrapper import RANK_SCRIPT, STARTED, stack_signal
+from msctx.run.status_events import status_events
 
 _PATIENCE_SECONDS = 1
-_WRAPPERS = ("rank_wrapper.py", "warden.py")  # the second is its name in the stacks of older launch folders
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _LIBRARY = re.compile(r"/(mindspore|numpy|msctx/(runtime|run|sharding))/|^<frozen |/runpy\.py$")
 _WAITS = re.compile(
@@ -52,11 +51,6 @@ class Stack:
         return f"{self.waits_in}, called from {place}" if self.waits_in else place
 
 
-def stack_signal() -> int:
-    """One that nothing else uses, as in the rank wrapper."""
-    return int(signal.SIGRTMIN) + 7
-
-
 def stack_file(folder: Path, rank: int) -> Path:
     return folder / "stacks" / f"rank_{rank}.txt"
 
@@ -65,14 +59,18 @@ def running_wrappers(folder: Path) -> dict[int, int]:
     """The process id of each rank's wrapper, from the events of a launch on this host."""
     wrappers = {}
     for path in folder.glob("events_*.jsonl"):
-        for line in path.read_bytes().splitlines():
-            with suppress(ValueError, LookupError, TypeError, psutil.Error, OSError):
-                event = json.loads(line)
-                # A process id may have been given out again, or be another host's.
-                words = psutil.Process(event["pid"]).cmdline() if event["status"] == "started" else ()
-                if any(word.endswith(path.name) and os.path.samefile(word, path) for word in words):
-                    wrappers[int(event["rank"])] = event["pid"]
+        for event in status_events(path.read_text(errors="replace")):
+            if event.status == STARTED and event.rank is not None and _writes_to(event.pid, path):
+                wrappers[event.rank] = event.pid
     return wrappers
+
+
+def _writes_to(pid: int, events_file: Path) -> bool:
+    """A process id may have been given out again, or be another host's."""
+    with suppress(psutil.Error, OSError):
+        words = psutil.Process(pid).cmdline()
+        return any(word.endswith(events_file.name) and os.path.samefile(word, events_file) for word in words)
+    return False
 
 
 def take_stacks(folder: Path, wrappers: Mapping[int, int]) -> dict[int, Stack]:
@@ -119,12 +117,12 @@ def _has_handler(pid: int) -> bool:
 
 
 def _read(path: Path, start: int) -> Stack | None:
-    """The main thread is the last in a dump, and it ends in the rank wrapper."""
+    """The main thread is the last in a dump, and it ends in the script that runs the rank."""
     with suppress(OSError), path.open("rb") as file:
         file.seek(start)
         main = file.read().decode(errors="replace").rpartition("most recent call first):")[2]
         frames = [Frame(name, int(line), function) for name, line, function in _FRAME.findall(main)]
-        if frames and (frames[-1].file.endswith(_WRAPPERS) or main.endswith("...\n")):
+        if frames and (frames[-1].file.endswith(os.path.basename(RANK_SCRIPT)) or main.endswith("...\n")):
             own = tuple(frame for frame in frames if not frame.is_library)
             below = frames[: frames.index(own[0])] if own else frames
             return Stack(

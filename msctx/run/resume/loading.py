@@ -10,13 +10,14 @@ from pathlib import Path
 
 from msctx.config import read_config
 from msctx.diagnostics import MsctxError, SetupError
+from msctx.dialects import make_job
 from msctx.host.fault_tolerance import FaultTolerance
-from msctx.job import Job, make_job
+from msctx.job import Job
+from msctx.job.sections import Changes
 from msctx.run.folder import JobFolder
 from msctx.run.record import Start
 from msctx.run.resume.saves import RankSave, Save
 from msctx.run.resume.shapes import why_of_another_layout
-from msctx.sections import Changes
 from msctx.system.files import replacing
 
 Files = Mapping[str, Path]  # where each comes from, by its name in a new folder

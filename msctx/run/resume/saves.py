@@ -14,7 +14,7 @@ from msctx.host.cpulist import format_list
 from msctx.run.folder import ADAPTER_MANIFEST
 from msctx.system import headers
 from msctx.system.ckpt import ckpt
-from msctx.system.headers import Tensor
+from msctx.system.headers import TensorHeader
 
 # MindSpore adds a number to the prefix for each later run that saves into the folder.
 _RANK_FILE = re.compile(
@@ -112,7 +112,7 @@ def saves_in(root: Path) -> list[Save]:
     return sorted([*_rank_saves(root), *_iteration_saves(root)], key=lambda save: save.step, reverse=True)
 
 
-def tensors(path: Path) -> dict[str, Tensor]:
+def tensors(path: Path) -> dict[str, TensorHeader]:
     return ckpt(path) if path.suffix == ".ckpt" else headers.safetensors(path)
 
 

@@ -3,7 +3,7 @@
 import os
 import sys
 
-if "--in-process" in sys.orig_argv:
+if any(word.endswith("rank_script.py") for word in sys.orig_argv):
     from msctx.system.imports import after_import
 
     def install(_):

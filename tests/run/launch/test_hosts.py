@@ -6,11 +6,11 @@ import os
 import pytest
 
 from msctx.config import read_config
+from msctx.dialects import make_job
 from msctx.host.npu_smi import Device
 from msctx.host.process import Launcher, detect_process
 from msctx.host.topology import Host
-from msctx.job import make_job
-from msctx.layout.mesh import INFERENCE_ORDER, Mesh
+from msctx.job.mesh import INFERENCE_ORDER, Mesh
 from msctx.run.launch.preflight import Needs, problems, warnings
 from tests.host.test_discovery import table
 from tests.run.launch.jobs import CPU

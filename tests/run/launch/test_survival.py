@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
+from msctx.run.launch.rank_wrapper import RANK_SCRIPT
 from tests.run.launch.jobs import CPU, processes_in, start, wait_for
 from tests.run.launch.test_schedulers import HERE, MASTER, RECIPES
 from tests.support import ROOT, msctx, output_of, run
@@ -233,7 +234,7 @@ def ranks_of(job, attempt):
     for process in processes_in(job):
         with suppress(psutil.Error):
             environ = process.environ()
-            if "--in-process" in process.cmdline() and environ["MSCTX_RESTART_COUNT"] == str(attempt):
+            if RANK_SCRIPT in process.cmdline() and environ["MSCTX_RESTART_COUNT"] == str(attempt):
                 ranks.setdefault(int(environ["RANK_ID"]), process)
     return ranks
 

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from msctx import api
 from msctx.config import load_config
-from msctx.job import make_job
+from msctx.dialects import make_job
 from msctx.run import starts
 from msctx.run.folder import JobFolder
 from msctx.run.record import Ending

@@ -1,0 +1,1 @@
+"""Writing configs: `init`, `search`, `migrate` and `diff`."""

@@ -1,0 +1,214 @@
+"""A whole config for a Hugging Face folder and a task, still without its layout."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from msctx.authoring.starter import data as datasets
+from msctx.authoring.starter import model as models
+from msctx.config.document import read_document
+from msctx.config.paths import placeholder
+from msctx.config.schema.releases import MindFormers
+from msctx.config.tree import Tree, thaw
+from msctx.diagnostics import MsctxError, spell
+from msctx.job.config_json import Stored, in_older_form
+from msctx.job.families import AS_LEGACY_LLAMA, BIAS_CALLBACK, FAMILIES, Family, family_called
+from msctx.system import headers
+
+TASKS = ("pretrain", "finetune", "lora", "predict")
+
+_LEARNING_RATES = {"pretrain": 1e-4, "finetune": 1e-5, "lora": 1e-4}
+
+
+def folder_for(config: str | os.PathLike[str]) -> str:
+    """The `output_dir` of a new config, which no other config gets: `jobs/a.yaml` has `./jobs/output/a`."""
+    path = Path(config)
+    name = path.stem if path.suffix == ".yaml" else path.name
+    return os.path.join(".", path.parent / "output" / name)
+
+
+@dataclass(frozen=True)
+class Starter:
+    folder: Path
+    task: str
+    release: MindFormers
+    seq_length: int | None = None
+    data: str | None = None
+    graph_mode: bool = False
+    output_dir: str = "./output"
+
+    @property
+    def has_pynative_class(self) -> bool:
+        return self.release.since("2.0") and self._family.in_pynative
+
+    @property
+    def writes_pynative(self) -> bool:
+        """Its tree is for graph mode all the same, and is then migrated. Any other task loads the folder's weights."""
+        return self.has_pynative_class and self.task == "pretrain" and not self.graph_mode
+
+    def tree(self, global_batch: int) -> Tree:
+        """Raises MsctxError for a model or a task that this release cannot run."""
+        predicts, is_mcore = self.task == "predict", self._is_mcore
+        tree: Tree = {
+            "run_mode": {"pretrain": "train", "predict": "predict"}.get(self.task, "finetune"),
+            "seed": 42,
+            "output_dir": self.output_dir,
+            "use_legacy": not is_mcore,
+            "use_parallel": True,
+            **self._weights(),
+            "trainer": {"type": "CausalLanguageModelingTrainer", "model_name": self._family.name},
+            "model": self._model(),
+            "context": {"mode": 0, "device_target": "Ascend", "max_device_memory": "58GB"},
+        }
+        if not predicts:
+            return tree | self._training(global_batch)
+        if is_mcore:
+            return tree | {"parallel": {"parallel_mode": "MANUAL_PARALLEL"}}
+        processor = {"type": "LlamaProcessor", "tokenizer": datasets.legacy_tokenizer(self.folder)}
+        return tree | {"parallel": {"parallel_mode": 1, "full_batch": True}, "processor": processor}
+
+    def unknown_keys(self) -> list[str]:
+        """Of config.json, which are left out. Raises MsctxError where the job would not get the folder's model."""
+        stored, family = self._stored, self._family
+        if stored.get("quantization_config") and self.task != "pretrain":
+            raise MsctxError(f"the weights in {self.folder} are quantised; convert them to bfloat16 first")
+        if not self._is_mcore:
+            return models.unknown_keys(stored, models.legacy_keys(stored), "legacy Llama")
+        converts = self.release.conversion(family.name).converts_weights
+        if self.task in ("finetune", "lora") and not converts and not self._has_converted_weights:
+            raise MsctxError(
+                f"MindFormers {self.release.name} cannot load Hugging Face's weights to train {self._architecture}; "
+                "convert them with its `toolkit/weight_convert`, and name a folder that has the result and config.json"
+            )
+        carried = set(models.mcore_keys(stored, family, self.release))
+        carried -= set() if family.has_only_qkv_bias else {"attention_bias"}  # which the output layer has too
+        carried -= set() if self.task == "predict" else {"partial_rotary_factor"}
+        return models.unknown_keys(stored, list(carried), self._architecture)
+
+    @cached_property
+    def _as_saved(self) -> Stored:
+        if not (self.folder / "config.json").is_file():
+            raise MsctxError(f"{self.folder} holds no config.json; name the folder of a Hugging Face model")
+        stored: Stored = thaw(read_document(self.folder / "config.json", strict_json=True).tree)
+        return stored
+
+    @cached_property
+    def _stored(self) -> Stored:
+        return in_older_form(self._as_saved)
+
+    @property
+    def _family(self) -> Family:
+        return family_called(self._stored.get("model_type"))
+
+    @cached_property
+    def _architecture(self) -> str:
+        names = self.release.names("mcore_models")
+        own = self._stored.get("architectures") or [self._family.architecture]
+        name = str(own[0] if isinstance(own, list) else own)
+        return next((each for each in names if each.lower() == name.lower()), name)
+
+    @cached_property
+    def _is_mcore(self) -> bool:
+        family, name, release = self._family, self._architecture, self.release
+        exists = release.has("mcore_models", name) and release.has("mcore_config", family.name)
+        if exists and self.task == "predict" and not family.predicts:
+            raise MsctxError(f"MindFormers {release.name} can only train {name}, not predict with it")
+        if exists and (self.task == "predict" or release.model_inputs("mcore", name) is not None):
+            return True
+        if family.name in AS_LEGACY_LLAMA and name == family.architecture:
+            return False
+        if exists:
+            raise MsctxError(f"MindFormers {release.name} can only predict with {name}; use --task predict")
+        known = (each for each in FAMILIES if release.has("mcore_config", each) or each in AS_LEGACY_LLAMA)
+        raise MsctxError(
+            f"MindFormers {release.name} has no {name or 'model'} with the model_type {spell(family.name)}; "
+            f"init writes configs for the language models of {', '.join(known)}"
+        )
+
+    @property
+    def _sequence(self) -> int:
+        positions = self._stored.get("max_position_embeddings")
+        return self.seq_length or min(4096, positions if type(positions) is int else 4096)
+
+    @cached_property
+    def _has_converted_weights(self) -> bool:
+        return any(name.startswith("decoder.layers.") for name in headers.tensors_in(self.folder))
+
+    @cached_property
+    def _reads_folder(self) -> bool:
+        """Whether the config can name the folder as `pretrained_model_dir`, and leave the model's sizes to it.
+
+        Pre-training cannot, since mcore would load the weights too. A prediction must, for its tokenizer.
+        """
+        if not self._is_mcore or self.task in ("pretrain", "predict"):
+            return self._is_mcore and self.task == "predict"
+        return not self.release.refused_keys(self._family.name, self._as_saved, trains=True)
+
+    def _weights(self) -> Tree:
+        if self.task == "pretrain":
+            return {}
+        loading = {"load_ckpt_format": "safetensors", "auto_trans_ckpt": self.task != "predict" or not self._is_mcore}
+        if self._reads_folder:
+            remote_code = {"trust_remote_code": True} if "auto_map" in self._stored else {}
+            return {"pretrained_model_dir": os.path.abspath(self.folder), **remote_code, **loading}
+        has_weights = any(self.folder.glob("*.safetensors"))
+        folder = os.path.abspath(self.folder) if has_weights else placeholder("the folder with the .safetensors files")
+        return {"load_checkpoint": folder, **loading}
+
+    def _model(self) -> Tree:
+        stored, family = self._stored, self._family
+        if not self._is_mcore:
+            return models.legacy_model(stored, family, self.task, self._sequence)
+        own = models.mcore_keys(stored, family, self.release)
+        if self._reads_folder:  # only what it has under another name
+            own = {name: value for name, value in own.items() if value != self._as_saved.get(name)}
+        model = {"model_type": family.name, "architectures": [self._architecture]} | own
+        model |= models.mcore_model(stored, family, self.task, self._sequence)
+        if self.task in ("finetune", "lora") and not self._has_converted_weights:
+            model["qkv_concat"] = True
+        return {"model_config": model}
+
+    def _training(self, global_batch: int) -> Tree:
+        loader, columns = self._loader(global_batch)
+        parallel: Tree = {"parallel_mode": 1, "enable_alltoall": True, "full_batch": False}
+        parallel["dataset_strategy"] = [[1, 1]] * len(columns)
+        if self.task == "lora":
+            parallel["strategy_ckpt_config"] = {"only_trainable_params": False}
+        optimizer = {
+            "type": "AdamW",
+            "betas": [0.9, 0.95],
+            "eps": 1e-8,
+            "weight_decay": 0.1 * (self.task == "pretrain"),
+        }
+        schedule = {"type": "CosineWithWarmUpLR", "learning_rate": _LEARNING_RATES[self.task], "warmup_ratio": 0.03}
+        saving = {"prefix": self.task, "save_checkpoint_steps": 500, "keep_checkpoint_max": 2}
+        saving |= {"integrated_save": False, "checkpoint_format": "safetensors"}
+        has_bias = self.release.signature("mcore_config", self._family.name).defaults.get(
+            "moe_router_enable_expert_bias"
+        )
+        balancing = [{"type": BIAS_CALLBACK}] if has_bias and self.task != "lora" else []
+        return {
+            "parallel": parallel,
+            **datasets.sections(loader, columns),
+            "runner_config": {"epochs": 1},
+            "optimizer": optimizer,
+            "lr_schedule": schedule | {"total_steps": -1},
+            "runner_wrapper": {"type": "MFTrainOneStepCell", "scale_sense": 1.0, "use_clip_grad": True},
+            "callbacks": [{"type": "MFLossMonitor"}, *balancing, {"type": "CheckpointMonitor", **saving}],
+        }
+
+    def _loader(self, global_batch: int) -> tuple[Tree, list[str]]:
+        takes_json = self.task != "pretrain" and self.release.since("1.7")
+        if not (datasets.is_json(self.data) if self.data else takes_json):
+            samples = datasets.PRETRAINING_STEPS * global_batch
+            return datasets.megatron_loader(self.data, self._sequence, self._stored.get("eos_token_id"), samples)
+        if not takes_json:
+            job = "pre-training" if self.task == "pretrain" else f"MindFormers {self.release.name}"
+            raise MsctxError(f"for {job}, --data cannot be JSON; {datasets.TO_MEGATRON}")
+        if not self._is_mcore:  # the handler adds a token for a legacy model, and would add a BOS to each of its parts
+            tokenizer = datasets.legacy_tokenizer(self.folder) | {"add_bos_token": False}
+            return datasets.json_loader(self.data, self._sequence - 1, tokenizer)
+        tokenizer = {"trust_remote_code": "auto_map" in self._stored, "padding_side": "right"}
+        tokenizer |= {} if self._reads_folder else {"pretrained_model_dir": os.path.abspath(self.folder)}
+        return datasets.json_loader(self.data, self._sequence, tokenizer)

@@ -1,0 +1,211 @@
+"""The values that MindFormers' trainer takes, where no signature says so. Unlike msctx, it converts nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msctx.config.schema.kinds import BOOLEAN, Kind, either, exactly, list_of, matching
+
+_JSON_TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", tuple: "array"}
+
+
+def _where(types: tuple[type, ...], expects: str, accepts: Callable[[Any], bool] = lambda _: True) -> Kind[Any]:
+    def convert(value: object) -> object:
+        if type(value) not in types or not accepts(value):
+            raise ValueError
+        return value
+
+    return Kind(convert, expects, {"type": [_JSON_TYPES[each] for each in types]})
+
+
+def integer(least: int, most: int = 2**63) -> Kind[Any]:
+    bounds = f"from {least} to {most:,}" if most < 2**63 else f"of at least {least}"
+    return _where((int,), f"a whole number {bounds}", lambda value: least <= value <= most)
+
+
+def one_of(*names: str) -> Kind[Any]:
+    kind = _where((str,), f"one of {', '.join(names)}", lambda value: value in names)
+    return Kind(kind.convert, kind.expects, {"enum": list(names)}, names)
+
+
+def any_case(*names: str) -> Kind[Any]:
+    kind = _where((str,), f"one of {', '.join(names)}", lambda value: value.lower() in names)
+    return Kind(kind.convert, kind.expects, {"anyOf": [{"enum": list(names)}, kind.json_schema]}, names)
+
+
+def _sized(item: Kind[Any], length: int, expects: str) -> Kind[Any]:
+    return _where((tuple,), expects, lambda items: len(items) == length and bool(list_of(_as_is(item)).parse(items)))
+
+
+def _as_is(kind: Kind[Any]) -> Kind[Any]:
+    return _where((int, float, str, bool), kind.expects, lambda value: kind.convert(value) is not None)
+
+
+ANY_NUMBER = _where((int, float), "a number")
+PYTHON_TYPES = {
+    "bool": BOOLEAN,
+    "int": exactly(int, "a whole number", "integer"),
+    "float": _where((float,), "a number with a decimal point"),
+    "str": exactly(str, "text", "string"),
+    "list": exactly(tuple, "a list", "array"),
+    "tuple": exactly(tuple, "a list", "array"),
+}
+
+_TEXT, _LIST, _FLOAT = PYTHON_TYPES["str"], PYTHON_TYPES["list"], PYTHON_TYPES["float"]
+_WHOLE = _where((int,), "a whole number")
+_COUNT, _NATURAL, _SEED = integer(1), integer(0), integer(0, 2**32 - 1)
+_POSITIVE = _where((int, float), "a positive number", lambda value: value > 0)
+_RATIO = _where((int, float), "a number from 0 to 1", lambda value: 0 <= value <= 1)
+_POSITIVE_FLOAT = _where((float,), "a positive number with a decimal point", lambda value: value > 0)
+_DECAY = _where((float,), "a number of at least 0, with a decimal point", lambda value: value >= 0)
+_DROPOUT = _where((float,), "a number from 0.0 to below 1, with a decimal point", lambda value: 0 <= value < 1)
+_BETAS = _sized(
+    _where((float,), "", lambda value: 0 < value < 1), 2, "two numbers between 0 and 1, such as [0.9, 0.95]"
+)
+_NAMES = list_of(_TEXT, least=1).called("a list of names")
+_WHERE_TO = either(one_of("log", "tensorboard"), list_of(one_of("log", "tensorboard"))).called(
+    "log, tensorboard or both"
+)
+_FORMAT = one_of("ckpt", "safetensors")
+_DTYPE = one_of(
+    *("float64", "fp64", "float32", "fp32", "bfloat16", "bf16", "float16", "fp16", "int8", "int16", "int32", "int64")
+)
+_LEGACY_DTYPE = any_case("float32", "float16", "bfloat16", "int8")
+_SAMPLES = _where(
+    (tuple,),
+    "the samples for training, validation and test, such as [1000, 0, 0]",
+    lambda sizes: len(sizes) >= 3 and all(size == 0 or _WHOLE.convert(size) for size in sizes),
+)
+_ADAM = {"betas": _BETAS, "eps": _POSITIVE_FLOAT, "weight_decay": _DECAY}
+# MindSpore takes no more workers than the host has CPUs.
+_DATASET = {"prefetch_size": _COUNT, "num_parallel_workers": integer(1, 1024), "numa_enable": BOOLEAN}
+_DATASET |= {"drop_remainder": BOOLEAN, "input_columns": _NAMES, "construct_args_key": _NAMES}
+_SIZES = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "seq_length"), _COUNT)
+_MCORE_COUNTS = (
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("num_experts", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size", "pp_interleave_num"),
+    *("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+)
+_MCORE_DTYPES = ("params", "compute", "layernorm_compute", "softmax_compute", "rotary", "moe_router")
+_LEGACY_DTYPES = ("param_init_type", "compute_dtype", "layernorm_compute_type", "softmax_compute_type", "rotary_dtype")
+_ROUTER = {
+    "moe_router_load_balancing_type": one_of("sub_seq_aux_loss", "seq_aux_loss", "gbs_aux_loss"),
+    "moe_token_dispatcher_type": one_of("alltoall", "alltoall_deredundency", "alltoall_zero_redundancy"),
+    "moe_router_score_function": one_of("softmax", "sigmoid"),
+}
+
+# By the role of a section, or by its role and its class; and then by key.
+# fmt: off
+REQUIRED_VALUES: dict[str, dict[str, Kind[Any]]] = {
+    "top_level": {
+        "seed": _SEED, "data_skip_steps": _WHOLE, "load_checkpoint": _TEXT, "lr_scale_factor": _POSITIVE,
+        "layer_scale": _where((bool,), "false, since it is not supported", lambda value: not value),
+    },
+    "runner_config": {"epochs": _POSITIVE},
+    "recompute_config": {"mp_comm_recompute": BOOLEAN, "parallel_optimizer_comm_recompute": BOOLEAN},
+    "swap_config": {"swap": BOOLEAN, "default_prefetch": _COUNT},
+    "monitor_config": {
+        "step_interval": _COUNT, "target": _LIST,
+        **{f"{name}_format": _WHERE_TO for name in (
+            "local_loss", "local_norm", "device_local_norm", "device_local_loss", "optimizer_state", "weight_state")},
+    },
+    "dataset_config": _DATASET,
+    "optimizer AdamW": _ADAM,
+    "optimizer PmaAdamW": _ADAM,
+    "optimizer AdamWeightDecay": {"eps": _POSITIVE_FLOAT},
+    "lr": {"warmup_ratio": _RATIO, "warmup_epochs": _NATURAL, "total_steps": either(ANY_NUMBER, matching(r"^-?\d+$"))},
+    "wrapper MFTrainOneStepCell": {"max_grad_norm": _POSITIVE},
+    "wrapper MFPipelineWithLossScaleCell": {"max_grad_norm": _POSITIVE},
+    "callback CheckpointMonitor": {
+        "save_checkpoint_steps": _COUNT, "keep_checkpoint_max": _COUNT,
+        "prefix": _where((str,), "a name without `/` or `rank`", lambda text: "/" not in text and "rank" not in text),
+        "async_save": either(BOOLEAN, one_of("process", "thread")),
+    },
+    "dataset_loader BlendedMegatronDatasetDataLoader": {
+        "datasets_type": one_of("GPTDataset"),
+        "sizes": _SAMPLES,
+    },
+    "megatron_config": {
+        "seq_length": _COUNT, "seed": _SEED,
+        "data_path": _where((tuple,), 'a weight and then a path for each corpus, such as ["1", "data/corpus"]',
+                            lambda items: "" not in items),
+        "split": _where((str,), 'the shares of training, validation and test, such as "1, 0, 0"',
+                        lambda text: text.lstrip("0., ")[:1].isdecimal() and text.replace(" ", "")[:2] != "0,"),
+    },
+    "mcore_config": {
+        **_SIZES, **dict.fromkeys(_MCORE_COUNTS, _COUNT), **{f"{name}_dtype": _DTYPE for name in _MCORE_DTYPES},
+        **dict.fromkeys(("beta_fast", "beta_slow"), _POSITIVE), "rms_norm_eps": _FLOAT,
+        **dict.fromkeys(("mscale", "routed_scaling_factor", "rope_theta", "initializer_range"), ANY_NUMBER),
+        "pad_token_id": _WHOLE, "window_size": _sized(_WHOLE, 2, "two whole numbers, such as [128, 0]"),
+        "router_dense_type": _DTYPE, "hidden_dropout": _DROPOUT, "attention_dropout": _DROPOUT,
+        "hidden_act": any_case("gelu", "swiglu", "silu", "fusedswiglu"),
+        "normalization": one_of("RMSNorm", "LayerNorm"), "moe_aux_loss_coeff": ANY_NUMBER,
+        "position_embedding_type": one_of("rope", "yarn", "none", "relative", "learned_absolute", "partial_rope"),
+    },
+    "mcore_config qwen3_moe": {
+        "scoring_func": one_of("softmax", "sigmoid"), **_ROUTER,
+    },
+    "mcore_config deepseek_v3": _ROUTER,
+    "config LlamaConfig": {
+        **_SIZES, **dict.fromkeys(("num_layers", "num_heads", "n_kv_heads"), _COUNT),
+        **dict.fromkeys(_LEGACY_DTYPES, _LEGACY_DTYPE), "rms_norm_eps": _FLOAT,
+        "init_method_std": _where((int, float), "a number of at least 0", lambda value: value >= 0),
+        "compute_dtype": any_case("float32", "float16", "bfloat16"),
+    },
+    "lora": {
+        "lora_rank": _COUNT, "lora_alpha": ANY_NUMBER, "lora_dropout": _RATIO, "target_modules": _TEXT,
+        "freeze_include": _NAMES, "freeze_exclude": _NAMES,
+    },
+}
+
+# The trainer starts with other values, but then fails later or does something else.
+EXPECTED_VALUES: dict[str, dict[str, Kind[Any]]] = {
+    "top_level": {"load_ckpt_format": _FORMAT},
+    "dataset_config": {"seed": _SEED},
+    "lr": {"learning_rate": _POSITIVE},
+    "megatron_config": dict.fromkeys(("eod", "pad", "eod_pad_length"), _WHOLE),
+    "callback CheckpointMonitor": {"checkpoint_format": _FORMAT},
+    "pet_config": {"pet_type": one_of("lora", "slora", "ptuning2", "prefixtuning")},
+}
+# fmt: on
+
+# The arguments that the trainer passes itself, whatever the config says.
+SUPPLIED = {
+    "optimizer": ("params", "learning_rate", "model"),
+    "lr": ("total_steps",),
+    "wrapper": ("network", "optimizer", "parallel_config", "micro_batch_num"),
+    "callback MFLossMonitor": (
+        "learning_rate",
+        "micro_batch_num",
+        "origin_epochs",
+        "dataset_size",
+        "global_batch_size",
+    ),
+    "callback TrainingStateMonitor": ("origin_epochs", "dataset_size", "initial_epoch", "initial_step", "config"),
+    "callback StressDetectCallBack": ("dataset_size",),
+    "callback TrainFaultTolerance": ("ckpt_save_path",),
+    "dataset_loader": ("dataset_files", "dataset_dir", "column_names", "columns_list", "tokenizer", "source"),
+}
+
+# Classes whose signature takes any further argument, but whose code refuses all except these.
+ONLY_MORE = {"optimizer Adam": ("use_lazy", "use_offload")}
+
+PACK_STRATEGIES = ("pack", "truncate")
+HUGGING_FACE_READERS = ("load_dataset", "load_from_disk")
+# Endings of files whose format `load_dataset` knows under another name.
+HUGGING_FACE_FORMATS = {"jsonl": "json", "ndjson": "json", "txt": "text"}
+
+# The methods of a `datasets` dataset that return a dataset, and so can be handlers.
+HUGGING_FACE_METHODS = (
+    *("take", "skip", "select", "shard", "shuffle", "sort", "repeat", "batch", "map", "filter", "flatten", "decode"),
+    *("add_column", "add_item", "remove_columns", "rename_column", "rename_columns", "select_columns", "cast"),
+    *("cast_column", "class_encode_column", "align_labels_with_mapping", "flatten_indices", "to_iterable_dataset"),
+    *("with_format", "with_transform"),
+)
+
+# Those of HFDataLoader itself, and the usual ones that it passes on to `datasets`.
+HUGGING_FACE_OPTIONS = (
+    *("load_func", "handler", "shuffle", "create_attention_mask", "create_compressed_eod_mask", "use_broadcast_data"),
+    *("compressed_eod_mask_length", "streaming", "size", "dataset_state_dir", "save_step", "resume_step", "batch_size"),
+    *("packing", "adaptor_config", "dataset_dir", "column_names", "python_multiprocessing", "num_parallel_workers"),
+    *("path", "dataset_path", "name", "names", "data_files", "data_dir", "split", "cache_dir", "field", "token"),
+)

@@ -1,0 +1,105 @@
+"""Batches, and how the dataset is split."""
+
+from msctx.dialects import GRAPH_TRAINER, Mcore
+from msctx.host.fault_tolerance import FaultTolerance
+from msctx.job import Job
+from msctx.job.mesh import resplit
+from msctx.rules.rule import Finding, Findings, rule
+from msctx.rules.topics.examples import CORPUS, DATASET_STRATEGY, DP, FULL_BATCH, MODEL, SINK_MODE
+
+_USUAL_COLUMNS = 4
+
+
+@rule(
+    "error",
+    bad={DP: 8, FULL_BATCH: False, DATASET_STRATEGY: [[4, 1]] * 4},
+    good={DATASET_STRATEGY: [[8, 1]] * 4},
+    dialects=GRAPH_TRAINER,
+)
+def dataset_strategy(job: Job) -> Findings:
+    """A `dataset_strategy` must be a list that splits each column's batch by `data_parallel`.
+
+    `full_batch: false` needs one, unless the loader brings its own: without it the trainer goes back to whole batches.
+    """
+    if not job.task.trains or not job.compiler_shards:
+        return
+    setting, dp = job.batch.strategy, job.degrees.dp
+    strategy, count = setting.value, len(job.data.columns.if_known() or ())
+    if not isinstance(strategy, tuple):
+        unsplit = job.batch.full_batch.value is False and not job.data.loader.splits_batch
+        if unsplit or strategy == "data_parallel":
+            message = "to split the batch, MindFormers needs `dataset_strategy` as a list"
+            fix = [[dp, 1] for _ in range(count or _USUAL_COLUMNS)]
+            yield Finding(setting if strategy else job.batch.full_batch, message, {setting: fix}, safe=bool(count))
+        return
+    fix = resplit((strategy + ((dp, 1),) * count)[: count or None], dp)
+    if strategy[0][0] != dp:
+        message = f"the batch is split {strategy[0][0]} ways, but data_parallel is {dp}"
+        yield Finding(setting, message, {setting: fix}, safe=job.ranks == job.degrees.size)  # else dp may be the slip
+    elif len(strategy) != len(fix):
+        message = f"`dataset_strategy` has {len(strategy)} entries for {count} `input_columns`"
+        yield Finding(setting, message, {setting: fix})
+
+
+@rule("error", bad={"micro_batch_interleave_num": 2}, good={"micro_batch_interleave_num": 1}, dialects=(Mcore,))
+def batch_interleave(job: Job) -> Findings:
+    """Only legacy models support `micro_batch_interleave_num` above 1."""
+    copies = job.batch.interleaved_copies
+    if job.task.trains and copies.value > 1:
+        yield Finding(copies, "mcore refuses `micro_batch_interleave_num` above 1", {copies: 1})
+
+
+@rule("error", bad={SINK_MODE: True, "runner_config.sink_size": 0}, good={SINK_MODE: False}, dialects=GRAPH_TRAINER)
+def sink_size(job: Job) -> Findings:
+    """In sink mode, `sink_size` must be at least 1, or -1 for a whole epoch."""
+    size = job.batch.sink_size
+    if job.task.trains and job.batch.sink_mode.value and size.value <= 0 and size.value != -1:
+        yield Finding(size, f"`sink_size` must be at least 1, or -1, not {size.value}", {size: 1})
+
+
+@rule(
+    "error",
+    bad={"runner_config.sink_size": 2},
+    good={"runner_config.sink_size": 1},
+    dialects=GRAPH_TRAINER,
+    environ={"MS_ENABLE_TFT": "{TTP:1}"},
+)
+def fault_tolerance(job: Job) -> Findings:
+    """With MindSpore's fault tolerance on, in MS_ENABLE_TFT, MindFormers needs `sink_size: 1`."""
+    size = job.batch.sink_size
+    if FaultTolerance.of(job.environ).changes_the_trainer and size.given and size.value != 1:
+        yield Finding(size, f"under MS_ENABLE_TFT, `sink_size` must be 1, not {size.value}", {size: 1})
+
+
+@rule(
+    "error",
+    bad={"context.dataset_broadcast_opt_level": 3, SINK_MODE: False},
+    good={"context.dataset_broadcast_opt_level": 0},
+    dialects=GRAPH_TRAINER,
+)
+def broadcast_needs_sink(job: Job) -> Findings:
+    """`dataset_broadcast_opt_level: 3` needs sink mode, since the data is broadcast through the device's queue."""
+    sink_mode = job.batch.sink_mode
+    if job.task.trains and job.batch.broadcast_level.value and not sink_mode.value:
+        yield Finding(
+            sink_mode, "`dataset_broadcast_opt_level` needs sink mode", {sink_mode: True}, safe=not sink_mode.given
+        )
+
+
+@rule(
+    "error",
+    after_setup=True,
+    bad={**CORPUS, f"{MODEL}.input_sliced_sig": False},
+    good={f"{MODEL}.input_sliced_sig": True},
+    example="legacy",
+    dialects=GRAPH_TRAINER,
+)
+def sliced_inputs(job: Job) -> Findings:
+    """The Megatron loader and packing shift the labels themselves, and a legacy model must be told so.
+
+    mcore never shifts them, so there `input_sliced_sig: false` is a warning.
+    """
+    sliced, is_legacy = job.model.sliced_inputs, job.model.code.conversion is None
+    if job.data.loader.needs_sliced_inputs and not sliced.value and (sliced.given or is_legacy):
+        confirmed = is_legacy and job.registry.release.is_tested
+        yield Finding(sliced, "this loader needs `input_sliced_sig`", {sliced: True}, confirmed=confirmed, safe=True)

@@ -1,0 +1,108 @@
+"""The model that the job builds, against the config.json beside the weights that it loads."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msctx.config.document import read_document
+from msctx.diagnostics import ConfigError, spell
+from msctx.dialects import GRAPH_TRAINER, Mcore
+from msctx.job import Job
+from msctx.job.config_json import in_older_form, is_plain
+from msctx.job.families import family_called
+from msctx.job.sections import Setting
+from msctx.rules.rule import Finding, Findings, rule
+from msctx.rules.topics.examples import MODEL
+
+
+def _stored(job: Job) -> dict[str, Any]:
+    """Empty where the job reads no folder that has one."""
+    if job.model.stored:
+        return {name: setting.value for name, setting in job.model.stored.items()}
+    if job.weights and job.weights.path and (job.weights.path / "config.json").is_file():
+        try:
+            return read_document(job.weights.path / "config.json").tree
+        except ConfigError:
+            return {}  # the job does not read it
+    return {}
+
+
+@rule(
+    "error",
+    bad={"run_mode": "predict", "pretrained_model_dir": "saved_by_transformers_5"},
+    good={f"{MODEL}.rope_theta": 1000000},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def setting_lost(job: Job) -> Findings:
+    """The model's config.json has a setting that MindFormers does not read, so the job runs with another value.
+
+    transformers 5 moves `rope_theta` and `rope_scaling` into `rope_parameters`, and a legacy model reads no
+    config.json at all. Qwen2's biases are stated nowhere. A value that the config gives itself is taken as meant.
+    """
+    stored, model = in_older_form(_stored(job)), job.model
+    if not model.code.is_built_in or not job.weights:
+        return
+    has_bias = model.family.has_qkv_bias or family_called(stored.get("model_type")).has_qkv_bias
+    if has_bias and not model.qkv_bias.given and not model.qkv_bias.value:
+        message = f"these weights have biases in their attention, which are not loaded without `{model.qkv_bias.name}`"
+        yield Finding(job.weights.setting, message, {model.qkv_bias: True})
+    settings: dict[str, Setting[object]] = {"rope_theta": model.rope.base, "num_experts": model.experts.count}
+    settings |= {"partial_rotary_factor": model.rope.share, "rope_scaling": model.rope.scaling}
+    for name, setting in settings.items():
+        wanted, used = stored.get(name), setting.if_known()
+        if wanted is None or setting.given or setting.state == "unusable" or wanted == used:
+            continue
+        is_stated = name == "rope_scaling" and (model.rope.kind.given and model.rope.kind.value != "rope")
+        if not is_stated and (used is not None or name == "rope_scaling"):
+            message = f"{job.weights.name} has `{name}: {spell(wanted)[:80]}`, but the job builds its model with "
+            message += "none" if name == "rope_scaling" else spell(used)
+            is_same_form = name != "rope_scaling" or model.code.conversion
+            advice = "" if is_same_form else "give it as `extend_method` and `scaling_factor`, as `msctx init` does"
+            yield Finding(job.weights.setting, message, {setting: wanted} if is_same_form else {}, advice)
+
+
+@rule(
+    "warning",
+    bad={"pretrained_model_dir": "with_sliding_window"},
+    good={"pretrained_model_dir": None},
+    dialects=(Mcore,),
+)
+def feature_not_built(job: Job) -> Findings:
+    """The model's config.json turns on a feature, such as a sliding window, that MindFormers' class leaves out."""
+    if job.weights and job.model.code.is_built_in:
+        for name, value in _unbuilt_features(job, in_older_form(_stored(job))):
+            message = f"{job.model.code.name} is built without `{name}: {spell(value)[:60]}` of {job.weights.name}"
+            yield Finding(job.weights.setting, message, advice="use this model only if it can do without that")
+
+
+def _unbuilt_features(job: Job, stored: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    conversion = job.model.code.conversion
+    built = {*(conversion.fields if conversion else stored), "head_dim"}
+    built -= {"partial_rotary_factor"} if job.task.trains else set()
+    built -= set() if job.model.family.has_only_qkv_bias else {"attention_bias"}  # which the output layer has too
+    return ((name, value) for name, value in stored.items() if name not in built and is_plain(name, stored) is False)
+
+
+@rule(
+    "error",
+    bad={"pretrained_model_dir": "saved_by_transformers_5", f"{MODEL}.rope_theta": 1000000},
+    good={"pretrained_model_dir": None},
+    dialects=(Mcore,),
+    after_setup=True,
+)
+def folder_key(job: Job) -> Findings:
+    """MindFormers reads the config.json in `pretrained_model_dir` as part of the config, and may refuse its keys.
+
+    Newer releases of transformers write some that it does not know, such as `dtype`.
+    """
+    model, release = job.model, job.registry.release
+    if not model.code.is_built_in or not release.since("1.7"):
+        return
+    if refused := [
+        model.stored[key] for key in release.refused_keys(model.family.name, model.stored, trains=job.task.trains)
+    ]:
+        names = ", ".join(f"`{each.name}`" for each in refused)
+        advice = "remove them from it"
+        advice += "; or let `msctx init` write a config that does not read that file" if job.task.trains else ""
+        message = f"MindFormers {release.name} refuses {names} in this config.json"
+        yield Finding(refused[0], message, advice=advice)

@@ -1,0 +1,128 @@
+"""What MindFormers 2's loader refuses in a PyNative file, and what it keeps although nothing reads it."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from msctx.config.schema.pynative import (
+    GRAPH_KEYS,
+    LIMITS,
+    Schema,
+    conforms,
+    described,
+    field_at,
+    fields_of,
+    section_in,
+)
+from msctx.diagnostics import nearest, spell
+from msctx.dialects import PyNative
+from msctx.job import Job
+from msctx.job.sections import Setting
+from msctx.rules.rule import Finding, Findings, renaming, rule
+
+IN_A_PYNATIVE_FILE: dict[str, Any] = {"example": "pynative", "dialects": (PyNative,), "after_setup": True, "ranks": 8}
+_NUMBER = re.compile(r"[-+]?\d+\.?\d*(e[-+]?\d+)?", re.IGNORECASE)
+_ALSO_READ = ("msctx", "output_dir")  # by msctx
+
+
+def typed(job: Job, *names: str) -> Setting[Any]:
+    """A field for another rule. One of the wrong type is unusable, so that only `pynative-field` speaks of it."""
+    setting = job.field(*names)
+    is_usable = not setting.given or conforms(setting.value, field_at(job.registry.release.name, setting.key))
+    return setting if is_usable else Setting(setting.key, "unusable", None, setting.origin)
+
+
+@rule(
+    "error", bad={"training.max_nrom": 1.0}, good={"training.max_nrom": None}, is_last_resort=True, **IN_A_PYNATIVE_FILE
+)
+def pynative_field(job: Job) -> Findings:
+    """The loader refuses an unknown key in most sections, and converts no value: `"2"` and `1e-5` are texts to it.
+
+    The fields and their types come from each release's dataclasses.
+    """
+    yield from _section(job, (), job.field().value or {}, fields_of(job.registry.release.name))
+
+
+def _section(job: Job, path: tuple[str, ...], values: Mapping[Any, Any], schema: Schema) -> Findings:
+    fields = schema["properties"]
+    for name, value in values.items():
+        if name in fields and (value is not None or job.is_written_as_null(*path, name)):
+            yield from _value(job, (*path, name), value, fields[name])
+        elif name not in fields and not schema["additionalProperties"]:
+            setting, message = job.field(*path, str(name)), f"`{'.'.join(path)}` has no field `{name}`"
+            near = nearest(str(name), set(fields) - set(values), cutoff=0.7)
+            advice = f"remove it; MindFormers {job.registry.release.name} has {', '.join(fields)}"
+            yield (
+                renaming(setting, near, message, among=fields)
+                if near
+                else Finding(setting, message, {setting: None}, advice)
+            )
+    for name in (name for name in fields if name not in values):
+        if "default" in fields[name] and not conforms(fields[name]["default"], fields[name]):
+            yield Finding(job.field(*path), f"`{'.'.join((*path, name))}` has no default", advice="add it")
+        elif "properties" in fields[name]:
+            yield from _section(job, (*path, name), {}, fields[name])
+
+
+def _value(job: Job, path: tuple[str, ...], value: Any, schema: Schema) -> Findings:
+    setting = job.field(*path)
+    message = f"`{setting.key}` cannot be {spell(value)[:60]}"
+    if not conforms(value, schema):
+        meant = [each for each in _readings(value, schema) if conforms(each, schema)][:1]
+        fix = {setting: meant[0]} if meant else {}
+        advice = f"expected {described(schema)}" + "".join(f"; write {spell(each)}" for each in meant)
+        yield Finding(setting, message, fix, advice, safe=value is not None)
+    elif isinstance(value, Mapping) and section_in(schema):
+        yield from _section(job, path, value, section_in(schema))
+    elif "properties" in schema.get("items", {}):
+        for index, item in enumerate(value):
+            yield from _section(job, (*path, str(index)), item, schema["items"])
+    elif value is not None and setting.key in LIMITS and not LIMITS[setting.key][0](value):
+        yield Finding(setting, message, advice=f"expected {LIMITS[setting.key][1]}")
+
+
+def _readings(value: Any, schema: Schema) -> list[Any]:
+    """What a value of the wrong type was meant to be."""
+    if value is None:
+        return [schema["default"]] if schema.get("default") is not None else []
+    if isinstance(value, tuple):
+        return [*value[: len(value) == 1], [next(iter(_readings(each, {})), each) for each in value]]
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        with suppress(ValueError):
+            return [int(value)]
+        return [float(value)]
+    return (
+        [{"true": True, "false": False}[value.lower()]]
+        if str(value).lower() in ("true", "false") and isinstance(value, str)
+        else []
+    )
+
+
+@rule("error", bad={"load_checkpoint": "same_model"}, good={"load_checkpoint": None}, **IN_A_PYNATIVE_FILE)
+def pynative_unread(job: Job) -> Findings:
+    """The loader keeps any top-level key, but the trainer reads only its own. Graph mode's keys and bases do nothing.
+
+    A key that leaves weights unloaded is an error, and the others are warnings.
+    """
+    known = fields_of(job.registry.release.name)["properties"]
+    if job.base_files:
+        message = "MindFormers 2 does not read `base_config` in a PyNative file"
+        yield Finding(job.field("base_config"), message, advice="copy the keys of the bases into this file")
+    for name in job.field().value or ():
+        setting = job.field(str(name))
+        is_for_the_tokenizer = name == "pretrained_model_dir" and (job.task.predicts or job.checkpoints.load.if_known())
+        if name in GRAPH_KEYS and setting.value and not is_for_the_tokenizer:
+            is_lost = name == "load_checkpoint" and not job.checkpoints.load.if_known()
+            advice = f"use `{GRAPH_KEYS[name]}`"
+            yield Finding(setting, f"`{name}` is not read in a PyNative file", advice=advice, confirmed=is_lost)
+        elif (
+            name not in (*known, *_ALSO_READ)
+            and (near := nearest(str(name), known, cutoff=0.8))
+            and name not in GRAPH_KEYS
+        ):
+            yield renaming(
+                setting, near, f"`{name}` is not read in a PyNative file", confirmed=not job.field(near).given
+            )
+    if (tuning := job.field("model", "pet_config")).given:
+        yield Finding(tuning, "`pet_config` is not read, so every weight would be trained", advice="use `lora_config`")

@@ -1,0 +1,319 @@
+"""Keys and values of the sections that only MindFormers' trainer reads."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from msctx.config.schema.kinds import BOOLEAN, FLAG, RECOMPUTE, Kind, either
+from msctx.config.schema.options import OPTIONS, TOP_LEVEL_KEYS, Option
+from msctx.config.schema.releases import RELEASES
+from msctx.config.schema.source import Signature
+from msctx.config.schema.values import ANY_NUMBER, EXPECTED_VALUES, PYTHON_TYPES, REQUIRED_VALUES, SUPPLIED
+from msctx.config.tree import thaw
+from msctx.diagnostics import nearest, spell
+from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
+from msctx.job import Job
+from msctx.job.sections import Changes, Component, Setting
+from msctx.rules.rule import Finding, Findings, renaming, rule
+from msctx.rules.topics.examples import CORPUS, DP
+
+# Without these the trainer fails. For any other it takes a default, which is worse, but runs.
+_INDISPENSABLE = (
+    "run_mode",
+    "use_legacy",
+    "model",
+    "trainer",
+    "train_dataset",
+    "train_dataset_task",
+    "parallel_config",
+)
+_NEEDS_DECIMAL_POINT = "YAML reads a number with an exponent as text unless it has a decimal point"
+
+
+@rule(
+    "error",
+    bad={"runner_config.epoch": 2},
+    good={"runner_config.epoch": None, "runner_config.epochs": 2},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def unknown_setting(job: Job) -> Findings:
+    """MindFormers refuses unknown keys in some sections, such as `runner_config`.
+
+    At the top level it ignores them, so there a misspelt key is a warning, unless the trainer needs that key.
+    """
+    release = job.registry.release
+    for part in job.components:
+        known = release.closed_sections.get(part.role)
+        if known is None or part.role == "parallel_config":  # whose keys are checked as they are read
+            continue
+        for name in (name for name in part.settings if name not in known):
+            yield _unknown_in_section(job, part, name, [other for other in known if other not in part.settings])
+    sections = {part.role: part for part in job.components}
+    yield from _misspelt_sections(sections["top_level"])
+    unread, code = job.model.experts.unread_section, job.model.code
+    if unread.given and code.is_built_in and job.model.family.has_experts:
+        advice = f"write its settings into `{code.config.key}`, under the names that {code.name} has for them"
+        yield Finding(unread, f"an mcore model does not read `{unread.key}`", advice=advice, confirmed=False)
+    for part in (job.model.code.config, job.model.code.architecture) if "model" in sections else ():
+        name, model = part.key.rpartition(".")[2], sections["model"]
+        if not part.whole.given and (near := nearest(name, model.settings, cutoff=0.75)):
+            yield renaming(model[near], name, f"`model` has no `{name}`", among=[name])
+            return
+
+
+def _unknown_in_section(job: Job, part: Component, name: str, unused: list[str]) -> Finding:
+    setting, message = part[name], f"MindFormers {job.registry.release.name} has no `{name}` in `{part.key}`"
+    # The releases before 1.6 took any key there, and a guess at the release may be wrong.
+    confirmed = job.registry.suited is None or job.data.section.given
+    if near := nearest(name, unused, cutoff=0.75):
+        return renaming(setting, near, message, among=unused, confirmed=confirmed)
+    return Finding(setting, message, {setting: None}, "remove it", confirmed=confirmed)
+
+
+def _misspelt_sections(top_level: Component) -> Findings:
+    known = TOP_LEVEL_KEYS.union(*(release.top_level_keys for release in RELEASES.values()))
+    unused = sorted(known - set(top_level.settings))
+    for name in (name for name in top_level.settings if name not in known):
+        near = nearest(name, unused, cutoff=0.85 if len(name) > 6 else 0.75)
+        if isinstance(top_level[name].value, Mapping) and f"{name}_config" in unused:
+            near = f"{name}_config"
+        if near:
+            yield renaming(
+                top_level[name], near, f"nothing reads `{name}`", among=unused, confirmed=near in _INDISPENSABLE
+            )
+
+
+@rule("warning", bad={"run_mode": None}, good={"run_mode": "train"}, dialects=GRAPH_TRAINER)
+def no_run_mode(job: Job) -> Findings:
+    """Without `run_mode`, MindFormers fills in no section's defaults, and run_mindformer.py does not train.
+
+    It is a warning, since the script's `--run_mode` may give it.
+    """
+    trainer, run_mode = job.task.trainer, job.task.run_mode
+    if trainer.given and run_mode.state == "default":
+        yield Finding(trainer, "the config has a `trainer`, but no `run_mode`", {run_mode: "train"})
+
+
+@rule(
+    "error",
+    bad={"lr_schedule.learning_rate": "1e-5"},
+    good={"lr_schedule.learning_rate": 1.0e-5},
+    dialects=ANY_TRAINER,
+    after_setup=True,
+)
+def wrong_value(job: Job) -> Findings:
+    """The trainer takes values as YAML reads them: `1e-5` is text, and `0` is not `0.0`.
+
+    It is a warning where the trainer starts and goes wrong later, as with `'false'`, which it takes for true.
+    """
+    refused = {each.key for each in job.problems if each.severity == "error"}
+    for part in (each for each in job.components if not each.is_typed):
+        signature = job.registry.signature(part) or Signature()
+        for name, setting in part.arguments.items():
+            if setting.key in OPTIONS or setting.key in refused or (setting.value == "" and not part.key):
+                continue
+            broken = (
+                (kind, sure) for kind, sure in _demands(job, part, signature, name) if not _takes(kind, setting.value)
+            )
+            for kind, confirmed in broken:
+                yield _wrong(setting, kind, confirmed)
+                break
+
+
+def _demands(job: Job, part: Component, signature: Signature, name: str) -> Iterator[tuple[Kind[Any], bool]]:
+    """Each kind that the value must be of, and whether the trainer has been seen to fail otherwise."""
+    is_own = bool(part.class_key) and not job.registry.is_built_in(part) and part.role != "mcore_config"
+    of_its_class = [f"{part.role} {part.class_name}"] if job.model.code.is_compiled else []
+    scopes = [] if is_own else [part.role, *of_its_class]
+    is_tested = job.registry.release.is_tested and job.task.trains
+    yield from ((REQUIRED_VALUES[each][name], is_tested) for each in scopes if name in REQUIRED_VALUES.get(each, ()))
+    if not any(name in SUPPLIED.get(scope, ()) for scope in scopes):
+        yield from _of_signature(part, signature, name, is_tested)
+    yield from ((EXPECTED_VALUES[each][name], False) for each in scopes if name in EXPECTED_VALUES.get(each, ()))
+    defaults = job.registry.release.top_level_keys if not part.key else signature.defaults
+    default = job.registry.release.closed_sections.get(part.role, defaults).get(name)
+    if _spells_a_flag(part[name].value, default):
+        yield BOOLEAN, False
+
+
+def _of_signature(
+    part: Component, signature: Signature, name: str, is_tested: bool
+) -> Iterator[tuple[Kind[Any], bool]]:
+    value, enforced = part[name].value, signature.enforced.get(name, ())
+    if types := [PYTHON_TYPES[each] for each in enforced if each in PYTHON_TYPES]:
+        if "dict" not in enforced and not isinstance(value, Mapping):
+            yield either(*types), True
+    elif name in signature.numbers and isinstance(value, str) and value != "None":
+        yield ANY_NUMBER, is_tested and not part.role.endswith("config")  # a model leaves many of its keys unread
+
+
+def _spells_a_flag(value: object, default: object) -> bool:
+    is_flag = isinstance(default, bool) or default is None
+    return is_flag and isinstance(value, str) and nearest(value, ("true", "false"), cutoff=0.75) is not None
+
+
+def _takes(kind: Kind[Any], value: object) -> bool:
+    try:
+        kind.convert(value)
+    except ValueError:
+        return False
+    return True
+
+
+def _wrong(setting: Setting[Any], kind: Kind[Any], confirmed: bool) -> Finding:
+    value = setting.value
+    message = f"`{setting.name}` cannot be {spell(thaw(value))[:60]}: expected {kind.expects}"
+    label = _NEEDS_DECIMAL_POINT if re.fullmatch(r"[-+]?\d+[eE][-+]?\d+", str(value)) and isinstance(value, str) else ""
+    for meaning in _meanings(value, kind):
+        if _takes(kind, meaning):
+            return Finding(setting, message, {setting: thaw(meaning)}, label=label, confirmed=confirmed, safe=True)
+    spellings = FLAG.spellings if _takes(kind, True) else kind.spellings
+    if isinstance(value, str) and (near := nearest(value, map(str, spellings))):
+        fix = {setting: FLAG.parse(near) if near in FLAG.spellings else near}
+        return Finding(setting, message, fix, f"did you mean {near}?", confirmed=confirmed)
+    return Finding(setting, message, advice=f"write {kind.expects}", label=label, confirmed=confirmed)
+
+
+def _meanings(value: object, kind: Kind[Any]) -> Iterator[Any]:
+    """Other ways to write the same value."""
+    if isinstance(value, tuple):
+        yield from (tuple(map(read, value)) for read in (_as_float, _as_whole))
+        return
+    if isinstance(value, str):
+        plain = value.lower().rpartition(".")[2]  # as in torch.float32
+        yield from (name for name in kind.spellings if name.lower() == plain)
+        if plain in ("true", "false"):
+            yield FLAG.parse(plain)
+    yield from (_as_whole(value), _as_float(value), str(value) if type(value) is int else value)
+
+
+def _as_float(value: Any) -> Any:
+    with suppress(ValueError, TypeError, OverflowError):
+        return value if isinstance(value, bool) else float(str(value).rstrip(","))
+    return value
+
+
+def _as_whole(value: Any) -> Any:
+    number = _as_float(value)
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+@rule("error", bad={**CORPUS, DP: "8"}, good={DP: 8}, dialects=GRAPH_TRAINER, after_setup=True)
+def needs_msctx_builder(job: Job) -> Findings:
+    """msctx's `build_context` understands this spelling, but MindFormers' own refuses it or takes it for another.
+
+    `check` cannot know which of the two will start a whole MindFormers job, so there a refusal is an error.
+    """
+    for option, setting in job.given_options:
+        written, normal = job.written(setting), thaw(setting.value)
+        if not setting.key.startswith("msctx") and _is_respelt(option, written, normal):
+            message = f"only msctx reads {spell(written)[:60]} as {spell(normal)}"
+            yield Finding(setting, message, {setting: normal}, safe=True, confirmed=_is_refused(job, option, written))
+
+
+def _is_refused(job: Job, option: Option, written: Any) -> bool:
+    """Whether the value reaches code that tests its type."""
+    if not job.task.trainer.given or not job.registry.release.is_tested or not job.task.trains:
+        return False
+    if type(written) is int:
+        return job.model.code.is_tested
+    section = option.key.partition(".")[0]
+    if section == "context":
+        return bool(option.via) and not option.via.startswith("set_device")
+    is_degree = any(option.key == each.key for each in (*job.parallelism.degrees.values(), job.batch.micro_batches))
+    return job.compiler_shards and (is_degree or (section == "parallel" and bool(option.via)))
+
+
+def _is_respelt(option: Option, written: Any, normal: Any) -> bool:
+    if isinstance(written, Mapping | tuple) or normal is None or written in option.kind.spellings:
+        return False
+    if isinstance(written, str) and isinstance(normal, str):
+        is_mindspores = written.upper() == normal and "_PARALLEL" in normal  # its own names for the modes
+        return written != normal and not is_mindspores and not re.fullmatch(r"[\d.]+GB", written)
+    if option.kind is RECOMPUTE and type(written) is int:  # MindFormers takes no number for a flag here
+        return True
+    return isinstance(written, str | float) and type(written) is not type(normal)
+
+
+@rule(
+    "error",
+    bad={"lr_schedule.warmup_ratio": None},
+    good={"lr_schedule.warmup_steps": 10},
+    dialects=ANY_TRAINER,
+    after_setup=True,
+)
+def warmup(job: Job) -> Findings:
+    """A schedule with a warm-up needs `warmup_steps` or `warmup_ratio`, and `warmup_epochs` needs the ratio too."""
+    schedule = job.schedule
+    if not job.registry.release.is_tested:
+        return
+    steps, ratio, epochs = schedule.warmup_steps, schedule.warmup_ratio, schedule.warmup_epochs
+    if len(schedule.decay_starts) > 1 and not any(each.given for each in schedule.decay_starts):
+        names = " or ".join(f"`{each.name}`" for each in schedule.decay_starts)
+        yield Finding(schedule.section, f"{schedule.name} needs {names}", advice="add one")
+    if epochs.if_known() and not ratio.if_known():
+        yield Finding(epochs, "`warmup_epochs` needs a `warmup_ratio` above 0", advice="use `warmup_steps`")
+    elif schedule.needs_warmup and not ratio.given:
+        if not steps.given:
+            yield Finding(schedule.section, f"{schedule.name} needs `warmup_steps` or `warmup_ratio`", {steps: 0})
+        elif isinstance(steps.value, int) and steps.value < 0:
+            yield Finding(steps, "`warmup_steps` cannot be negative", {steps: 0})
+
+
+@rule(
+    "error",
+    bad={"optimizer.amsgrad": True},
+    good={"optimizer.use_fused": True},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def fused_optimizer(job: Job) -> Findings:
+    """Only the fused AdamW has `amsgrad` and `maximize`."""
+    optimizer = job.optimizer
+    if job.task.trains and optimizer.name.if_known() == "AdamW" and not optimizer.fused.if_known():
+        for option in (each for each in optimizer.fused_only if each.given):
+            fix: Changes = {optimizer.fused: True} if option.value else {option: None}
+            yield Finding(option, f"`{option.name}` needs `use_fused`", fix, confirmed=job.registry.release.is_tested)
+
+
+@rule(
+    "warning",
+    bad={"use_skip_data_by_global_norm": True, "monitor_config": {"monitor_on": True, "check_for_global_norm": True}},
+    good={"monitor_config.check_for_global_norm": False},
+    dialects=GRAPH_TRAINER,
+)
+def norm_spikes(job: Job) -> Findings:
+    """At a spike of the gradients' norm the monitor skips the step or stops the job. With both on, it raises."""
+    skips, stops = job.task.skips_spikes, job.task.stops_at_spikes
+    if job.task.trains and skips.if_known() and stops.if_known():
+        yield Finding(stops, f"`{stops.name}` and `{skips.name}` cannot both be on", {stops: False})
+
+
+@rule(
+    "error",
+    bad={"swap_config": {"swap": True, "layer_swap": [{"layers": [0]}]}},
+    good={"swap_config.layer_swap": [{"layers": [0], "backward_prefetch": 1}]},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def swap_entries(job: Job) -> Findings:
+    """Each entry of `layer_swap` has `layers` and `backward_prefetch`; one of `op_swap` has `op_name` too.
+
+    A layer that the model lacks is a warning: nothing is swapped for it.
+    """
+    for setting, needed in ((job.recompute.swapped_layers, ()), (job.recompute.swapped_operators, ("op_name",))):
+        name, keys = setting.name, (*needed, "layers", "backward_prefetch")
+        if not job.task.trains or not setting.given:
+            continue
+        entries = setting.value if isinstance(setting.value, tuple) else (setting.value,)
+        if not all(isinstance(entry, Mapping) and all(key in entry for key in keys) for entry in entries):
+            yield Finding(setting, f"each entry of `{name}` needs {', '.join(keys)}", advice="add what is missing")
+            continue
+        numbers = [
+            n for entry in entries if isinstance(entry["layers"], tuple) for n in entry["layers"] if type(n) is int
+        ]
+        if numbers and max(numbers) >= (layers := job.model.layers.value):
+            message = f"`{name}` names layer {max(numbers)}, but the model has {layers}"
+            yield Finding(setting, message, advice=f"count the layers from 0 to {layers - 1}", confirmed=False)

@@ -1,0 +1,1 @@
+"""`msctx measure`: timing a cluster's cards and links."""

@@ -1,0 +1,146 @@
+"""Each replica's part of the data, and their results put together."""
+
+import base64
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+
+from msctx.diagnostics import SetupError
+from msctx.sharding.ranks import Ranks
+from msctx.sharding.state.tensor_files import to_array
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Of a dataset that is read by index."""
+
+    dataset: Any
+    indexes: range
+
+    def __len__(self) -> int:
+        return len(self.indexes)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[self.indexes[index]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.dataset[index] for index in self.indexes)
+
+
+def part_of(data: Any, ranks: Ranks, drop_remainder: bool) -> Any:
+    if isinstance(data, dict):
+        return {name: part_of(column, ranks, drop_remainder) for name, column in data.items()}
+    if not hasattr(data, "__len__") or not hasattr(data, "__getitem__"):
+        raise SetupError(f"a {type(data).__name__} cannot be read by index; make a dataset with `**ctx.data_shard`")
+    length, left_over = divmod(len(data), ranks.replicas)
+    if not length or (left_over and not drop_remainder):  # a rank with a step more would wait for ever
+        fix = "pad them" + ", or pass drop_remainder=True" * bool(length)
+        raise SetupError(f"{len(data)} samples do not divide among {ranks.replicas} data-parallel ranks; {fix}")
+    start = ranks.replica * length
+    if isinstance(data, list | tuple | range | np.ndarray | ms.Tensor):
+        return data[start : start + length]
+    return _Part(data, range(start, start + length))
+
+
+def gathered(value: Any, ranks: Ranks, total: int | None) -> Any:
+    """Through the host: this is for metrics, not for activations."""
+    return _by_member(lambda parts: _as_given(_joined(parts, total)), _of_each_replica(value, ranks))
+
+
+def mean_of(value: Any, ranks: Ranks, total: int | None) -> Any:
+    def mean(parts: list[Any]) -> Any:
+        samples = _regular(parts if total is None else _joined(parts, total))
+        if samples is None:
+            raise SetupError(
+                "`mean` needs numbers of one shape on every rank; for one value a sample, give `total=`, "
+                "and for anything else use `gather`"
+            )
+        return ms.Tensor(np.mean(samples, 0))
+
+    return _by_member(mean, _of_each_replica(value, ranks))
+
+
+def _of_each_replica(value: Any, ranks: Ranks) -> list[Any]:
+    every_ranks = ranks.share(_packed(value))
+    return [_unpacked(every_ranks[rank if ranks.has_peers else 0]) for rank in ranks.leaders]
+
+
+def _by_member(combine: Callable[[list[Any]], Any], parts: list[Any]) -> Any:
+    first = parts[0]
+    if not any(isinstance(each, dict | tuple) for each in parts):
+        return combine(parts)
+    members = [
+        set(each) if isinstance(each, dict) else len(each) if isinstance(each, tuple) else None for each in parts
+    ]
+    if any(each != members[0] for each in members):
+        raise SetupError(f"the ranks' values have different members: {', '.join(map(str, members))}")
+    if isinstance(first, dict):
+        return {key: _by_member(combine, [each[key] for each in parts]) for key in first}
+    return tuple(_by_member(combine, list(each)) for each in zip(*parts, strict=True))
+
+
+def _joined(parts: list[Any], total: int | None) -> Any:
+    """The samples of all ranks: one array if they have one shape, and else a list."""
+    parts = [each if isinstance(each, list) or np.ndim(each) else [each] for each in parts]
+    samples = [sample for part in parts for sample in part]
+    if total is not None:
+        if not 0 <= len(samples) - total < len(parts):
+            raise SetupError(
+                f"`total` is {total}, but the ranks hold {len(samples)} samples; gather once, after the last batch"
+            )
+        # `data_shard` deals the samples out in turn, and pads with the first ones.
+        samples = [part[turn] for turn in range(max(map(len, parts))) for part in parts if turn < len(part)][:total]
+    if not samples:
+        return np.asarray(parts[0])
+    regular = _regular(samples)
+    return samples if regular is None else regular
+
+
+def _regular(samples: Any) -> Any:
+    with suppress(ValueError):  # they differ in shape
+        if (array := np.array(samples)).dtype.kind in "biufc":
+            return array
+    return None
+
+
+def _as_given(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return ms.Tensor(value)
+    return [ms.Tensor(each) if isinstance(each, np.ndarray) else each for each in value]
+
+
+def _packed(value: Any) -> Any:
+    """As JSON, with each container and array tagged."""
+    if isinstance(value, ms.Tensor | np.ndarray | np.generic):
+        array = to_array(value) if isinstance(value, ms.Tensor) else np.asarray(value)
+        if array.dtype.kind not in "biufc":
+            return _packed(array.tolist())
+        return {"array": [array.dtype.str, array.shape, base64.b64encode(array.tobytes()).decode()]}
+    if isinstance(value, Mapping):
+        return {"dict": [[_packed(key), _packed(item)] for key, item in value.items()]}
+    if isinstance(value, tuple):
+        return {"tuple": list(map(_packed, value))}
+    if isinstance(value, list | range):
+        return list(map(_packed, value))
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise SetupError(
+        f"a {type(value).__name__} cannot be sent to other ranks; use numbers, text, arrays and containers"
+    )
+
+
+def _unpacked(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_unpacked, value))
+    if not isinstance(value, dict):
+        return value
+    if "array" in value:
+        dtype, shape, text = value["array"]
+        return np.frombuffer(base64.b64decode(text), dtype).reshape(shape).copy()
+    if "dict" in value:
+        return {_unpacked(key): _unpacked(item) for key, item in value["dict"]}
+    return tuple(map(_unpacked, value["tuple"]))

@@ -1,0 +1,51 @@
+"""What all ranks decide together."""
+
+import json
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from msctx.diagnostics import MsctxError, SetupError
+from msctx.sharding import randomness
+from msctx.sharding.collectives import gather_bytes
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A replica is the ranks that work on the same data. In a dry run there are no peers to ask."""
+
+    rank: int
+    replica: int
+    replicas: int
+    leaders: tuple[int, ...]  # one rank of each replica
+    has_peers: bool
+
+    def share(self, value: Any) -> list[Any]:
+        """Each rank's value, which JSON must be able to hold."""
+        data = json.dumps(value).encode()
+        return [json.loads(each) for each in (gather_bytes(data) if self.has_peers else [data])]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on one rank it fails on all, so that none is left waiting."""
+        try:
+            yield
+        except Exception as error:
+            self.share(str(error) if isinstance(error, MsctxError) else f"{type(error).__name__}: {error}")
+            raise
+        for rank, failure in enumerate(self.share(None)):
+            if failure is not None:
+                raise SetupError(f"{failure} (found by rank {rank})")
+
+    def align_random_numbers(self) -> None:
+        """One stream for each replica, all of which follow from rank 0's."""
+        state = randomness.state()
+        if state["mindspore"][0] is None:  # with no seed, each operator would seed itself
+            state["mindspore"][0] = random.SystemRandom().randrange(1, 2**31 - 1)
+        states = self.share(state)
+        leader = states[self.leaders[self.replica] if self.has_peers else 0]
+        randomness.set_state(leader | {"mindspore": states[0]["mindspore"]})
+        if self.replica:
+            randomness.branch(self.replica, states[0]["mindspore"])

@@ -1,0 +1,1 @@
+"""The ways in which a cell can be split over ranks."""

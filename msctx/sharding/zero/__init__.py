@@ -1,0 +1,1 @@
+"""ZeRO: weights, gradients and optimizer state that the data-parallel ranks share."""
