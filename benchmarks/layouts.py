@@ -14,7 +14,8 @@ KINDS = (
     *[("dense", "full")] * 3,
     *[("legacy", "full"), ("moe", "full"), ("latent", "full")] * 2,
     *[("dense", "lora"), ("legacy", "lora")] * 2,
-    *[("latent", "muon"), ("dense", "optimizer swap")],
+    ("latent", "muon"),
+    ("dense", "optimizer swap"),
 )
 TARGETS = {
     "dense": (".*linear_qkv", ".*linear_qkv|.*linear_proj", ".*linear_qkv|.*linear_proj|.*linear_fc1|.*linear_fc2"),
@@ -23,16 +24,22 @@ TARGETS = {
 
 
 def settings_of(base, task, layers, pick):
-    mp, pp = pick([1, 1, 2, 4]), pick([1, 1, 2])
-    dp, is_legacy = pick([8, 16]) // (mp * pp), base == "legacy"
+    mp = pick([1, 1, 2, 4])
+    pp = pick([1, 1, 2])
+    dp = pick([8, 16]) // (mp * pp)
+    is_legacy = base == "legacy"
     settings = {keys.DP: dp, keys.MP: mp, keys.PP: pp, keys.BATCH_SIZE: pick([1, 1, 2])}
     settings[keys.MICRO_BATCHES if pp > 1 else keys.ACCUMULATION] = pick([2, 4]) if pp > 1 else pick([1, 1, 2])
     settings[keys.SEQUENCE_PARALLEL] = mp > 1 and (base in ("moe", "latent") or pick([True, False]))
     settings[keys.RECOMPUTE] = pick([False, False, True])
     settings[keys.SHARD_OPTIMIZER] = dp > 1 and pick([True, True, False])
     settings[keys.EP] = pick([1, 2, 4]) if base in ("moe", "latent") else 1
-    model = {"num_layers" if is_legacy else "num_hidden_layers": layers, "hidden_size": pick([1024, 2048])}
-    model |= {"seq_length": pick([1024, 2048, 4096]), "vocab_size": pick([16384, 32768, 65536])}
+    model = {
+        "num_layers" if is_legacy else "num_hidden_layers": layers,
+        "hidden_size": pick([1024, 2048]),
+        "seq_length": pick([1024, 2048, 4096]),
+        "vocab_size": pick([16384, 32768, 65536]),
+    }
     model["param_init_type" if is_legacy else "params_dtype"] = pick(["float32", "float32", "bfloat16"])
     if task == "lora":
         lora = {"pet_type": "lora", "lora_rank": pick([8, 64]), "lora_alpha": 16, "lora_dropout": pick([0.0, 0.05])}
@@ -47,7 +54,8 @@ def settings_of(base, task, layers, pick):
 
 def case(seed, number):
     """Each tenth is as deep as a real model. A job in which `check` finds an error is drawn again."""
-    chance, (base, task) = random.Random(f"{seed}-{number}"), KINDS[number % len(KINDS)]
+    chance = random.Random(f"{seed}-{number}")
+    (base, task) = KINDS[number % len(KINDS)]
     while True:
         layers = 28 if number % 10 == 0 else chance.choice([2, 4, 6])
         settings = settings_of(base, task, layers, chance.choice)
@@ -61,7 +69,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seed")
     parser.add_argument("--cases", type=int, default=30)
-    options, measured = parser.parse_args(), 0
+    options = parser.parse_args()
+    measured = 0
     for number in count():
         row = case(options.seed, number)
         flags = [word for key, value in row["set"].items() for word in ("--set", f"{key}={json.dumps(value)}")]

@@ -44,7 +44,9 @@ def published():
         spread = median(each.most_mib / each.least_mib for each in results)
         print(f"{len(results)} {name}: {dict(Counter(each.verdict for each in results))}")
         print(f"  {within:.0%} need at most 1.15 times their cap; highest over lowest: a median of {spread:.2f}")
-    as_published, tuned, unlisted = [], [], Counter()
+    as_published = []
+    tuned = []
+    unlisted = Counter()
     for job, result in sized:
         degrees = {each.key: each.value for each in job.parallelism.degrees.values()}
         space = Space.of(job, job.global_batch)
@@ -65,7 +67,8 @@ def published():
 
 def measured():
     """Each run in turn is the measurement for the others of its family, on the same kind of server."""
-    families, errors = defaultdict(list), []
+    families = defaultdict(list)
+    errors = []
     for family, server, job, seconds in real_runs():
         families[family, server].append((job, Run(job.layout, estimate(job), seconds)))
     for runs in families.values():

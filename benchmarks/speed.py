@@ -19,14 +19,16 @@ from tests.support import ROOT, SHARED, reference_environment, write_yaml
 
 QWEN_32B = SHARED / "mindformers-configs/r1.9.0/configs/qwen3/pretrain_qwen3_32b_4k.yaml"
 DEEPSEEK_671B = SHARED / "mindformers-configs/r1.9.0/configs/deepseek3/pretrain_deepseek3_671b.yaml"
-PYTHON, MSCTX = [sys.executable], [sys.executable, "-m", "msctx"]
+PYTHON = [sys.executable]
+MSCTX = [sys.executable, "-m", "msctx"]
 STEP = "2026-01-01 10:00:00,000 - mindformers[a.py:1] - INFO - {{ step:[{}/9999999], loss: 2.1, per_step_time: 7ms }}\n"
 STEPS = "".join(map(STEP.format, range(1, 10_000)))  # 1 MB
 
 
 def measure(*command, runs=1, env=(), files=(), status=0):
     """Median seconds and peak MiB of a command that must succeed, run in a scratch folder that holds `files`."""
-    seconds, memory = [], []
+    seconds = []
+    memory = []
     for _ in range(runs):
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
             for name, text in dict(files).items():
@@ -57,8 +59,14 @@ def check():
     for count in (100, 200, 400):
         print(f"{count} files: {measure(*MSCTX, 'check', *[QWEN_32B] * count)[0]:.2f} s")
     for dp in (1, 4096):
-        flags = ("--set", f"parallel_config.data_parallel={dp}", "--set", f"parallel.dataset_strategy={[[dp, 1]] * 4}")
-        flags += ("--ignore", "too-few-samples")
+        flags = (
+            "--set",
+            f"parallel_config.data_parallel={dp}",
+            "--set",
+            f"parallel.dataset_strategy={[[dp, 1]] * 4}",
+            "--ignore",
+            "too-few-samples",
+        )
         print(f"{16 * dp} ranks: {measure(*MSCTX, 'check', QWEN_32B, *flags, runs=5)[0]:.2f} s")
 
 
@@ -97,7 +105,8 @@ def search():
 
 
 def launch():
-    config, scripts = ROOT / "configs/cpu.yaml", sysconfig.get_path("scripts")
+    config = ROOT / "configs/cpu.yaml"
+    scripts = sysconfig.get_path("scripts")
     theirs = (
         "from mindformers import build_context\n"
         "build_context({'use_parallel': True, 'context': {'device_target': 'CPU', 'mode': 1}, 'parallel': {}})"
@@ -127,7 +136,9 @@ def restart():
             command = [*MSCTX, "launch", ROOT / "configs/cpu.yaml", "--max-restarts", "1", "--", "train.py"]
             times = [time.monotonic()]
             with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
-                for line in (line for line in job.stdout if line.startswith(b"step 1")):
+                for line in job.stdout:
+                    if not line.startswith(b"step 1"):
+                        continue
                     times.append(time.monotonic())
                     os.kill(int(line.split()[-1]), signal.SIGKILL)
         ratios.append((times[2] - times[1]) / (times[1] - times[0]))

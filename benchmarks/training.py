@@ -18,7 +18,8 @@ def files():
         tensors = {f"{n}.{name}": np.ones(shape, np.float32) for n in range(16) for name, shape in shapes.items()}
         save_file(tensors, f"{folder}/whole.safetensors")
         ranks = reports_of(Path(folder), RANK, "files", dp=4)
-    share, layer = ranks[0].pop("share"), ranks[0].pop("layer")
+    share = ranks[0].pop("share")
+    layer = ranks[0].pop("layer")
     for name in ranks[0]:
         peak = max(rank[name] for rank in ranks)
         print(f"{name}: {peak:.0f} MiB at most, for a share of {share:.0f}: {(peak - layer) / share:.2f} and one layer")

@@ -29,7 +29,8 @@ def resident_mib(field):
 
 def files():
     """The highest resident memory during each call, above that of the process before it had any weights."""
-    policy, report = msctx.Policy(state="zero3"), {}
+    policy = msctx.Policy(state="zero3")
+    report = {}
     small = ctx.shard(network(8, 1), policy)
     ctx.save_state("small", small)
     ctx.load_state("small", small)
@@ -55,7 +56,9 @@ def seconds_of(step):
 
 
 def step():
-    x, theirs, ours = ops.ones((8, 256)), network(256, 24), ctx.shard(network(256, 24))
+    x = ops.ones((8, 256))
+    theirs = network(256, 24)
+    ours = ctx.shard(network(256, 24))
     reducer = nn.DistributedGradReducer(theirs.trainable_params(), mean=True)
     gradients = [ms.grad(net, None, net.trainable_params()) for net in (ours, theirs)]
     steps = {"msctx": lambda: gradients[0](x), "peer": lambda: reducer(gradients[1](x))}
@@ -68,7 +71,8 @@ def step():
 
 def checks():
     """A ZeRO-3 step, and the same without the checks that the ranks run the same units and batches."""
-    x, net = ops.ones((8, 256)), ctx.shard(network(256, 24), msctx.Policy(state="zero3"))
+    x = ops.ones((8, 256))
+    net = ctx.shard(network(256, 24), msctx.Policy(state="zero3"))
     gradient = ms.grad(net, None, net.trainable_params())
 
     def unchecked():
@@ -78,7 +82,8 @@ def checks():
         ):
             return gradient(x)
 
-    steps, seconds = {"checked": lambda: gradient(x), "unchecked": unchecked}, {"checked": [], "unchecked": []}
+    steps = {"checked": lambda: gradient(x), "unchecked": unchecked}
+    seconds = {"checked": [], "unchecked": []}
     for name in ("checked", "unchecked", "unchecked", "checked") * 20:
         seconds[name].append(seconds_of(steps[name]))
     return {name: median(times) for name, times in seconds.items()}

@@ -80,7 +80,9 @@ def flash_attention(head_num, scale_value=1.0, input_layout="BNSD", **_):
 def install():
     ops.operations.nn_ops.FlashAttentionScore = flash_attention
     functional = mint.nn.functional
-    functional.layer_norm, functional.dropout, functional.pad = layer_norm, dropout, pad
+    functional.layer_norm = layer_norm
+    functional.dropout = dropout
+    functional.pad = pad
     functional.gelu = lambda x, approximate="none": ops.gelu(x, approximate)
     functional.normalize = lambda x, p=2, dim=1, eps=1e-12: x / ops.sqrt(x.square().sum(dim, keepdim=True) + eps**2)
     mint.nn.Conv2d.construct = mint.nn.Conv3d.construct = convolution
@@ -98,7 +100,8 @@ def install():
     mint.meshgrid = lambda *rows, indexing: [
         ms.Tensor(each) for each in np.meshgrid(*map(ms.Tensor.asnumpy, rows), indexing=indexing)
     ]
-    mint.arange, ops.rms_norm = arange, rms_norm
+    mint.arange = arange
+    ops.rms_norm = rms_norm
     mint.clone = ms.Tensor.clone = clone
     ms.Tensor.repeat_interleave = repeat_interleave
     ms.Tensor.masked_fill_ = lambda x, mask, value: x.copy_(ops.where(mask, ops.full_like(x, value), x))

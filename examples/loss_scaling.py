@@ -25,7 +25,8 @@ def scaled_loss(x):
 for step in range(1, 21):
     batch = np.random.default_rng(step).uniform(-3, 3, (64, 1)).astype(np.float32)
     loss, gradients = ms.value_and_grad(scaled_loss, None, optimizer.parameters)(ms.Tensor(ctx.split_data(batch)))
-    loss, gradients = ctx.mean(scaler.unscale(loss)), scaler.unscale(gradients)
+    loss = ctx.mean(scaler.unscale(loss))
+    gradients = scaler.unscale(gradients)
     is_finite = ctx.all_finite(gradients)
     if is_finite:
         optimizer(gradients)

@@ -15,7 +15,9 @@ WIDTH = 1024
 class Block(nn.Cell):
     def __init__(self):
         super().__init__()
-        self.up, self.act, self.down = nn.Dense(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Dense(4 * WIDTH, WIDTH)
+        self.up = nn.Dense(WIDTH, 4 * WIDTH)
+        self.act = nn.ReLU()
+        self.down = nn.Dense(4 * WIDTH, WIDTH)
 
     def construct(self, x):
         return x + self.down(self.act(self.up(x)))

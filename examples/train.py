@@ -13,7 +13,8 @@ from mindspore import nn, ops
 
 import msctx
 
-BATCH, SAVE_EVERY = 64, 10
+BATCH = 64
+SAVE_EVERY = 10
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 30
 
 ctx = msctx.build_context()
@@ -21,7 +22,8 @@ net = ctx.shard(nn.SequentialCell(nn.Dense(1, 32), nn.Tanh(), nn.Dense(32, 1)))
 optimizer = nn.Adam(net.trainable_params(), 0.03)
 loss_and_gradients = ms.value_and_grad(lambda x: ops.mse_loss(net(x), x.sin()), None, optimizer.parameters)
 
-state, done = Path(ctx.output_dir, "sine"), 0
+state = Path(ctx.output_dir, "sine")
+done = 0
 if ctx.has_state(state):
     done = ctx.load_state(state, net, optimizer)["step"]
 

@@ -10,7 +10,9 @@ from mindspore import nn, ops
 import msctx
 from msctx.sharding import Column, Divide
 
-VOCABULARY, WIDTH, HEADS = 64, 32, 4
+VOCABULARY = 64
+WIDTH = 32
+HEADS = 4
 
 
 class Scores(nn.Cell):
@@ -23,11 +25,13 @@ class Block(nn.Cell):
     def __init__(self, width):
         super().__init__()
         self.heads = HEADS
-        self.norm1, self.norm2 = nn.LayerNorm((width,)), nn.LayerNorm((width,))
+        self.norm1 = nn.LayerNorm((width,))
+        self.norm2 = nn.LayerNorm((width,))
         self.query, self.key, self.value = (nn.Dense(width, width) for _ in range(3))
         self.scores = Scores()
         self.out = nn.Dense(width, width)
-        self.up, self.down = nn.Dense(width, 4 * width), nn.Dense(4 * width, width)
+        self.up = nn.Dense(width, 4 * width)
+        self.down = nn.Dense(4 * width, width)
 
     def by_head(self, x):
         return x.reshape(x.shape[0], x.shape[1], self.heads, -1).swapaxes(1, 2)

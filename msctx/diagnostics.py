@@ -43,7 +43,8 @@ class Fix(dict[str, Any]):
 
     def __init__(self, values: Any = (), *, safe: bool = False, renames: Mapping[str, str] | None = None) -> None:
         super().__init__(values)
-        self.safe, self.renames = safe, dict(renames or {})
+        self.safe = safe
+        self.renames = dict(renames or {})
 
     @classmethod
     def renaming(cls, old: str, new: str, value: Any, *, safe: bool) -> "Fix":
@@ -55,7 +56,7 @@ class Fix(dict[str, Any]):
     def describe(self, subject: str) -> str:
         """The key that the message is about needs only its last name."""
         names = {key: key.rpartition(".")[2] if key == subject else key for key in self}
-        return ", ".join(f"{names[key]}: {spell(value)}" for key, value in self.items())
+        return ", ".join(f"{names[key]}: {to_yaml(value)}" for key, value in self.items())
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ def raise_errors(diagnostics: Iterable[Diagnostic]) -> None:
         raise ConfigError(errors)
 
 
-def spell(value: object) -> str:
+def to_yaml(value: object) -> str:
     """A value as one would type it in YAML."""
     if isinstance(value, str) and value.isidentifier():
         return value
@@ -156,9 +157,11 @@ def only_slip_of(word: str, known: Iterable[str]) -> str | None:
     """The known name that is one keystroke away, if there is just one. A short name or a digit may mean anything."""
 
     def is_slip(typed: str, name: str) -> bool:
-        typed, name = (re.sub("[-_ ]", "", text.lower()) for text in (typed, name))
+        typed = re.sub("[-_ ]", "", typed.lower())
+        name = re.sub("[-_ ]", "", name.lower())
         same = sum(1 for _ in takewhile(bool, map(str.__eq__, typed, name)))
-        typed, name = typed[same:], name[same:]
+        typed = typed[same:]
+        name = name[same:]
         is_swap = typed[:2] == name[1::-1] and typed[2:] == name[2:]
         return is_swap or typed == name[1:] or typed[1:] in (name, name[1:])
 

@@ -13,9 +13,24 @@ from msctx.config.schema.source import last_name
 
 UNKNOWN = ["?"]
 MORE_ARGUMENTS = ["kwargs"]  # stands for a mapping or an object whose entries are the arguments
-MOST_CHARACTERS, MOST_DEPTH = 700, 4
-OPERATORS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.In: "in"}
-OPERATORS |= {ast.Is: "is", ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%"}
+MOST_CHARACTERS = 700
+MOST_DEPTH = 4
+OPERATORS = {
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.In: "in",
+    ast.Is: "is",
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Mod: "%",
+}
 NEGATED = {ast.NotIn: "in", ast.IsNot: "is"}
 
 
@@ -78,7 +93,8 @@ def constant(node):
 
 class Reader:
     def __init__(self, classes, modules):
-        self.classes, self.guards = classes, []
+        self.classes = classes
+        self.guards = []
         top_level = [node for module in modules for node in module.body]
         self.functions = unique((node.name, node) for node in top_level if isinstance(node, ast.FunctionDef))
         assignments = (
@@ -88,13 +104,16 @@ class Reader:
 
     def read(self, class_name, method, *, attributes=None, config=None):
         """`config` gives the attributes of an argument called `config`, where that is what the user sets."""
-        self.guards, self.class_name, self.config = [], class_name, config
+        self.guards = []
+        self.class_name = class_name
+        self.config = config
         self.has_own_fields = method == "__post_init__"
         owner, function = self.find(class_name, method)
         if function is None:
             return [], {}
         names = {name: UNKNOWN if config is not None else tree for name, tree in self.arguments(function).items()}
-        names |= {"config": MORE_ARGUMENTS} if config is not None else {}
+        if config is not None:
+            names["config"] = MORE_ARGUMENTS
         scope = Scope(owner, function, names, dict(attributes or {}), [])
         self.block(function.body, scope)
         return self.guards, scope.attributes
@@ -147,10 +166,12 @@ class Reader:
             self.guards.append(Guard(f"{place} {number}", conditions))
 
     def branches(self, node, scope):
-        condition, before = self.value(node.test, scope), (scope.names, dict(scope.attributes), scope.reached_if)
+        condition = self.value(node.test, scope)
+        before = (scope.names, dict(scope.attributes), scope.reached_if)
         ends = []
         for body, holds in ((node.body, condition), (node.orelse, ["not", condition])):
-            scope.names, scope.reached_if = dict(before[0]), [*before[2], holds]
+            scope.names = dict(before[0])
+            scope.reached_if = [*before[2], holds]
             scope.attributes.clear()
             scope.attributes.update(before[1])
             returns = len(scope.results)
@@ -166,7 +187,8 @@ class Reader:
 
     def opaque(self, node, scope):
         """A loop, a `try` or the like: its guards are listed, and what it assigns is no longer known."""
-        before, returns = scope.reached_if, len(scope.results)
+        before = scope.reached_if
+        returns = len(scope.results)
         stored = [each for each in ast.walk(node) if isinstance(getattr(each, "ctx", None), ast.Store | ast.Del)]
         for target in stored:
             self.assign(target, UNKNOWN, scope)
@@ -217,7 +239,8 @@ class Reader:
 
     def unreached(self, node, scope):
         """The value of a part that may be skipped."""
-        before, scope.reached_if = scope.reached_if, [*scope.reached_if, UNKNOWN]
+        before = scope.reached_if
+        scope.reached_if = [*scope.reached_if, UNKNOWN]
         value = self.value(node, scope)
         scope.reached_if = before
         return value
@@ -243,7 +266,8 @@ class Reader:
         return ["item", self.value(node.value, scope), self.value(node.slice, scope)]
 
     def of_Call(self, node, scope):
-        name, arguments = last_name(node.func), [self.value(each, scope) for each in node.args]
+        name = last_name(node.func)
+        arguments = [self.value(each, scope) for each in node.args]
         owner = self.value(node.func.value, scope) if isinstance(node.func, ast.Attribute) else None
         if name == "getattr" and arguments[0] == MORE_ARGUMENTS and arguments[1][0] == "value":
             return self.of_Attribute(ast.Attribute(node.args[0], arguments[1][1]), scope)
@@ -269,7 +293,8 @@ class Reader:
             passed = self.arguments(function) if keywords.pop(None) == MORE_ARGUMENTS else {}
             defaults = {name: passed.get(name, UNKNOWN) for name in (*defaults, *passed)}
         if any(isinstance(each, ast.Starred) for each in node.args):
-            defaults, arguments = dict.fromkeys(defaults, UNKNOWN), []
+            defaults = dict.fromkeys(defaults, UNKNOWN)
+            arguments = []
         names = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
         inner = Scope(owner, function, names, scope.attributes, scope.reached_if, scope.depth + 1)
         result = ["value", None] if self.block(function.body, inner) else UNKNOWN

@@ -189,8 +189,23 @@ FIELDS = {
     "role": "first (it failed by itself), echo (it only waited), silent, missing or ok",
     "topo ranks": "for each local rank: its device, its CPUs and its NUMA nodes",
 }
-FREE_FORM = ("set", "fix", "context", "auto_parallel", "origins", "groups", "kwargs", "args", "environment", "versions")
-FREE_FORM += ("time_spent", "place", "notes", "devices", "topo ranks")
+FREE_FORM = (
+    "set",
+    "fix",
+    "context",
+    "auto_parallel",
+    "origins",
+    "groups",
+    "kwargs",
+    "args",
+    "environment",
+    "versions",
+    "time_spent",
+    "place",
+    "notes",
+    "devices",
+    "topo ranks",
+)
 
 
 def examples(folder):
@@ -199,7 +214,8 @@ def examples(folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", "vocab_size": 1024, **sizes}))
     (folder / "worker_0.log").write_text("step 1 loss nan\nRuntimeError: Out of Memory!!! Request memory size: 1\n")
     (folder / "bad.yaml").write_text("use_legacy: false\ntrainer: {type: X}\ncontext: {mdoe: 0}\n")
-    job, start = ROOT / "configs/ascend_8.yaml", ["--task", "predict", "--world-size", 2]
+    job = ROOT / "configs/ascend_8.yaml"
+    start = ["--task", "predict", "--world-size", 2]
     return {
         "init": [folder, "--task", "lora", "--world-size", 2, "--output", folder / "job.yaml"],
         "migrate": [folder / "job.yaml", "--to", "pynative", "--output", folder / "new.yaml"],

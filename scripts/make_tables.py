@@ -185,7 +185,8 @@ def decorator_nodes(function):
 
 def model_config_signature(classes, class_name):
     """Its decorators add defaults, and name Hugging Face keys that it accepts and drops."""
-    signature, function = classes.signature(class_name), classes.method(class_name, "__init__")
+    signature = classes.signature(class_name)
+    function = classes.method(class_name, "__init__")
     decorators = decorator_nodes(function)
     calls = calls_of("register_mf_model_parameter", decorators) + calls_of("MFModelConfig", decorators)
     added = {word.arg: literal(word.value) for call in calls for word in call.keywords if word.arg != "mf_model_kwargs"}
@@ -242,7 +243,8 @@ def guards(modules, classes):
     layer_reader = Reader(Classes(layers), layers)
     for part, names in LAYERS.items():
         found = [each for name in names for each in layer_reader.read(name, "__init__", config=fields)[0]]
-        found += reader.read("MLATransformerConfig", "__post_init__", attributes=unknown)[0] if part == "latent" else []
+        if part == "latent":
+            found += reader.read("MLATransformerConfig", "__post_init__", attributes=unknown)[0]
         yield part, [each for each in found if each.place not in {other.place for other in common}]
 
 
@@ -290,7 +292,8 @@ class Table:
     """Whatever several releases share stands once, in `shared`, and is named by its number."""
 
     def __init__(self):
-        self.shared, self.releases = {}, {}
+        self.shared = {}
+        self.releases = {}
 
     def number_of(self, value):
         return self.shared.setdefault(
@@ -308,10 +311,14 @@ def compact(value):
 
 
 def main():
-    from_mindspore, names, conditions, pynative = mindspores_classes(), Table(), Table(), {}
+    from_mindspore = mindspores_classes()
+    names = Table()
+    conditions = Table()
+    pynative = {}
     with tempfile.TemporaryDirectory() as folder:
         for version in VERSIONS:
-            release, modules = version.rpartition(".")[0], sources(version, folder)
+            release = version.rpartition(".")[0]
+            modules = sources(version, folder)
             classes = Classes(module for name, module in modules.items() if not name.startswith("pynative/"))
             names.releases[release] = release_table(modules, classes, from_mindspore, names.number_of)
             if version >= FIRST_WITH_GUARDS:

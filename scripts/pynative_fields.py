@@ -15,7 +15,8 @@ TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(N
 
 def schema_of(annotation):
     """The loader checks the items of a typed list, but takes anything for a bare `dict` or `tuple`."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if origin is typing.Union:
         return {"anyOf": [schema_of(each) for each in arguments]}
     if origin is list:

@@ -26,7 +26,7 @@ MAY_KNOW_KEYS = (
 )
 DOTTED_KEY = re.compile(rf"({'|'.join(TOP_LEVEL_KEYS)})\.(\w+\.)*\w*")
 NOT_A_KEY = re.compile(
-    r"msctx\.(api|cli|rehearsal|runtime|system|sharding\.randomness)\b.*|msctx\.|.*\.(json|yaml|safetensors|log)"
+    r"msctx\.(api|cli|rehearsal|runtime|system|sharding\.randomness)\b.*|msctx\.|.*\.(json|yaml|safetensors|log|py)"
 )
 FILES = [path for path in PACKAGE.rglob("*.py") if not str(path.relative_to(PACKAGE)).startswith(MAY_KNOW_KEYS)]
 

@@ -14,7 +14,8 @@ parser.add_argument("--failing", type=int, default=100, help="stop when the trai
 parser.add_argument("--folder", type=Path, default=Path("output/differential"), help="where the verdicts are kept")
 options = parser.parse_args()
 
-totals, drawn = Counter(), set()
+totals = Counter()
+drawn = set()
 with oracle.trainer(options.folder.absolute()) as judge:
     for number in count():
         description, tree, world_size, rank = mutations.case(options.seed, number)

@@ -253,7 +253,8 @@ def slip(tree, chance):
 
 def mix(tree, chance):
     """Degrees that multiply to the world, and features on top. Returns the world size."""
-    world, pick = chance.choice([8, 8, 16]), chance.choice
+    world = chance.choice([8, 8, 16])
+    pick = chance.choice
     while (dp := world // ((mp := pick([1, 2, 2, 4])) * (cp := pick([1, 1, 2])) * (pp := pick([1, 2, 2])))) < 1:
         continue
     model = tree["model"]["model_config"]
@@ -299,7 +300,8 @@ def mix(tree, chance):
         (0.3 * ("kv_lora_rank" in model), {f"{MODEL}.num_nextn_predict_layers": 1}),
     ]
     for likelihood, feature in features:
-        changes |= feature if chance.random() < likelihood else {}
+        if chance.random() < likelihood:
+            changes |= feature
     for key, value in changes.items():
         put(tree, key, value)
     return world

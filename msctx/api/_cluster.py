@@ -65,7 +65,9 @@ def calibrated(
     chips = [each.device for each in measurements if each.device in CLUSTERS]
     chip = job.hardware.device.if_known() or next(iter(chips), DEFAULT_DEVICE)
     usable = [each for each in measurements if each.device in (None, chip)]
-    for other in (each for each in measurements if each.device not in (None, chip)):
+    for other in measurements:
+        if other.device in (None, chip):
+            continue
         messenger.warn(
             f"{other.path} was measured on a {other.device}, and this job is for a {chip}, so it is set aside"
         )

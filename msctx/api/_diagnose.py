@@ -50,7 +50,8 @@ def diagnose(
         return Diagnosed(stacks=_stacks(places))
     Messenger(progress).status("reading the logs")
     diagnosis = diagnoses.diagnose(places)
-    state, cause = diagnosis.state, diagnosis.cause or _cause_without_error(diagnosis)
+    state = diagnosis.state
+    cause = diagnosis.cause or _cause_without_error(diagnosis)
     described = None
     if cause:
         described = _described(cause, diagnosis) | _in_any_config(cause, config, places, len(diagnosis.roles))
@@ -81,7 +82,8 @@ def _cause_without_error(diagnosis: Diagnosis) -> Cause | None:
 
 
 def _described(cause: Cause, diagnosis: Diagnosis) -> dict[str, Any]:
-    failure, signature = cause.failure, SIGNATURES.get(cause.code)
+    failure = cause.failure
+    signature = SIGNATURES.get(cause.code)
     meaning, help = (signature.meaning, signature.help) if signature else FINDINGS[cause.code]
     return {
         "rank": cause.rank,

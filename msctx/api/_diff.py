@@ -23,7 +23,8 @@ class Diffed:
 def diff(first: Source, second: Source, *, overrides: Overrides = None, world_size: int | None = None) -> Diffed:
     """Compare two jobs as they would run, with what follows from their settings. `overrides` go on top of both."""
     require_counts(world_size=world_size)
-    before, after = (rules.whole_job(read_config(each, overrides), world_size) for each in (first, second))
+    before = rules.whole_job(read_config(first, overrides), world_size)
+    after = rules.whole_job(read_config(second, overrides), world_size)
     for job in (before, after):
         raise_reading_errors(job)
     return Diffed(differences(before, after))

@@ -44,13 +44,18 @@ def doctor(
 ) -> Examined:
     """Check this host. With a config, also that it has the job's devices and files."""
     require_counts(nodes=nodes, world_size=world_size)
-    messenger, job, table, warnings = Messenger(progress), None, None, list[str]()
+    messenger = Messenger(progress)
+    job = None
+    table = None
+    warnings = list[str]()
     if file is not None or script:
         target = read_target(file, script, overrides, messenger)
         job = checked(job_of(target, world_size, rule_names(ignore), on_its_host=True), messenger)
     elif overrides or ignore:
         messenger.warn("--set and --ignore have no effect without a FILE")
-    versions, host, allocation = installed_versions(os.environ), discover(), detect_allocation(os.environ)
+    versions = installed_versions(os.environ)
+    host = discover()
+    allocation = detect_allocation(os.environ)
     if job is None or job.parallelism.enabled.value:
         table = usable_inherited_table(partial(inherited_table, os.environ), warnings.append)
     table = table_for(job.world_size, table, warnings.append) if job else table

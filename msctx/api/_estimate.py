@@ -40,9 +40,12 @@ class Estimated:
         result = self.estimate
         facts: dict[str, object] = {"fits": self.fits, "verdict": result.verdict, "step_seconds": result.time.total}
         facts |= {f"{name}_seconds": seconds for name, seconds in asdict(result.time).items()}
-        facts |= {"device": result.cluster.device, "cap_mib": result.cap_mib, "parameters": result.shape.parameters}
-        facts |= {"least_mib": round(result.least_mib), "most_mib": round(result.most_mib)}
         facts |= {
+            "device": result.cluster.device,
+            "cap_mib": result.cap_mib,
+            "parameters": result.shape.parameters,
+            "least_mib": round(result.least_mib),
+            "most_mib": round(result.most_mib),
             "compared_with_dry_run": result.is_compared,
             "assumptions": result.assumptions,
             "measured": self.measured,
@@ -85,6 +88,13 @@ def estimate(
 
 
 def _figures(memory: Memory) -> dict[str, int]:
-    sizes = {"static": memory.static, "peak": memory.peak, "needed": memory.needed, "weights": memory.weights}
-    sizes |= {"gradients": memory.accumulator, "optimizer": memory.moments, "cache": memory.cache}
+    sizes = {
+        "static": memory.static,
+        "peak": memory.peak,
+        "needed": memory.needed,
+        "weights": memory.weights,
+        "gradients": memory.accumulator,
+        "optimizer": memory.moments,
+        "cache": memory.cache,
+    }
     return {f"{name}_mib": round(size / MIB) for name, size in (sizes | {"activations": memory.passes}).items()}

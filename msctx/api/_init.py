@@ -64,7 +64,8 @@ def init(
     file = OutputFile(output, "init --output", force, inputs, becomes_the_users=True)
     starter = starter_of(model_dir, task, seq_length, os.fspath(data) if data else None, mindformers)
     starter = replace(starter, graph_mode=graph_mode, output_dir=folder_for(output))
-    left_out, messenger = starter.unknown_keys(), Messenger(progress)
+    left_out = starter.unknown_keys()
+    messenger = Messenger(progress)
     if starter.has_pynative_class and not (starter.writes_pynative or graph_mode):
         messenger.note("this is written for graph mode: the PyNative trainer cannot load this folder's weights")
     cluster, notes = calibrated(measured, {}, cluster_values({"device": device}), messenger)
@@ -77,10 +78,8 @@ def init(
     raise_errors(rules.check(load(text), world_size=world_size, mindformers=starter.release.name).diagnostics)
     file.write_text(text)
 
-    name, report = (
-        shlex.quote(str(output)),
-        rules.check(output, world_size=world_size, mindformers=starter.release.name),
-    )
+    name = shlex.quote(str(output))
+    report = rules.check(output, world_size=world_size, mindformers=starter.release.name)
     # A PyNative file does not state its number of ranks.
     job = f"{name} --world-size {world_size}" if starter.writes_pynative else name
     depths = [""] if starter.writes_pynative else [" --build-only", " --quick"]
@@ -94,7 +93,8 @@ def init(
 
 
 def _why_no_layout(begun: Start, world_size: int, messenger: Messenger) -> str:
-    space, ranking = begun.space, begun.ranking
+    space = begun.space
+    ranking = begun.ranking
     if space.job.task.predicts and not ranking.nearest_miss:
         sizes = [size for size in divisors(space.shape.heads) if best_layouts(space, size, 1).candidates]
         advice = f"; use a --world-size of {' or '.join(map(str, sizes))}" if sizes else ""

@@ -73,12 +73,20 @@ def rehearse(
         raise UsageError("--quick removes layers, so the memory would be wrong; give only one of --quick and --memory")
     messenger = Messenger(progress)
     target = read_target(file, script, overrides, messenger, runs=True)
-    config, sources = with_own_settings(target.config, device=device), (*listed(register_paths), *target.sources)
+    config = with_own_settings(target.config, device=device)
+    sources = (*listed(register_paths), *target.sources)
     target = replace(target, config=config, sources=sources, uses_every_section=target.uses_every_section or not script)
     ignored = [*rule_names(ignore), *(("unknown-key", *RULES) if no_check else ("missing-path",))]
     job = job_of(target, world_size, ignored, mindspore=mindspore_release())
-    options: dict[str, Any] = {"script": script, "command": target.command, "memory": memory, "steps": steps}
-    options |= {"time_limit": timeout, "keep_builder": keep_builder, "build_only": build_only}
+    options: dict[str, Any] = {
+        "script": script,
+        "command": target.command,
+        "memory": memory,
+        "steps": steps,
+        "time_limit": timeout,
+        "keep_builder": keep_builder,
+        "build_only": build_only,
+    }
     options |= {"ignored": (*target.config.ignored, *rule_names(ignore))}  # `no_check` leaves the evidence in force
     with as_if_resumed(job, messenger, resume=resume) as job:
         require_ranks(checked(job, messenger), ranks)
@@ -94,7 +102,9 @@ def rehearse(
 def run_rehearsal(
     job: Job, messenger: Messenger, ranks: Sequence[int] = (), output: Pathlike | None = None, **options: Any
 ) -> list[Result]:
-    for missing in (each for each in check_job(job).diagnostics if each.code == "missing-file"):
+    for missing in check_job(job).diagnostics:
+        if missing.code != "missing-file":
+            continue
         messenger.note(f"rehearsing without `{missing.key}`")
         job = job.with_values(missing.fix)
         if options.get("whole_job"):

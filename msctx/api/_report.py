@@ -23,7 +23,8 @@ from msctx.system.outputs import OutputFile
 if TYPE_CHECKING:
     from msctx.job import Job
 
-_FOLLOW_SECONDS, _TREND_LINES = 3, 100
+_FOLLOW_SECONDS = 3
+_TREND_LINES = 100
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ def report(
     require_choice("device", device, DEVICE_NAMES)
     if plot and save and os.path.realpath(plot) == os.path.realpath(save):
         raise UsageError(f"--plot and --save both name {plot}; give each a file of its own")
-    places, messenger = tuple(map(Path, listed(paths))), Messenger(progress)
+    places = tuple(map(Path, listed(paths)))
+    messenger = Messenger(progress)
     inputs = _inputs(places, config) if plot or save else []
     plot_file = OutputFile(plot, "report --plot", force, inputs) if plot else None
     run_file = OutputFile(save, "report --save", force, inputs) if save else None
@@ -145,18 +147,20 @@ def _runs(places: tuple[Path, ...], messenger: Messenger, *, follow: bool) -> It
 
 
 def _from_logs(run: Run) -> Reported:
-    series, state, cause = run.series, run.diagnosis.state, run.diagnosis.cause
-    total, seconds = series.last and series.last.total, series.seconds.median()
+    series = run.series
+    state = run.diagnosis.state
+    cause = run.diagnosis.cause
+    total = series.last and series.last.total
+    seconds = series.seconds.median()
     losses = series.loss.values
     lines = min(max(len(losses) // 10, 1), _TREND_LINES)
-    recent, earlier = losses[-lines:], [each for each in losses[-2 * lines : -lines] if isfinite(each)]
+    recent = losses[-lines:]
+    earlier = [each for each in losses[-2 * lines : -lines] if isfinite(each)]
     now = series.seconds.median(last=_TREND_LINES)
     is_unfinished = total and now and state.name != "ended well"
-    rate, batch, length = (
-        series.samples_per_second.median(),
-        series.facts.get("global_batch"),
-        series.facts.get("sequence"),
-    )
+    rate = series.samples_per_second.median()
+    batch = series.facts.get("global_batch")
+    length = series.facts.get("sequence")
     rate = rate or (batch / run.ranks / seconds if batch and seconds else None)
     return Reported(
         step=series.number,
@@ -201,14 +205,13 @@ def _with_config(result: Reported, job: "Job") -> Reported:
 
     if not (result.step_seconds and job.task.is_whole):
         return result
-    cluster, notes = cluster_of(job), []
+    cluster = cluster_of(job)
+    notes = []
     if not (job.hardware.device.given or job.hardware.tflops.given):
         notes.append(f"the chip is taken to be a {cluster.device}; name yours with --device")
     try:
-        samples, printed = (
-            job.global_batch / job.world_size / result.step_seconds,
-            result.series.samples_per_second.median(),
-        )
+        samples = job.global_batch / job.world_size / result.step_seconds
+        printed = result.series.samples_per_second.median()
         if printed and abs(printed / samples - 1) > 0.05:
             notes.append(
                 f"the config gives {samples:.3g} samples a second on each device, and the log's {printed:.3g} counts"

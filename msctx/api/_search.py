@@ -54,8 +54,10 @@ class Searched:
         }
         found["nearest_miss"] = ranking.nearest_miss and _entry(ranking.nearest_miss)
         found["smallest_cluster"] = self.smallest_cluster and _entry(self.smallest_cluster)
-        found |= {"error": ranking.refusal, "comparison": self.comparison, "changed": list(map(vars, self.changed))}
         found |= {
+            "error": ranking.refusal,
+            "comparison": self.comparison,
+            "changed": list(map(vars, self.changed)),
             "equally_fast": self.equally_fast,
             "measured": self.measured,
             "probes": self.probes,
@@ -106,7 +108,9 @@ def search(
     layout_keys = {setting.key for setting in searched_settings(written) if setting.state != "unusable"}
     original = written.with_values({key: value for key, value in given.overrides.items() if key not in layout_keys})
     world_size = given.world_size or original.world_size
-    for name in (name for name in pin or () if not DIMENSIONS[name](written).key):
+    for name in pin or ():
+        if DIMENSIONS[name](written).key:
+            continue
         raise UsageError(f"this config has no key for `--pin {name}`")
     held = {DIMENSIONS[name](written).key: value for name, value in (pin or {}).items()}
     values = given.overrides | {key: value for key, value in held.items() if value is not None}
@@ -140,7 +144,8 @@ def search(
         result = replace(result, probes=tuple(map(str, files)), next=tuple(_commands(files, again)))
     if not ranking.candidates or given.is_folder:
         return result
-    best, changed = ranking.candidates[0], []
+    best = ranking.candidates[0]
+    changed = []
     if output:
         values |= best.settings | best.job.edits(changes_to_load(original, best.job))
         changed = write_config(Path(str(given.config.path)), output, values)
@@ -157,7 +162,8 @@ def _write_probes(space: Space, world_size: int, folder: Path) -> list[Path]:
 
 def _commands(probes: list[Path], search_again: list[str]) -> Iterator[str]:
     for file in probes:
-        logs, run = str(file.with_suffix("")), str(file.with_suffix(".json"))
+        logs = str(file.with_suffix(""))
+        run = str(file.with_suffix(".json"))
         yield shlex.join(["msctx", "launch", str(file), "--log-dir", logs])
         yield shlex.join(["msctx", "report", logs, "--config", str(file), "--save", run])
         search_again = [*search_again, "--measured", run]

@@ -11,7 +11,7 @@ from msctx.config.schema.options import OPTIONS
 from msctx.config.schema.pynative import fields_of
 from msctx.config.schema.values import SUPPLIED
 from msctx.config.tree import leaves, thaw
-from msctx.diagnostics import spell
+from msctx.diagnostics import to_yaml
 from msctx.job import Job
 from msctx.job.sections import Setting
 
@@ -40,7 +40,7 @@ class Difference:
     after: Any
 
     def __str__(self) -> str:
-        before, after = ("unset" if value is None else spell(value) for value in (self.before, self.after))
+        before, after = ("unset" if value is None else to_yaml(value) for value in (self.before, self.after))
         return f"{self.name}: {before} -> {after}"
 
 
@@ -62,7 +62,8 @@ def _unless_empty(value: object) -> object:
 
 
 def facts_of(job: Job) -> dict[str, Fact]:
-    facts, covered = {}, {*_COPIES, "use_legacy"}
+    facts = {}
+    covered = {*_COPIES, "use_legacy"}
     for name, settings, find in _resolved(job):
         with suppress(UnknownValue, ValueError):
             facts[name] = Fact(find())
@@ -79,7 +80,10 @@ def facts_of(job: Job) -> dict[str, Fact]:
 
 def _resolved(job: Job) -> Iterator[tuple[str, tuple[Setting[Any] | str, ...], Any]]:
     """Each with the settings that it stands for."""
-    model, batch, pipeline, parallelism = job.model, job.batch, job.pipeline, job.parallelism
+    model = job.model
+    batch = job.batch
+    pipeline = job.pipeline
+    parallelism = job.parallelism
     family = model.family.in_mcore or model.family.name
     yield "dialect", (), lambda: job.dialect.name
     yield "family", (model.code.config["model_type"],), lambda: family
@@ -102,8 +106,11 @@ def _resolved(job: Job) -> Iterator[tuple[str, tuple[Setting[Any] | str, ...], A
         ("training.max_norm", "runner_wrapper.use_clip_grad", "runner_wrapper.max_grad_norm"),
         lambda: _clipping(job),
     )
-    sizes = {"layers": model.layers, "hidden_size": model.hidden, "heads": model.heads, "kv_heads": model.kv_heads}
-    sizes |= {
+    sizes = {
+        "layers": model.layers,
+        "hidden_size": model.hidden,
+        "heads": model.heads,
+        "kv_heads": model.kv_heads,
         "ffn_size": model.ffn,
         "vocab_size": model.vocab,
         "seq_length": model.sequence,
@@ -127,7 +134,8 @@ def _model_fields(job: Job) -> set[str]:
 
 def _other_keys(job: Job) -> Iterator[tuple[str, Fact]]:
     """Defaults first, so that a stated value replaces them."""
-    config, release = job.config, job.registry.release
+    config = job.config
+    release = job.registry.release
     if config.is_pynative_file:
         yield from ((key, Fact(value, False)) for key, value in _defaults_in(fields_of(release.name), ""))
     else:

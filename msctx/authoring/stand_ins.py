@@ -11,7 +11,10 @@ from msctx.config.tree import nested
 from msctx.system.files import write_json
 
 _SPEED_UP = "context.ascend_config.parallel_speed_up_json_path"
-DATASET, SINK_MODE, CALLBACKS, CHECKPOINT = "dataset", "sink mode", "callbacks", "checkpoint"
+DATASET = "dataset"
+SINK_MODE = "sink mode"
+CALLBACKS = "callbacks"
+CHECKPOINT = "checkpoint"
 _KEYS_OF = {
     DATASET: ("train_dataset", "train_dataset_task"),
     CALLBACKS: ("monitor_config", "tensorboard"),
@@ -36,7 +39,8 @@ def with_stand_ins(config: Config, stored: Mapping[str, Any], folder: Path, real
     tree = {name: value for name, value in config.to_dict().items() if name not in dropped}
     changes: dict[str, Any] = {} if CALLBACKS in real else {"callbacks": [{"type": "MFLossMonitor"}]}
     if DATASET not in real:
-        changes |= {} if config["run_mode"] == "predict" else {"train_dataset.data_loader.type": "made up"}
+        if config["run_mode"] != "predict":
+            changes["train_dataset.data_loader.type"] = "made up"
         tree.pop("processor", None)
     if SINK_MODE not in real:  # the data is then fed step by step, and never broadcast
         changes |= {"runner_config.sink_mode": False, "context.dataset_broadcast_opt_level": None}

@@ -116,7 +116,8 @@ def _annotation(diagnostic: Diagnostic, path: str) -> str:
         return printable("".join(f"%{ord(char):02X}" if char in reserved else char for char in str(text)))
 
     place = {"file": diagnostic.origin.path or path, "title": diagnostic.code}
-    place |= {"line": str(diagnostic.line), "col": str(diagnostic.origin.column)} if diagnostic.line else {}
+    if diagnostic.line:
+        place |= {"line": str(diagnostic.line), "col": str(diagnostic.origin.column)}
     properties = ",".join(name + "=" + escaped(value, "%\r\n:,") for name, value in place.items())
     text = escaped(f"{diagnostic.message}\nhelp: {diagnostic.help}", "%\r\n")
     return f"::{_GITHUB_LEVELS[diagnostic.severity]} {properties}::{text}"

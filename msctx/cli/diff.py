@@ -6,7 +6,7 @@ import click
 from msctx import api
 from msctx.authoring.facts import Difference
 from msctx.cli import common
-from msctx.diagnostics import printable, spell
+from msctx.diagnostics import printable, to_yaml
 
 _WIDEST_VALUE = 40
 
@@ -40,4 +40,4 @@ def echo_changes(changes: Sequence[Difference]) -> None:
 
 
 def _shown(value: object) -> str:
-    return "-" if value is None else printable(spell(value))
+    return "-" if value is None else printable(to_yaml(value))

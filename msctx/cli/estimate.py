@@ -65,7 +65,8 @@ def _echo(job: Job, result: sizing.Estimate, stages: list[dict[str, int]]) -> No
         )
         click.echo(f"a token takes at least {result.time.total * 1000:.1f} ms")
         return
-    time, tokens = result.time, job.global_batch * result.shape.sequence / job.world_size
+    time = result.time
+    tokens = job.global_batch * result.shape.sequence / job.world_size
     seconds = ", ".join(f"{name} {each:.2f}" for name, each in asdict(time).items())
     click.echo(f"step: about {time.total:.2f} s ({seconds}), or {tokens / time.total:,.0f} tokens/s per device")
 
@@ -75,7 +76,8 @@ def _echo_bars(result: sizing.Estimate, stages: list[dict[str, int]], parts: dic
     scale = width / max(result.cap_mib, result.needed_mib)
     cap = max(round(result.cap_mib * scale), 0)
     for stage in stages:
-        bar, filled = "", 0
+        bar = ""
+        filled = 0
         for name, mark in parts.items():
             filled += stage[f"{name}_mib"]
             bar = bar.ljust(round(min(filled, stage["needed_mib"]) * scale), mark)

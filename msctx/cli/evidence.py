@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from msctx.cli.progress import headed
-from msctx.diagnostics import printable, some_of, spell
+from msctx.diagnostics import printable, some_of, to_yaml
 from msctx.rehearsal.evidence import Data, Model, Schedule, Weights
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def _model(model: Model) -> Iterator[str]:
     where = " on this rank" if model.of_one_rank else ""
     yield f"{model.name}, with {model.parameters:,} parameters{where}, of which {model.trainable:,} are trainable"
     for name, (stored, built) in model.differences.items():
-        yield f"`{name}` is {spell(built)}, and {spell(stored)} in config.json"
+        yield f"`{name}` is {to_yaml(built)}, and {to_yaml(stored)} in config.json"
 
 
 def _weights(weights: Weights) -> Iterator[str]:

@@ -87,7 +87,8 @@ def launch(words: tuple[str, ...], format: str, **options: Any) -> None:
 
 def _file_and_flags(words: tuple[str, ...]) -> tuple[str | None, list[str]]:
     """Each of msrun's flags takes a value, after `=` or as the next word."""
-    files, flags = [], []
+    files = []
+    flags = []
     remaining = iter(words)
     for word in remaining:
         if not word.startswith("-"):

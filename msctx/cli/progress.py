@@ -30,8 +30,10 @@ class Terminal:
     """The status is one line that redraws itself. In a pipe each new one gets a line, once the wait has become long."""
 
     def __init__(self, prefix: str = "") -> None:
-        self._prefix, self._started = prefix, time.monotonic()
-        self._status, self._logged = "", set[str]()
+        self._prefix = prefix
+        self._started = time.monotonic()
+        self._status = ""
+        self._logged = set[str]()
         self._status_is_drawn = self._bar_is_open = False
 
     def __call__(self, message: Message) -> None:
@@ -76,7 +78,8 @@ class Terminal:
 
 @contextmanager
 def working(prefix: str = "") -> Iterator[Terminal]:
-    terminal, done = Terminal(prefix), Event()
+    terminal = Terminal(prefix)
+    done = Event()
 
     def keep_ticking() -> None:
         done.wait(_QUIET_SECONDS)

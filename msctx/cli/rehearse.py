@@ -91,12 +91,14 @@ def _echo_result(result: Result, job: Job, *, compiles: bool) -> None:
         lines.append(f"--> {result.key} ({job.config.origin(result.key)})")
     if result.source:
         lines.append(f"--> {result.source}")
-    lines += [f"help: {result.help}"] if result.help else []
+    if result.help:
+        lines.append(f"help: {result.help}")
     if result.passed and compiles and not result.graphs and not result.real:
         lines.append("no graph was compiled, so this shows only that the script ran")
     if result.note:
         lines.append(result.note)
-    lines += [f"real: {', '.join(result.real)}"] if result.real else []
+    if result.real:
+        lines.append(f"real: {', '.join(result.real)}")
     lines += [f"not real: {part}, because {reason}" for part, reason in result.made_up.items()]
     if result.peak_mib is not None:
         cap = memory_cap_mib(job)

@@ -11,7 +11,8 @@ from msctx.cli.progress import working
 from msctx.diagnostics import printable
 from msctx.run.logs.series import Curve
 
-_BARS, _WIDTH = "▁▂▃▄▅▆▇█", 50
+_BARS = "▁▂▃▄▅▆▇█"
+_WIDTH = 50
 
 
 @click.command()
@@ -47,10 +48,12 @@ def report(format: str, **options: Any) -> None:
 
 def _chart(curve: Curve) -> str:
     """From 0 up, so that noise does not look like a trend. An `x` is NaN."""
-    values, width = curve.values, min(_WIDTH, len(curve.values))
+    values = curve.values
+    width = min(_WIDTH, len(curve.values))
     columns = [values[n * len(values) // width : (n + 1) * len(values) // width] for n in range(width)]
     means = [fmean(column) if all(map(isfinite, column)) else None for column in columns]
     numbers = [mean for mean in means if mean is not None]
-    low, high = min([0, *numbers]), max([0, *numbers])
+    low = min([0, *numbers])
+    high = max([0, *numbers])
     bars = ("x" if mean is None else _BARS[round(7 * (mean - low) / (high - low or 1))] for mean in means)
     return f"{''.join(bars)}  {low:.3g} to {high:.3g}"

@@ -50,7 +50,8 @@ def search(format: str, pin: tuple[str, ...], **options: Any) -> None:
     pinned = common.parse_overrides(pair if "=" in pair else f"{pair}=" for pair in pin)
     with working() as terminal:
         result = api.search(pin=pinned, progress=terminal, **options)
-    ranking, write = result.ranking, options["write"]
+    ranking = result.ranking
+    write = options["write"]
     if format == "json":
         common.echo_json(result.to_dict())
     elif ranking.candidates:

@@ -5,7 +5,7 @@ import click
 from msctx import api
 from msctx.cli import common
 from msctx.cli.progress import Terminal
-from msctx.diagnostics import printable, spell
+from msctx.diagnostics import printable, to_yaml
 from msctx.host.cpulist import format_list
 
 
@@ -21,12 +21,13 @@ def show(format: str, **options: Any) -> None:
     if format == "json":
         common.echo_json(result.to_dict())
         return
-    plan, job = result.plan, result.plan.job
+    plan = result.plan
+    job = result.plan.job
     click.secho(
         f"rank {options['rank']} of {job.world_size} ({job.mesh}), started by {plan.process.launcher.value}\n",
         bold=True,
     )
-    values = ((key, spell(value), result.origins[key]) for key, value in result.values.items())
+    values = ((key, to_yaml(value), result.origins[key]) for key, value in result.values.items())
     common.print_table(("setting", "value", "from"), values)
     click.echo()
     groups = ((axis, ranks.index(plan.rank), format_list(ranks)) for axis, ranks in result.groups.items())

@@ -35,7 +35,8 @@ def topo(format: str, **options: Any) -> None:
     if format == "json":
         common.echo_json(result.to_dict())
         return
-    host, placement = result.host, result.placement
+    host = result.host
+    placement = result.placement
     click.echo("\n".join(_picture(host, placement)) + "\n")
     rows = (
         (
@@ -68,7 +69,8 @@ def _picture(host: Host, placement: Placement) -> Iterator[str]:
         for node in members:
             row = "".join(marks.get(core[0], ".") for core in node.cores)
             here = [device.id for device in host.devices if device.node == node.id]
-            label, devices = f"node {node.id}", f"<- NPU {format_list(here)}" if here else ""
+            label = f"node {node.id}"
+            devices = f"<- NPU {format_list(here)}" if here else ""
             for start in range(0, len(row) or 1, width):
                 yield f"{heading:9} {label:8} [{row[start : start + width]:{width}}] {devices}".rstrip()
                 heading = label = devices = ""

@@ -6,7 +6,8 @@ from typing import Any
 from msctx.config.text import flow
 from msctx.config.tree import join
 
-_MODEL, _LOADER = "model.model_config", "train_dataset.data_loader"
+_MODEL = "model.model_config"
+_LOADER = "train_dataset.data_loader"
 _COMMENTS = {
     "use_legacy": "true: a legacy model; false: an mcore model",
     "pretrained_model_dir": "the model's sizes, weights and tokenizer",

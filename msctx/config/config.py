@@ -9,7 +9,7 @@ import yaml
 from msctx.config.schema.kinds import Mode, ParallelMode
 from msctx.config.schema.options import OPTIONS, TOP_LEVEL_KEYS
 from msctx.config.tree import Tree, freeze, leaves, lookup, nested, thaw
-from msctx.diagnostics import DEFAULT, Diagnostic, Origin, spell
+from msctx.diagnostics import DEFAULT, Diagnostic, Origin, to_yaml
 
 OVERRIDE = Origin("override")
 WRITTEN_BACK = ("local_rank", "device_num")
@@ -62,7 +62,7 @@ class Config:
     def differences(self, other: "Config") -> list[str]:
         """The keys whose values differ, apart from the two that `build_context` writes back."""
         keys = dict.fromkeys([*OPTIONS, *dict(leaves(self.tree)), *dict(leaves(other.tree))])
-        return [key for key in keys if key not in WRITTEN_BACK and spell(self[key]) != spell(other[key])]
+        return [key for key in keys if key not in WRITTEN_BACK and to_yaml(self[key]) != to_yaml(other[key])]
 
     @property
     def is_pynative_file(self) -> bool:
@@ -71,7 +71,8 @@ class Config:
         if "parallelism" not in self and (not has_a_sign or "parallel_config" in self):
             return False
         # A stray section of the other kind is outvoted.
-        pynative, graph = (sum(key in self for key in signs) for signs in (_PYNATIVE_SIGNS, _GRAPH_SIGNS))
+        pynative = sum(key in self for key in _PYNATIVE_SIGNS)
+        graph = sum(key in self for key in _GRAPH_SIGNS)
         return pynative > graph
 
     @property
@@ -96,7 +97,8 @@ class Config:
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         """A copy with dotted keys set. The values must be normal already."""
-        tree, written = (freeze(nested(values, onto=onto)) for onto in (self.tree, self.written))
+        tree = freeze(nested(values, onto=self.tree))
+        written = freeze(nested(values, onto=self.written))
         return replace(self, tree=tree, written=written, origins={**self.origins, **dict.fromkeys(values, OVERRIDE)})
 
     def to_dict(self) -> Tree:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from msctx.config.tree import Tree, entries, join
-from msctx.diagnostics import ConfigError, Diagnostic, Origin, Severity, spell
+from msctx.diagnostics import ConfigError, Diagnostic, Origin, Severity, to_yaml
 from msctx.system.decoding import Decoded, decode
 
 MAX_BYTES = 2**20
@@ -156,12 +156,14 @@ class _Reader:
         sizes: dict[str, tuple[int, int]] = {}  # of each anchor: its values and height
         for event in yaml.parse(self.text, Loader):
             at: Any = event.start_mark
-            size, height = 1, 0
+            size = 1
+            height = 0
             if isinstance(event, yaml.CollectionStartEvent):
                 unfinished.append([event.anchor, values, 0])
             elif isinstance(event, yaml.CollectionEndEvent):
                 anchor, first, height = unfinished.pop()
-                size, height = 0, height + 1
+                size = 0
+                height = height + 1
                 sizes[anchor] = (values - first, height)
             elif isinstance(event, yaml.AliasEvent):
                 if any(event.anchor == anchor for anchor, *_ in unfinished):
@@ -223,7 +225,7 @@ class _Reader:
     def _report_duplicate(self, key: str, first_line: int, first: Any, second: Any) -> None:
         severity: Severity = "warning" if first == second else "error"
         message = f"duplicate key `{key}`: line {first_line} sets it too"
-        label = "" if first == second else f"this would silently replace {spell(first)[:60]}"
+        label = "" if first == second else f"this would silently replace {to_yaml(first)[:60]}"
         duplicate = Diagnostic("duplicate-key", severity, key, message, "keep one", self.origins[key], label)
         self.problems.append(duplicate)
 

@@ -66,7 +66,8 @@ def _with_pynative_files(graph: Schema) -> Schema:
 
 
 def _section_at(root: Schema, key: str) -> Schema:
-    section, names = root, list(filter(None, key.split(".")))
+    section = root
+    names = list(filter(None, key.split(".")))
     for name in names:
         if "properties" not in section["properties"].get(name, {}):
             section["properties"][name] = _section(names[0])
@@ -83,7 +84,8 @@ def _add_classes(section: Schema, release: MindFormers, role: str) -> Schema:
     section["properties"]["type"] = _name(release, role)
     section["allOf"] = []
     for name in release.names(role):
-        signature, supplied = release.signature(role, name), SUPPLIED.get(role, ())
+        signature = release.signature(role, name)
+        supplied = SUPPLIED.get(role, ())
         defaults = {key: value for key, value in signature.defaults.items() if key not in supplied}
         arguments = _properties(role, defaults) | _properties(f"{role} {name}", {})
         condition = {"properties": {"type": {"const": name}}, "required": ["type"]}

@@ -20,7 +20,7 @@ from msctx.config.schema.options import (
 )
 from msctx.config.sources import FROM_DICT, from_file, from_object, plain_copy
 from msctx.config.tree import Tree, freeze, join, nested, thaw
-from msctx.diagnostics import Diagnostic, Fix, Origin, Severity, nearest, only_slip_of, raise_errors, spell
+from msctx.diagnostics import Diagnostic, Fix, Origin, Severity, nearest, only_slip_of, raise_errors, to_yaml
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config | Any  # Any: MindFormers' TrainingArguments
 
@@ -44,12 +44,15 @@ def read_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
         if not overrides:
             return source
         duplicates = [problem for problem in source.problems if problem.code in ("duplicate-key", "guessed-encoding")]
-        document, path = Document(thaw(source.written or source.tree), dict(source.origins), duplicates), source.path
+        document = Document(thaw(source.written or source.tree), dict(source.origins), duplicates)
+        path = source.path
         document.bases = [Path(name) for name in source.files[1:]]
     elif isinstance(source, str | os.PathLike):
-        document, path = from_file(Path(source)), os.fspath(source)
+        document = from_file(Path(source))
+        path = os.fspath(source)
     else:
-        document, path = from_object(source), None
+        document = from_object(source)
+        path = None
     for key, value in (overrides or {}).items():
         document.tree = nested({key: plain_copy(value)}, onto=document.tree)
         kept = {old: origin for old, origin in document.origins.items() if not old.startswith(f"{key}.")}
@@ -57,7 +60,8 @@ def read_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
     normaliser = _Normaliser(document)
     tree = freeze(normaliser.section(document.tree, ""))
     if tree and path and TOP_LEVEL_KEYS.isdisjoint(tree):
-        message, help = "no key of this file is one that msctx knows", "is the job's config inside one of its sections?"
+        message = "no key of this file is one that msctx knows"
+        help = "is the job's config inside one of its sections?"
         document.problems.append(Diagnostic("no-known-key", "warning", "", message, help, Origin("file", path)))
     files = (path, *map(str, document.bases)) if path else ()
     config = Config(tree, path, document.origins, tuple(document.problems), written=freeze(document.tree), files=files)
@@ -78,7 +82,7 @@ def cluster_values(cluster: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def bad_value(key: str, kind: Kind[Any], value: object, origin: Origin) -> Diagnostic:
-    text = spell(value)[:80]
+    text = to_yaml(value)[:80]
     near = nearest(text, map(str, kind.spellings), cutoff=0.7)
     help = f"expected {kind.expects}" + (f"; did you mean {near}?" if near else "")
     is_slip = near and only_slip_of(text, map(str, kind.spellings)) == near
@@ -120,7 +124,7 @@ class _Normaliser:
             elif key.partition(".")[0] in OWN_SECTIONS:
                 self.refused.add(key)
                 help = f"write `key: value` lines under `{name}:`, with a space after each colon"
-                message = f"`{key}` is {spell(value)[:80]}, not a section"
+                message = f"`{key}` is {to_yaml(value)[:80]}, not a section"
                 self.document.problems.append(Diagnostic("bad-value", "error", key, message, help, self._origin(key)))
             else:
                 result[name] = value
@@ -151,9 +155,11 @@ class _Normaliser:
             if near not in siblings:
                 is_safe = self._cannot_run(section) and only_slip_of(name, _names_in(section)) == near
                 fix = Fix.renaming(key, join(section, near), siblings.get(name), safe=is_safe)
-                self.misspelt |= {join(section, near)} if ours else set()
+                if ours:
+                    self.misspelt |= {join(section, near)}
         elif ours:
-            help, fix = "remove it; `msctx schema` lists the options", Fix({key: None} if "." not in name else {})
+            help = "remove it; `msctx schema` lists the options"
+            fix = Fix({key: None} if "." not in name else {})
         else:
             return
         origin = self._origin(key)

@@ -11,30 +11,59 @@ from msctx.config.tree import entries, lookup
 
 # Where a job writes, apart from `output_dir`. `*` stands for any one level.
 WRITTEN = (
-    *("context.save_graphs_path", "context.save_dump_path", "context.compile_cache_path", "context.print_file_path"),
-    *("parallel.strategy_ckpt_save_file", "parallel.strategy_ckpt_config.save_file", "parallel.group_ckpt_save_file"),
-    *("parallel.dump_local_norm_path", "callbacks.*.directory", "callbacks.*.output_path", "callbacks.*.summary_dir"),
-    *("tensorboard.tensorboard_dir", "monitor_config.dump_path", "profile_output", "checkpoint.save_path", "save_file"),
-    *("*.data_loader.config.path_to_cache", "*.dataloader.config.path_to_cache", "*.data_loader.cache_dir"),
-    *(
-        "monitor.tensorboard.output_dir",
-        "monitor.tensorboard.tensorboard_dir",
-        "profiler.output_path",
-        "inference.output",
-    ),
-    *("*.dataset_config.data_loader.config.path_to_cache", "*.dataset_config.data_loader.cache_dir"),
+    "context.save_graphs_path",
+    "context.save_dump_path",
+    "context.compile_cache_path",
+    "context.print_file_path",
+    "parallel.strategy_ckpt_save_file",
+    "parallel.strategy_ckpt_config.save_file",
+    "parallel.group_ckpt_save_file",
+    "parallel.dump_local_norm_path",
+    "callbacks.*.directory",
+    "callbacks.*.output_path",
+    "callbacks.*.summary_dir",
+    "tensorboard.tensorboard_dir",
+    "monitor_config.dump_path",
+    "profile_output",
+    "checkpoint.save_path",
+    "save_file",
+    "*.data_loader.config.path_to_cache",
+    "*.dataloader.config.path_to_cache",
+    "*.data_loader.cache_dir",
+    "monitor.tensorboard.output_dir",
+    "monitor.tensorboard.tensorboard_dir",
+    "profiler.output_path",
+    "inference.output",
+    "*.dataset_config.data_loader.config.path_to_cache",
+    "*.dataset_config.data_loader.cache_dir",
 )
 # What a job reads, by the end of the key's name.
 _READ = (
-    *("load_checkpoint", "checkpoint_name_or_path", "src_strategy_path_or_dir", "pretrained_model_dir", "load_path"),
-    *("data_path", "dataset_dir", "dataset_files", "data_files", "data_dir", "dataset_path", "path"),
-    *("load_file", "vocab_file", "merges_file", "tokenizer_file", "op_precision_mode", "affinity_config"),
+    "load_checkpoint",
+    "checkpoint_name_or_path",
+    "src_strategy_path_or_dir",
+    "pretrained_model_dir",
+    "load_path",
+    "data_path",
+    "dataset_dir",
+    "dataset_files",
+    "data_files",
+    "data_dir",
+    "dataset_path",
+    "path",
+    "load_file",
+    "vocab_file",
+    "merges_file",
+    "tokenizer_file",
+    "op_precision_mode",
+    "affinity_config",
 )
 MEGATRON_LOADER = "BlendedMegatronDatasetDataLoader"
 
 
 def matches(key: str, pattern: str) -> bool:
-    names, wanted = key.split("."), pattern.split(".")
+    names = key.split(".")
+    wanted = pattern.split(".")
     return len(names) == len(wanted) and all(want in ("*", name) for name, want in zip(names, wanted, strict=True))
 
 

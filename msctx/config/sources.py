@@ -8,7 +8,7 @@ from typing import Any
 
 from msctx.config.document import Document, exceeded_limit, read_document, refusal
 from msctx.config.tree import leaves, merged
-from msctx.diagnostics import Origin, spell
+from msctx.diagnostics import Origin, to_yaml
 
 MAX_FILES = 32
 
@@ -28,7 +28,7 @@ def from_file(path: Path) -> Document:
         for name in names if isinstance(names, list) else [names]:
             if not isinstance(name, str) or not os.path.isfile(path.parent / name):
                 help = f"name a file, relative to {path.parent}/"
-                raise refusal("unreadable-file", f"no base file {spell(name)}", help, at, "base_config")
+                raise refusal("unreadable-file", f"no base file {to_yaml(name)}", help, at, "base_config")
             if os.path.realpath(path.parent / name) in chain:
                 message = f"`base_config` leads back to {name}"
                 raise refusal("cycle", message, "remove one link of the cycle", at, "base_config")
@@ -40,7 +40,8 @@ def from_file(path: Path) -> Document:
             bases.origins |= base.origins
             bases.problems += base.problems
             bases.bases += [path.parent / name, *base.bases]
-        tree, origins = merged(bases.tree, own.tree), bases.origins | own.origins
+        tree = merged(bases.tree, own.tree)
+        origins = bases.origins | own.origins
         return Document(tree, origins, bases.problems + own.problems, bases.bases, inherited=bases.tree)
 
     return read(path, ())

@@ -63,7 +63,8 @@ def load(text: str) -> Any:
 def with_value(text: str, path: Sequence[Name], value: Any, *, is_json: bool = False) -> str:
     """An anchor stays on its value, so that its aliases follow. An alias is replaced; None deletes."""
     readable, spelt = (as_yaml(text), as_json) if is_json else (text, flow)
-    node, existing = _parse(readable), load(readable)
+    node = _parse(readable)
+    existing = load(readable)
     for depth, name in enumerate(path):
         rest = path[depth + 1 :]
         existing = _item(existing, name)  # with what `<<` merges in
@@ -121,7 +122,8 @@ def _parse(text: str) -> _Node:
             # A block's own end lies after the comments that follow it, which belong to what comes next.
             node.end = node.children[-1].end if node.is_block else marks.end_mark.index
         elif isinstance(event, yaml.NodeEvent):
-            start, end = marks.start_mark.index, marks.end_mark.index
+            start = marks.start_mark.index
+            end = marks.end_mark.index
             node = _Node(event, start, start + len(text[start:end].rstrip()))
             unfinished[-1].children.append(node)
             if isinstance(event, yaml.CollectionStartEvent):
@@ -143,7 +145,8 @@ def _item(container: Any, name: Name) -> Any:
 def _within(existing: Any, path: Sequence[Name], value: Any) -> Any:
     if not path:
         return value
-    name, inner = path[0], _within(_item(existing, path[0]), path[1:], value)
+    name = path[0]
+    inner = _within(_item(existing, path[0]), path[1:], value)
     if isinstance(existing, list):
         return [*existing[:name], *([] if inner is None else [inner]), *existing[name + 1 :]]
     section = {**existing, name: inner} if isinstance(existing, dict) else {name: inner}
@@ -195,7 +198,8 @@ def _delete(text: str, parent: _Node, key: _Node | None, old: _Node) -> str:
         return before + text[old.end + (comma.end() if comma else 0) :]
     if key is None:
         start = text.rindex("-", 0, start)
-    line_start, line_end = text.rfind("\n", 0, start) + 1, text.index("\n", old.end) + 1
+    line_start = text.rfind("\n", 0, start) + 1
+    line_end = text.index("\n", old.end) + 1
     if len(parent.entries()) == 1:
         return text[:start] + ("{}" if key else " []") + text[old.end :]
     if text[line_start:start].strip():  # it shares its line with a list's dash, which the next entry takes over

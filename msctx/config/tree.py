@@ -82,7 +82,8 @@ def _with_value(container: Any, names: list[str], value: Any, key: str) -> Any:
         message = f"`{key}` leads into a list of {len(container)}, which has no item `{name}`"
         help = f"count its items from 0; {len(container)} adds one"
         raise ConfigError([Diagnostic("bad-value", "error", key, message, help, Origin("override"))])
-    index, items = int(name), list(container)
+    index = int(name)
+    items = list(container)
     item = _with_value(lookup(items, name), rest, value, key)
     items[index : index + 1] = [] if item is None else [item]
     return items

@@ -18,7 +18,7 @@ from msctx.config.paths import moved_paths
 from msctx.config.schema.options import OPTIONS
 from msctx.config.sources import from_file
 from msctx.config.tree import Tree, lookup, nested, thaw
-from msctx.diagnostics import ConfigError, Fix, MsctxError, SetupError, spell
+from msctx.diagnostics import ConfigError, Fix, MsctxError, SetupError, to_yaml
 from msctx.system.outputs import OutputFile
 
 KeyPath = tuple[Any, ...]
@@ -33,7 +33,7 @@ class Change:
     new: Any
 
     def __str__(self) -> str:
-        old, new = ("unset" if value is None else spell(value) for value in (self.old, self.new))
+        old, new = ("unset" if value is None else to_yaml(value) for value in (self.old, self.new))
         return f"{self.key}: {old} -> {new}"
 
 
@@ -44,7 +44,7 @@ def write_config(source: Path, output: OutputFile, settings: Mapping[str, Any]) 
     if _real_folders(target) != {os.path.realpath(source.parent)}:
         settings = {**moved_paths(current), **settings}
     wanted = read_config(current, settings)
-    values = {key: thaw(lookup(wanted.tree, key)) for key in settings if spell(wanted[key]) != spell(current[key])}
+    values = {key: thaw(lookup(wanted.tree, key)) for key in settings if to_yaml(wanted[key]) != to_yaml(current[key])}
     try:
         data = _edited(source, values | _moved_bases(source, target), held=settings, as_json=_is_json(target))
         with output.writing(copy_of=current.files) as draft:
@@ -66,7 +66,7 @@ def fixed_bytes(source: Path, fix: Fix) -> bytes:
         result = parse_document(data.decode(read_file(source).encoding).lstrip("\ufeff"), str(source)).tree
         for path, value, written in _differences(wanted, result, into_lists=True):
             if not _follows(_dotted(path), fix, fix, fix.renames):
-                raise SetupError(f"`{_dotted(path)}` would become {spell(written)}, not {spell(value)}")
+                raise SetupError(f"`{_dotted(path)}` would become {to_yaml(written)}, not {to_yaml(value)}")
     except (MsctxError, yaml.YAMLError) as error:
         raise SetupError(f"cannot make these changes in {source}; make them by hand: {error}") from error
     return data
@@ -86,7 +86,9 @@ def _edited(
     renames: Mapping[str, str] = _NO_RENAMES,
 ) -> bytes:
     """The file with these values, where None deletes. The keys in `held` never follow an anchor."""
-    file, own, is_json = read_file(source), read_document(source).tree, _is_json(source)
+    file = read_file(source)
+    own = read_document(source).tree
+    is_json = _is_json(source)
     values = _with_inherited_lists(values, own, from_file(source).tree)
     wanted = nested(values, onto=own)
     if as_json != is_json:
@@ -111,7 +113,7 @@ def _smallest_edits(old: Any, new: Any, path: KeyPath) -> list[tuple[KeyPath, An
     if _are_alike_lists(old, new):
         items = enumerate(zip(old, new, strict=True))
         return [edit for index, pair in items for edit in _smallest_edits(*pair, (*path, index))]
-    return [] if spell(old) == spell(new) else [(path, old, new)]
+    return [] if to_yaml(old) == to_yaml(new) else [(path, old, new)]
 
 
 def _with_line_endings_of(original: str, edited: str) -> str:
@@ -188,13 +190,14 @@ def _hiding_bases(text: str, source: Path, values: Mapping[str, Any]) -> str:
 def _differences(old: Any, new: Any, path: KeyPath = (), *, into_lists: bool) -> Iterator[tuple[KeyPath, Any, Any]]:
     """A list of sections is always looked into."""
     if isinstance(old or {}, dict) and isinstance(new or {}, dict) and (old or new):
-        old, new = old or {}, new or {}
+        old = old or {}
+        new = new or {}
         for name in {**old, **new}:
             yield from _differences(old.get(name), new.get(name), (*path, name), into_lists=into_lists)
     elif _are_alike_lists(old, new) and (into_lists or all(isinstance(item, dict) for item in old)):
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from _differences(*pair, (*path, index), into_lists=into_lists)
-    elif spell(old) != spell(new) and {} not in (old, new):
+    elif to_yaml(old) != to_yaml(new) and {} not in (old, new):
         yield path, old, new
 
 
@@ -209,14 +212,17 @@ def _dotted(path: KeyPath) -> str:
 def _refuse_a_difference(wanted: Config, written: Config, values: Mapping[str, Any], held: Mapping[str, Any]) -> None:
     for path, _, _ in _differences(wanted.to_dict(), written.to_dict(), into_lists=True):
         key = _dotted(path)
-        is_default = key in OPTIONS and spell(wanted[key]) == spell(written[key])
+        is_default = key in OPTIONS and to_yaml(wanted[key]) == to_yaml(written[key])
         if not is_default and not _follows(key, values, held):
-            raise SetupError(f"`{key}` would become {spell(written[key])}, not {spell(wanted[key])}; set it by hand")
+            raise SetupError(
+                f"`{key}` would become {to_yaml(written[key])}, not {to_yaml(wanted[key])}; set it by hand"
+            )
 
 
 def _moved_bases(source: Path, target: Path) -> dict[str, list[str]]:
     """Through a symbolic link the file has two folders, so only an absolute path suits both."""
-    names, folders = read_document(source).tree.get("base_config"), _real_folders(target)
+    names = read_document(source).tree.get("base_config")
+    folders = _real_folders(target)
     if not names or folders == {os.path.realpath(source.parent)}:
         return {}
     bases = [source.parent / name for name in (names if isinstance(names, list) else [names])]

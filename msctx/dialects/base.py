@@ -10,7 +10,7 @@ from msctx.config.schema import kinds
 from msctx.config.schema.kinds import ANYTHING, COUNT, FLAG, NATURAL, NUMBER, SECTION, SIZE_OR_ALL, TEXT
 from msctx.config.schema.options import MEASURED_PARTS
 from msctx.config.tree import thaw
-from msctx.diagnostics import MsctxError, spell
+from msctx.diagnostics import MsctxError, to_yaml
 from msctx.dialects.reader import Reader
 from msctx.job import Job
 from msctx.job.data import NamedPath
@@ -51,7 +51,8 @@ class Dialect(Reader, ABC):
 
     def __init__(self, config: Config, mindformers: str | None, sources: tuple[str, ...]) -> None:
         super().__init__(config)
-        self.mindformers, self.sources = mindformers, sources
+        self.mindformers = mindformers
+        self.sources = sources
 
     @classmethod
     @abstractmethod
@@ -88,7 +89,7 @@ class Dialect(Reader, ABC):
         """The edits to the config: each dotted key with its new value, as YAML would hold it."""
         for setting, value in changes.items():
             if not setting.key and value != setting.if_known():
-                raise MsctxError(f"a {self.name} config has no key for a setting that must become {spell(value)}")
+                raise MsctxError(f"a {self.name} config has no key for a setting that must become {to_yaml(value)}")
         return {setting.key: thaw(value) for setting, value in changes.items() if setting.key}
 
     @cached_property
@@ -177,10 +178,12 @@ class Dialect(Reader, ABC):
 
     def checkpoints(self) -> Checkpoints:
         def strategy(purpose: str) -> StrategyFile:
-            nested, flat = f"parallel.strategy_ckpt_config.{purpose}_file", f"parallel.strategy_ckpt_{purpose}_file"
+            nested = f"parallel.strategy_ckpt_config.{purpose}_file"
+            flat = f"parallel.strategy_ckpt_{purpose}_file"
             return StrategyFile(self.optional(nested, TEXT), self.optional(flat, TEXT))
 
-        load, skips_optimizer = self.read("checkpoint.load_path", TEXT), self.read("checkpoint.no_load_optim", ANYTHING)
+        load = self.read("checkpoint.load_path", TEXT)
+        skips_optimizer = self.read("checkpoint.no_load_optim", ANYTHING)
         return Checkpoints(
             saved_strategy=strategy("save"),
             loaded_strategy=strategy("load"),

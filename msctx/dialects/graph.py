@@ -70,12 +70,15 @@ class Graph(Dialect):
 
     def _roles(self) -> Iterator[tuple[str, str, str | None]]:
         """The role, the key and the key of the class, of each section that this run mode reads."""
-        run_mode, tuning = lookup(self.config.tree, "run_mode"), f"{_MODEL}.pet_config"
+        run_mode = lookup(self.config.tree, "run_mode")
+        tuning = f"{_MODEL}.pet_config"
         yield from (("top_level", "", None), ("trainer", "trainer", "type"))
         yield "lora" if self.written(f"{tuning}.pet_type") == "lora" else "pet_config", tuning, None
         plain = ["model", "runner_config", "parallel_config"]
-        plain += ["moe_config"] if self.model_classes[0].role == "config" else []  # mcore passes it over
-        plain += ["swap_config", "recompute_config", "monitor_config"] if self.trains else []
+        if self.model_classes[0].role == "config":
+            plain.append("moe_config")  # mcore passes it over
+        if self.trains:
+            plain += ["swap_config", "recompute_config", "monitor_config"]
         yield from ((name, name, None) for name in plain)
         if self.trains:
             yield from (("optimizer", "optimizer", "type"), ("lr", "lr_schedule", "type"))

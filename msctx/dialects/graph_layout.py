@@ -8,7 +8,8 @@ from msctx.job.sections import Changes
 
 
 def layout_of(job: Job) -> Layout:
-    optimizer, has_pipeline = job.optimizer, job.mesh.pp > 1
+    optimizer = job.optimizer
+    has_pipeline = job.mesh.pp > 1
     level = int((optimizer.level.value or "level1")[-1])
     level = max(level, 2 if optimizer.shard_accumulator.value else 1)
     threshold = optimizer.shard_threshold_kb.value
@@ -31,7 +32,10 @@ def layout_of(job: Job) -> Layout:
 
 
 def changes_for(job: Job, layout: Layout) -> Changes:
-    mesh, batch, pipeline, optimizer = layout.mesh, job.batch, job.pipeline, job.optimizer
+    mesh = layout.mesh
+    batch = job.batch
+    pipeline = job.pipeline
+    optimizer = job.optimizer
     changes: Changes = {setting: mesh.degree(axis) for axis, setting in job.parallelism.degrees.items()}
     changes[batch.size] = layout.micro_batch_size
     changes[batch.micro_batches] = layout.micro_batches if mesh.pp > 1 else 1

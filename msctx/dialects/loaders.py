@@ -13,7 +13,8 @@ from msctx.job.sections import Component, Setting
 from msctx.job.setting import absent
 from msctx.system import headers
 
-ALPACA, PACKING = "AlpacaInstructDataHandler", "PackingHandler"
+ALPACA = "AlpacaInstructDataHandler"
+PACKING = "PackingHandler"
 TOKEN_COLUMNS = ("input_ids", "labels", "loss_mask", "position_ids")
 
 _HUGGING_FACE = ("HFDataLoader", "CommonDataLoader")
@@ -76,7 +77,8 @@ def _megatron(dialect: Dialect, loader: Component) -> Loader:
 
 def _hugging_face(dialect: Dialect, loader: Component, *, is_legacy: bool) -> Loader:
     handlers = {each.class_name: each for each in _handlers(dialect, loader)}
-    alpaca, packing = handlers.get(ALPACA), handlers.get(PACKING)
+    alpaca = handlers.get(ALPACA)
+    packing = handlers.get(PACKING)
     tokenizers = [each["tokenizer"].otherwise(None) for each in handlers.values()]
     found = Loader(
         mask_length=dialect.read(f"{loader.key}.compressed_eod_mask_length", COUNT, 128),
@@ -90,7 +92,8 @@ def _hugging_face(dialect: Dialect, loader: Component, *, is_legacy: bool) -> Lo
     if packing:
         shifts = packing["pack_strategy"].otherwise(loader["packing"].otherwise(None)) == "pack"
         if loader["streaming"].otherwise(False):
-            shifts, found = False, replace(found, packs_stream=loader["streaming"])
+            shifts = False
+            found = replace(found, packs_stream=loader["streaming"])
         found = replace(found, length=dialect.read(f"{packing.key}.seq_length", COUNT), needs_sliced_inputs=True)
         found = replace(found, label_shifts=found.label_shifts + ((packing.whole,) if shifts else ()))
     elif alpaca:

@@ -59,7 +59,10 @@ class ModelReader(ABC):
     conversion: Conversion | None = None
 
     def __init__(self, reader: Reader, registry: Registry, config: Component, architecture: Component) -> None:
-        self.reader, self.registry, self.config, self.architecture = reader, registry, config, architecture
+        self.reader = reader
+        self.registry = registry
+        self.config = config
+        self.architecture = architecture
         self.stored = self._read_stored()
         self.class_name = config.class_name or str(self.stored.tree.get("model_type") or "")
         self.family = family_called(self.class_name or config["model_type"].if_known() or config["type"].if_known())
@@ -93,7 +96,8 @@ class ModelReader(ABC):
                 return self.reader.parsed(key, kind, given.value, given.origin, reports=reports)
         usual = field if self.conversion and field in names else names[0]
         own_name = next((name for name in names if name in self.class_defaults), usual)
-        key, value = f"{self.config.key}.{own_name}", self.class_defaults.get(own_name)
+        key = f"{self.config.key}.{own_name}"
+        value = self.class_defaults.get(own_name)
         is_nulled = self.config.is_section and own_name in self.config.whole.value
         for name in names if not is_nulled else ():
             if (stored := self.stored.tree.get(name)) is not None:
@@ -121,8 +125,10 @@ class ModelReader(ABC):
         )
 
     def model(self) -> Model:
-        field, flag = self.field, self.flag
-        layers, heads = field("num_layers", whole(1, _MOST_LAYERS)), field("num_attention_heads", COUNT)
+        field = self.field
+        flag = self.flag
+        layers = field("num_layers", whole(1, _MOST_LAYERS))
+        heads = field("num_attention_heads", COUNT)
         hidden = field("hidden_size", COUNT)
         masks = ("use_ring_attention", "use_attn_mask_compression", "use_eod_attn_mask_compression")
         stored = {
@@ -236,7 +242,8 @@ class ModelReader(ABC):
         )
 
     def _tuning(self) -> Tuning:
-        read, section = self.reader.read, f"{self.config.key}.pet_config"
+        read = self.reader.read
+        section = f"{self.config.key}.pet_config"
         mcore_layers = (*MCORE_LAYERS.items(), *MCORE_LATENT_LAYERS.items())
         return Tuning(
             section=read(section, ANYTHING),
@@ -252,10 +259,8 @@ class ModelReader(ABC):
         )
 
     def _kv_heads(self, heads: Setting[int]) -> Setting[int]:
-        kv_heads, is_grouped = (
-            self.field("num_query_groups", NATURAL),
-            self.own_key("multi_query_attention", FLAG, True),
-        )
+        kv_heads = self.field("num_query_groups", NATURAL)
+        is_grouped = self.own_key("multi_query_attention", FLAG, True)
         if "unusable" in (kv_heads.state, is_grouped.state):
             return replace(kv_heads, state="unusable")
         return kv_heads if is_grouped.value and kv_heads.if_known() else heads

@@ -47,7 +47,8 @@ from msctx.job.sections import (
 from msctx.job.setting import fixed
 from msctx.job.stages import Chunks, as_ranges, layer_range, layers_of_each_stage, ranges_for
 
-_LOADER, _SCHEDULE = "train_dataset.dataloader", "parallelism.pipeline_parallel_schedule"
+_LOADER = "train_dataset.dataloader"
+_SCHEDULE = "parallelism.pipeline_parallel_schedule"
 
 
 class PyNative(Dialect):
@@ -139,7 +140,8 @@ class PyNative(Dialect):
         experts = replace(model.experts, dispatcher=self.field("parallelism.moe_token_dispatcher_type"))
         is_tested = model.family.in_pynative and self.name in model.family.sized_in
         code = replace(model.code, is_tested=is_tested, has_stages=model.family.pynative_pipeline, is_compiled=False)
-        model, length = replace(model, code=code, tuning=tuning, experts=experts), self.data().loader.length
+        model = replace(model, code=code, tuning=tuning, experts=experts)
+        length = self.data().loader.length
         return model if model.sequence.given or length.state == "absent" else replace(model, sequence=length)
 
     def data(self) -> Data:
@@ -154,7 +156,8 @@ class PyNative(Dialect):
 
     def recompute(self) -> Recompute:
         """Both modes recompute the listed layers whole."""
-        listed, layers = self.field("recompute.full_recompute_layer"), frozenset[int]()
+        listed = self.field("recompute.full_recompute_layer")
+        layers = frozenset[int]()
         if self.written("recompute.mode") in ("full", "select"):
             with suppress(ValueError, TypeError):  # a rule reports it
                 layers = frozenset(layer for each in listed.value for layer in layer_range(each))
@@ -205,8 +208,12 @@ class PyNative(Dialect):
     def changes_for(self, job: Job, layout: Layout) -> Changes:
         mesh = layout.mesh
         changes: Changes = {each: mesh.degree(axis) for axis, each in job.parallelism.degrees.items() if each.key}
-        changes |= {job.parallelism.sequence_parallel: mesh.mp > 1, job.optimizer.shard_size: layout.shard_size}
-        changes |= {job.batch.size: layout.micro_batch_size, job.pipeline.chunks: layout.interleave}
+        changes |= {
+            job.parallelism.sequence_parallel: mesh.mp > 1,
+            job.optimizer.shard_size: layout.shard_size,
+            job.batch.size: layout.micro_batch_size,
+            job.pipeline.chunks: layout.interleave,
+        }
         changes[job.batch.global_size] = layout.micro_batch_size * layout.micro_batches * mesh.dp
         if mesh.pp > 1:
             changes[self.field(_SCHEDULE)] = "interleaved_1f1b" if layout.interleave > 1 else "1f1b"

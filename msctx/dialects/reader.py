@@ -42,7 +42,8 @@ class Reader:
         try:
             return Setting(key, "given", kind.parse(value), origin)
         except ValueError:
-            self.problems += [bad_value(key, kind, value, origin)] if reports else []
+            if reports:
+                self.problems.append(bad_value(key, kind, value, origin))
             return Setting(key, "unusable", None, origin)
 
     def component(self, role: str, key: str, class_key: str | None = None) -> Component:

@@ -51,7 +51,8 @@ _AFTER_OPTIONS: Flags = {
     "trust_remote_code": ("trust_remote_code", _flag),
 }
 # These are no settings of the config, so they stay on the command line.
-_KEPT_LISTS, _KEPT_VALUES = ("predict_data", "modal_type", "adapter_id"), ("predict_batch_size", "register_path")
+_KEPT_LISTS = ("predict_data", "modal_type", "adapter_id")
+_KEPT_VALUES = ("predict_batch_size", "register_path")
 _FILLED_SECTIONS = {"context", "parallel", "trainer", *RELEASES[TESTED_RELEASE].closed_sections}
 
 

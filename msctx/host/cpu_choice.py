@@ -36,7 +36,8 @@ def read_choice(choice: Any, host: Host, local_rank: int, device: int) -> CpuCho
 
 def _from_bind_file(path: str, host: Host, device: int) -> CpuChoice:
     file = json.loads(read_file(Path(path)).text)
-    modes, entry = file.get("bind_config"), _entry(file.get("bind_cpu", {}), device)
+    modes = file.get("bind_config")
+    entry = _entry(file.get("bind_cpu", {}), device)
     if modes is None:
         raise ValueError("it has no `bind_config`")
     nodes = _numbers(_entry(file.get("bind_memory", {}), device)) if modes.get("bind_memory_mode") == "numa" else ()

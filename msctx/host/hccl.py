@@ -51,6 +51,7 @@ def buffer_mib(environ: Mapping[str, str]) -> int:
 
 def _selects(pattern: str, interface: str) -> bool:
     """Names are prefixes, unless `=` stands first. `^` selects the others."""
-    is_inverted, names = pattern.startswith("^"), pattern.removeprefix("^")
+    is_inverted = pattern.startswith("^")
+    names = pattern.removeprefix("^")
     listed = names.removeprefix("=").split(",")
     return is_inverted != (interface in listed if names.startswith("=") else interface.startswith(tuple(listed)))

@@ -87,7 +87,8 @@ def parse_info(text: str) -> list[Device]:
     for first, second in pairwise(rows):
         if not _BUS_ID.fullmatch(second[1][0]):
             continue
-        card, chip = first[0][0], second[0][0]
+        card = first[0][0]
+        chip = second[0][0]
         used, total = (re.findall(r"(\d+) ?/ ?(\d+)", " ".join(second[-1])) or [(0, 0)])[-1]
         device = Device(
             id=len(devices),

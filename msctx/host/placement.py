@@ -47,7 +47,8 @@ def place(host: Host, ranks: int, visible: Sequence[Device] | None = None) -> Pl
     used = list(host.devices if visible is None else visible)[:ranks]
     nodes = [node for node in host.nodes if node.cores]
     cores = [core for node in nodes for core in node.cores]
-    notes, warnings = [], list(host.notes)
+    notes = []
+    warnings = list(host.notes)
     if len(used) < ranks:
         if used:
             warnings.append(
@@ -57,7 +58,8 @@ def place(host: Host, ranks: int, visible: Sequence[Device] | None = None) -> Pl
             notes.append("no Ascend device was found: the cores are divided evenly, node by node")
         planned = mine = [Device(index) for index in range(ranks)]
     else:
-        planned, mine = list(host.devices), used
+        planned = list(host.devices)
+        mine = used
         if unknown := [device.id for device in used if device.node is None]:
             notes.append(
                 f"the node of devices {format_list(unknown)} is unknown: the cores are divided evenly, node by node"

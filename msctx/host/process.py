@@ -19,8 +19,14 @@ CHANNEL_VARIABLE = "MSCTX_LAUNCH_CHANNEL"  # as in the rank wrapper, which canno
 GUARDED_VARIABLE = "MSCTX_GUARDED"
 
 LAUNCHER_VARIABLES = (
-    *("MS_ROLE", "MS_SCHED_HOST", "MS_SCHED_PORT", "MS_WORKER_NUM", "MS_NODE_ID", "MS_SIMULATION_LEVEL"),
-    *("RANK_ID", "OMPI_COMM_WORLD_SIZE"),
+    "MS_ROLE",
+    "MS_SCHED_HOST",
+    "MS_SCHED_PORT",
+    "MS_WORKER_NUM",
+    "MS_NODE_ID",
+    "MS_SIMULATION_LEVEL",
+    "RANK_ID",
+    "OMPI_COMM_WORLD_SIZE",
 )
 
 DEVICES_PER_HOST = 8
@@ -75,26 +81,40 @@ def is_on_modelarts(environ: Mapping[str, str]) -> bool:
 def detect_process(environ: Mapping[str, str], *, communicates: bool = True) -> Process:
     number = partial(whole_variable, environ)
     device_id = number("DEVICE_ID")
-    rank, local_rank, local_size = number("RANK_ID") or 0, device_id, number(LOCAL_SIZE_VARIABLE)
+    rank = number("RANK_ID") or 0
+    local_rank = device_id
+    local_size = number(LOCAL_SIZE_VARIABLE)
     if environ.get("MS_SIMULATION_LEVEL"):
-        launcher, size, local_rank = Launcher.DRY_RUN, number("RANK_SIZE") or 1, None
+        launcher = Launcher.DRY_RUN
+        size = number("RANK_SIZE") or 1
+        local_rank = None
     elif "MS_ROLE" in environ:
-        launcher, size = Launcher.DYNAMIC, number("MS_WORKER_NUM") or 1
+        launcher = Launcher.DYNAMIC
+        size = number("MS_WORKER_NUM") or 1
         if "RANK_ID" not in environ and environ.get("MS_NODE_ID", "").isdecimal():
             rank = int(environ["MS_NODE_ID"]) % size
         if environ.get("MS_SCHED_HOST") in ("127.0.0.1", "localhost", "::1"):
             local_size = local_size or size
     elif "OMPI_COMM_WORLD_SIZE" in environ:
-        launcher, size, rank = Launcher.MPIRUN, number("OMPI_COMM_WORLD_SIZE") or 1, number("OMPI_COMM_WORLD_RANK") or 0
-        local_rank, local_size = number("OMPI_COMM_WORLD_LOCAL_RANK"), number("OMPI_COMM_WORLD_LOCAL_SIZE")
+        launcher = Launcher.MPIRUN
+        size = number("OMPI_COMM_WORLD_SIZE") or 1
+        rank = number("OMPI_COMM_WORLD_RANK") or 0
+        local_rank = number("OMPI_COMM_WORLD_LOCAL_RANK")
+        local_size = number("OMPI_COMM_WORLD_LOCAL_SIZE")
         device_id = device_id if size == 1 else None  # every rank has inherited the same one
     elif "RANK_ID" in environ and (table := _table(environ, is_needed=communicates)):
         devices = table.server_of(rank).devices
-        launcher, size, local_size = Launcher.RANK_TABLE, table.size, len(devices)
-        local_rank, device_id = list(devices).index(rank), number("DEVICE_ID", "ASCEND_DEVICE_ID")
+        launcher = Launcher.RANK_TABLE
+        size = table.size
+        local_size = len(devices)
+        local_rank = list(devices).index(rank)
+        device_id = number("DEVICE_ID", "ASCEND_DEVICE_ID")
         device_id = _logical_id(devices[rank], environ) if device_id is None else device_id
     else:
-        launcher, size, rank, local_rank = Launcher.NONE, 1, 0, 0
+        launcher = Launcher.NONE
+        size = 1
+        rank = 0
+        local_rank = 0
     if rank >= size:
         raise SetupError(f"this process has rank {rank}, but {launcher.value} has {size} ranks")
     local_size = local_size or min(size, number("DEVICE_NUM_PER_NODE") or DEVICES_PER_HOST)

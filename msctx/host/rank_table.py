@@ -82,7 +82,8 @@ def read_rank_table(path: str | Path, variable: str | None = None) -> RankTable:
         if table.keys().isdisjoint(("server_list", "rank_list", "group_list")):
             kind = "a prefill/decode table" if "prefill_device_list" in table else "not a rank table"
             raise refusal(f"this is {kind}; HCCL needs one with a `server_list`")
-        servers, wrong_address = _servers(table), next(_wrong_addresses(table.get("server_list", ())), None)
+        servers = _servers(table)
+        wrong_address = next(_wrong_addresses(table.get("server_list", ())), None)
         stated_count = _whole({"server_count": len(servers), **table}, "server_count")
     except ConfigError as error:
         raise refusal(error.diagnostics[0].message) from error
@@ -134,7 +135,8 @@ def _servers(table: Any) -> list[tuple[str, list[tuple[int, int]]]]:
         servers = table["server_list"]
         return [(_address(each), pairs(each["device"])) for each in servers]
     if "group_list" in table:
-        pods, ranks_given = [pod for group in table["group_list"] for pod in group["instance_list"]], count()
+        pods = [pod for group in table["group_list"] for pod in group["instance_list"]]
+        ranks_given = count()
         pods.sort(key=lambda pod: [int(each) for each in re.findall(r"\d+$", str(pod.get("pod_name", "")))])
         return [(_address(pod), [(next(ranks_given), _whole(d, "device_id")) for d in pod["devices"]]) for pod in pods]
     # Version 2.0 names no servers: a new one begins where the device ids start again.

@@ -49,7 +49,8 @@ def mindspore_release() -> Release | None:
 
 def judge_mindspore(version: str | None) -> str | None:
     """Raises SetupError for a release that is too old. Returns a warning for one that is newer than the tested."""
-    series, tested = _series(version), f"{next(iter(RELEASES))} to {list(RELEASES)[-1]}"
+    series = _series(version)
+    tested = f"{next(iter(RELEASES))} to {list(RELEASES)[-1]}"
     if series and series < min(RELEASES.values()):
         raise SetupError(
             f"msctx runs jobs on MindSpore {tested}, and {version} is installed. MindSpore must match CANN, "

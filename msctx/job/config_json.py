@@ -15,7 +15,8 @@ DESCRIPTIVE = frozenset(
 
 
 def _head_size(model: Stored) -> object:
-    hidden, heads = model.get("hidden_size"), model.get("num_attention_heads")
+    hidden = model.get("hidden_size")
+    heads = model.get("num_attention_heads")
     return model.get("qk_rope_head_dim") or (hidden // heads if type(hidden) is type(heads) is int and heads else None)
 
 

@@ -7,8 +7,15 @@ from typing import Any
 BIAS_CALLBACK = "TopkBiasBalanceCallback"  # moves the bias with which a router balances its experts
 
 # The linear layers of a decoder layer, by their role.
-MCORE_LAYERS = {"query key value": "linear_qkv", "output": "linear_proj", "up": "linear_fc1", "down": "linear_fc2"}
-MCORE_LAYERS |= {"latent": "linear_qkv", "latent query": "linear_qb", "latent key value": "linear_kvb"}
+MCORE_LAYERS = {
+    "query key value": "linear_qkv",
+    "output": "linear_proj",
+    "up": "linear_fc1",
+    "down": "linear_fc2",
+    "latent": "linear_qkv",
+    "latent query": "linear_qb",
+    "latent key value": "linear_kvb",
+}
 PYNATIVE_QKV = (
     "model.decoder.layers.0.self_attention.linear_qkv"  # the whole name, which LoRA's pattern is held against
 )
@@ -62,14 +69,28 @@ class Family:
         return self.name in FAMILIES
 
 
-_MCORE, _LEGACY, _BOTH = ("mcore", "pynative"), ("legacy",), ("legacy", "mcore")
+_MCORE = ("mcore", "pynative")
+_LEGACY = ("legacy",)
+_BOTH = ("legacy", "mcore")
 _QK_NORM = {"qk_layernorm": True}
 _ROPE = {"position_embedding_type": "rope", "use_contiguous_weight_layout_attention": False}
 _EXPERTS: dict[str, Any] = {"moe_grouped_gemm": True, "router_dense_type": "float32"}
-_QWEN3_MOE_TRAINING = {**_ROPE, **_EXPERTS, "routed_scaling_factor": 1.0, "moe_router_pre_softmax": True}
-_QWEN3_MOE_TRAINING |= {"moe_router_load_balancing_type": "gbs_aux_loss", "moe_aux_loss_coeff": 0.001}
-_LATENT_TRAINING = {**_EXPERTS, "qk_layernorm": True, "mla_qkv_concat": False, "mtp_loss_factor": 0.3}
-_LATENT_TRAINING |= {"moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": 0.0001}
+_QWEN3_MOE_TRAINING = {
+    **_ROPE,
+    **_EXPERTS,
+    "routed_scaling_factor": 1.0,
+    "moe_router_pre_softmax": True,
+    "moe_router_load_balancing_type": "gbs_aux_loss",
+    "moe_aux_loss_coeff": 0.001,
+}
+_LATENT_TRAINING = {
+    **_EXPERTS,
+    "qk_layernorm": True,
+    "mla_qkv_concat": False,
+    "mtp_loss_factor": 0.3,
+    "moe_router_load_balancing_type": "seq_aux_loss",
+    "moe_aux_loss_coeff": 0.0001,
+}
 _QKV_BIAS = {"add_qkv_bias": True}
 _GPT = {"tie_word_embeddings": True}
 

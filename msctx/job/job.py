@@ -293,7 +293,8 @@ class Job:
 
     def recomputed_layers(self) -> list[int]:
         """How many on each stage."""
-        setting, stages = self.recompute.layers.value, layers_of_each_stage(self.chunks())
+        setting = self.recompute.layers.value
+        stages = layers_of_each_stage(self.chunks())
         if isinstance(setting, frozenset):
             return [len(setting.intersection(layers)) for layers in stages]
         return [min(count_for(setting, stage), len(layers)) for stage, layers in enumerate(stages)]

@@ -26,7 +26,8 @@ class Layout:
 
     def in_flight(self, stage: int) -> float:
         """The most forward passes over all of a stage's layers that await their backward pass."""
-        stages, chunks = self.mesh.pp, self.interleave
+        stages = self.mesh.pp
+        chunks = self.interleave
         if stages > 1 and self.scheduler == "gpipe":
             return self.micro_batches
         ahead = (stages - stage - 1) * (2 if chunks > 1 and self.scheduler == "1f1b" else 1)

@@ -48,7 +48,8 @@ class Mesh:
 
     def stage(self, rank: int) -> list[int]:
         """The ranks that hold the same layers as `rank`."""
-        stride, index = self.stride("pp"), self.index("pp", rank)
+        stride = self.stride("pp")
+        index = self.index("pp", rank)
         return [other for other in range(self.size) if other // stride % self.pp == index]
 
     def stride(self, axis: str) -> int:

@@ -96,7 +96,8 @@ def _unknown_names(component: Component, release: MindFormers) -> int:
     if component.class_key and not release.has(component.role, component.class_name):
         return 1
     if component.role == "mcore_config":  # a key that only other releases map
-        common, own = release.conversion("").fields, release.conversion(component.class_name).fields
+        common = release.conversion("").fields
+        own = release.conversion(component.class_name).fields
         return sum(name in common and common[name] in own and name not in own for name in component.arguments)
     signature = release.signature(component.role, component.class_name)
     known = release.closed_sections.get(component.role, None if signature.takes_more else signature.defaults)

@@ -101,7 +101,8 @@ def layers_of_each_stage(counts: Chunks) -> list[list[int]]:
 
 def ranges_for(counts: Chunks) -> list[str]:
     starts = accumulate((count for row in counts for count in row), initial=0)
-    spans, stages = [f"{start}-{end - 1}" for start, end in pairwise(starts)], len(counts[0])
+    spans = [f"{start}-{end - 1}" for start, end in pairwise(starts)]
+    stages = len(counts[0])
     return [",".join(spans[stage::stages]) for stage in range(stages)]
 
 

@@ -38,7 +38,8 @@ class Observer:
     """Watches MindSpore's compiler, and keeps the report file up to date."""
 
     def __init__(self, path: str, steps: int) -> None:
-        self.path, self.steps = path, steps
+        self.path = path
+        self.steps = steps
         self.runs: Counter[str] = Counter()
         self.compiling = False
         self.stops_at_compile = not steps

@@ -63,7 +63,9 @@ class Evidence:
 
     def faults(self) -> Iterator[tuple[str, str]]:
         """The code and the message of each."""
-        weights, data, model = self.weights, self.data, self.model
+        weights = self.weights
+        data = self.data
+        model = self.model
         if model and not model.is_of_its_type:
             yield "model-class", f"the trainer built {model.name}, which is no class of `model_type` {model.model_type}"
         if weights and weights.missing:
@@ -77,7 +79,9 @@ class Evidence:
             yield "unusable-data", f"the data has token {data.largest_id}, past a vocabulary of {model.vocabulary}"
 
     def warnings(self) -> Iterator[str]:
-        weights, data, schedule = self.weights, self.data, self.schedule
+        weights = self.weights
+        data = self.data
+        schedule = self.schedule
         if weights and weights.unused:
             yield f"{len(weights.unused)} tensors of the checkpoint are not used: {some_of(weights.unused)}"
         if data and data.next_token_labels < data.counted_tokens / 2:

@@ -63,7 +63,8 @@ def _redirect_mindformers(mindformers: Any) -> None:
 
         return redirected
 
-    read, mindformers.MindFormerConfig.__init__ = mindformers.MindFormerConfig.__init__, redirect_loaded
+    read = mindformers.MindFormerConfig.__init__
+    mindformers.MindFormerConfig.__init__ = redirect_loaded
     mindformers.Trainer.__init__ = redirecting(mindformers.Trainer.__init__)
     replace_everywhere("mindformers", "build_context", redirecting)
     replace_everywhere("mindformers", "set_output_path", lambda _: lambda path: guard({"output_dir": path}))

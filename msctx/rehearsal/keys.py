@@ -37,5 +37,6 @@ def _other_names(job: Job) -> dict[str, str]:
     for size in job.model.sizes:
         field = fields.get(size.name)
         settings |= {name: size for name, other in fields.items() if field and field == other}
-        settings |= {field: size} if field else {}
+        if field:
+            settings[field] = size
     return {name: setting.key for name, setting in settings.items()}

@@ -99,5 +99,6 @@ def _mirrored(folder: Path, mirror: Path) -> str:
 def for_pynative_trainer(config: Config, folder: Path, steps: int) -> dict[str, Any]:
     """It takes a few steps, saves nothing, and writes only into `folder`."""
     changes = {"training.steps": max(steps, 1), "checkpoint.enable_save": False, "profiler.enable_profiling": False}
-    changes |= {"lr_scheduler.warmup_steps": 0} if config["lr_scheduler.warmup_steps"] else {}
+    if config["lr_scheduler.warmup_steps"]:
+        changes["lr_scheduler.warmup_steps"] = 0
     return nested(redirections(config.tree, str(folder)) | changes, onto=thaw(config.written))

@@ -11,7 +11,9 @@ from msctx.job import Job
 from msctx.job.stages import offset_for
 from msctx.rules import check_job
 
-_DENSE, _EXPERTS, _MTP = "dense", "experts", "MTP"
+_DENSE = "dense"
+_EXPERTS = "experts"
+_MTP = "MTP"
 
 
 def cut(job: Job) -> tuple[dict[str, Any], str]:
@@ -24,8 +26,10 @@ def cut(job: Job) -> tuple[dict[str, Any], str]:
     except (UnknownValue, ValueError):
         return {}, "all layers are kept, because their number is not known"
     smaller = job.with_values(values)
-    sizes = [("layers", smaller.model.layers.value, job.model.layers.value)]
-    sizes += [("micro batches", smaller.micro_batches, job.micro_batches)]
+    sizes = [
+        ("layers", smaller.model.layers.value, job.model.layers.value),
+        ("micro batches", smaller.micro_batches, job.micro_batches),
+    ]
     cuts = [f"{kept} of {whole} {name}" for name, kept, whole in sizes if kept < whole]
     if not cuts:
         return {}, "the model is small already, so all layers are kept"
@@ -33,8 +37,10 @@ def cut(job: Job) -> tuple[dict[str, Any], str]:
 
 
 def _fewer_layers(job: Job) -> dict[str, Any]:
-    model, layers = job.model, count()
-    kept, counts = [], []
+    model = job.model
+    layers = count()
+    kept = []
+    counts = []
     for chunk, row in enumerate(job.chunks()):
         counts.append([0] * len(row))
         for stage, size in enumerate(row):
@@ -51,12 +57,14 @@ def _fewer_layers(job: Job) -> dict[str, Any]:
     elif model.experts.layer_pattern.value != 1:
         values[model.experts.layer_pattern.key] = [int(kind == _EXPERTS) for kind in own]
     for setting in (job.recompute.layers, job.recompute.select, job.recompute.communication):
-        values |= {setting.key: _at_most_one(thaw(setting.value))} if setting.given else {}
+        if setting.given:
+            values[setting.key] = _at_most_one(thaw(setting.value))
     return values
 
 
 def _kind(job: Job, layer: int) -> str:
-    experts, pattern = job.model.experts, job.model.experts.layer_pattern.value
+    experts = job.model.experts
+    pattern = job.model.experts.layer_pattern.value
     if layer >= job.model.layers.value:
         return _MTP
     if not job.model.expert_count or layer < experts.dense_layers.value:

@@ -30,7 +30,8 @@ from msctx.sizing.cluster import cluster_of, memory_cap_mib
 from msctx.system.files import write_json, write_text
 from msctx.system.processes import describe_status, user_command
 
-TRAINER_CONFIG, OBSERVED = "trainer.yaml", "observed.json"
+TRAINER_CONFIG = "trainer.yaml"
+OBSERVED = "observed.json"
 _QUANTISER = "mindspore_gs"
 # The compiler makes and frees millions of small nodes, and spends up to half of its time in malloc.
 _FASTER_MALLOC = "glibc.malloc.tcache_count=60000:glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
@@ -99,10 +100,12 @@ class Rehearsal:
 
 class Rank:
     def __init__(self, rehearsal: Rehearsal, rank: int, script: list[str], environ: Mapping[str, str]) -> None:
-        self.rehearsal, self.rank = rehearsal, rank
+        self.rehearsal = rehearsal
+        self.rank = rank
         self.folder = rehearsal.folder / f"rank_{rank}"
         self.folder.mkdir()
-        self.log, self.report_path = self.folder / "rehearsal.log", self.folder / "report.json"
+        self.log = self.folder / "rehearsal.log"
+        self.report_path = self.folder / "report.json"
         variables = {
             "MS_SIMULATION_LEVEL": str(int(rehearsal.memory or rehearsal.runs_pynative_trainer)),
             "RANK_SIZE": str(rehearsal.job.world_size),
@@ -135,7 +138,9 @@ class Rank:
 
     def _with_stand_ins(self, script: list[str]) -> list[str]:
         """Writes the config that MindFormers' trainer gets. run_mindformer.py can take no made-up dataset."""
-        rehearsal, job, command = self.rehearsal, self.rehearsal.job, self.rehearsal.command
+        rehearsal = self.rehearsal
+        job = self.rehearsal.job
+        command = self.rehearsal.command
         self.parts = Parts()
         if script and not command:
             return script
@@ -155,7 +160,8 @@ class Rank:
         return []
 
     def _for_pynative_trainer(self) -> list[str]:
-        job, steps = self.rehearsal.job, 0 if self.rehearsal.build_only else self.rehearsal.steps
+        job = self.rehearsal.job
+        steps = 0 if self.rehearsal.build_only else self.rehearsal.steps
         path = self.folder / TRAINER_CONFIG
         write_text(path, read_config(for_pynative_trainer(job.config, self.folder, steps)).to_yaml())
         parts = ["model", "layout", "dataset", *["checkpoint"] * bool(job.weights), *["step"] * bool(steps)]
@@ -189,7 +195,8 @@ class Rank:
             return None
         self.process.kill()
         self.process.wait()
-        report, log = self.report(), last_lines(self.log)
+        report = self.report()
+        log = last_lines(self.log)
         strategies = map(str, self.folder.glob("strategy/*.ckpt"))
         result = Result(
             self.rank,
@@ -232,7 +239,8 @@ class Rank:
         figures = dict(re.findall(r"peak memory usage \((with|without) fragments\): (\d+)M", "\n".join(log)))
         if len(figures) < 2:
             return replace(result, error="MindSpore reported no peak: nothing ran on the simulated device")
-        peak, reserved = int(figures["without"]), int(figures["with"])
+        peak = int(figures["without"])
+        reserved = int(figures["with"])
         result = replace(result, peak_mib=peak, reserved_mib=reserved)
         states = (local for name, (_, local) in result.slices.items() if name.startswith(ADAM_MOMENTS))
         if moments := sum(map(prod, states)) * 4 // 2**20:

@@ -88,9 +88,11 @@ def _environment(rehearsal: Rehearsal) -> dict[str, str]:
     environ = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
     environ |= cann_variables(environ)
     environ |= guard_variables(owned_paths(rehearsal.job.config.tree), environ)
-    environ |= {KEEP_BUILDER_VARIABLE: "1"} if rehearsal.keep_builder else {}
+    if rehearsal.keep_builder:
+        environ[KEEP_BUILDER_VARIABLE] = "1"
     folders = [os.path.abspath(source) for source in rehearsal.job.registry.sources if os.path.isdir(source)]
-    environ |= {"REGISTER_PATH": folders[0]} if folders else {}
+    if folders:
+        environ["REGISTER_PATH"] = folders[0]
     # Megatron's loader builds its helper with whichever `python3` is on the PATH.
     environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environ.get("PATH", os.defpath)])
     return environ
@@ -106,7 +108,9 @@ def _run(
 ) -> list[Result]:
     """As many at once as cores and memory allow."""
     room = max(1, min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // _BYTES_A_CHILD))
-    waiting, running, results = list(enumerate(tasks)), dict[int, Rank](), dict[int, Result]()
+    waiting = list(enumerate(tasks))
+    running = dict[int, Rank]()
+    results = dict[int, Result]()
     while waiting or running:
         while waiting and len(running) < room:
             place, (rehearsal, rank) = waiting.pop(0)

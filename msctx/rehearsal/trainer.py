@@ -18,7 +18,8 @@ from msctx.job.registry import installed_release, own_sources
 from msctx.rehearsal.rank import TRAINER_CONFIG
 from msctx.runtime.build import build_context
 
-_PROMPT, _PROMPT_TOKENS = "Hello, who are you?", 8
+_PROMPT = "Hello, who are you?"
+_PROMPT_TOKENS = 8
 _TOKEN_COLUMNS = ["input_ids", "labels", "loss_mask", "position_ids"]
 
 
@@ -84,7 +85,8 @@ def _columns(job: Job) -> list[str]:
 
 
 def _made_up(job: Job, column: str) -> Any:
-    length, strategy = job.model.sequence.value, job.batch.strategy.value
+    length = job.model.sequence.value
+    strategy = job.batch.strategy.value
     if column == "actual_seq_len":
         return np.full(job.data.loader.mask_length.value, length, np.int32)
     is_square = job.data.loader.mask_column == column or (isinstance(strategy, tuple) and len(strategy[-1]) == 4)

@@ -135,12 +135,14 @@ def _has_error(key: str, found: Iterable[Diagnostic]) -> bool:
 def _diagnostic(rule: Rule, finding: Finding, job: Job) -> Diagnostic:
     is_certain = finding.confirmed and (job.uses_every_section or not rule.after_setup)
     severity = rule.severity if is_certain else "warning"
-    key, fix = finding.key.key, finding.edits(job)
+    key = finding.key.key
+    fix = finding.edits(job)
     if severity != "error":  # the file runs as it is, and may be meant so
         fix = Fix(fix, renames=fix.renames)
     help = finding.advice or fix.describe(key)
     if _reshapes(fix, job) and job.is_pretrained:
-        fix, help = Fix(), "give the model the sizes that its weights have, or choose another layout"
+        fix = Fix()
+        help = "give the model the sizes that its weights have, or choose another layout"
     return Diagnostic(rule.code, severity, key, finding.message, help, finding.key.origin, finding.label, fix)
 
 

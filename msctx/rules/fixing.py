@@ -29,15 +29,20 @@ def mend(job: Job, *, unsafe: bool = False) -> Mended:
     """Fix in rounds, since each fix changes what is found next."""
     fixed: list[Diagnostic] = []
     refusals: dict[str, None] = {}
-    path, data, report = Path(str(job.config.path)), None, check_job(job)
+    path = Path(str(job.config.path))
+    data = None
+    report = check_job(job)
     while len(fixed) < _MOST_FIXES and job.config.describes_a_job:
         for diagnostics, after, found in _improvements(job, report, unsafe):
             try:
                 data = fixed_bytes(path, _together(fixed + diagnostics))
             except SetupError as error:
-                refusals |= {str(error): None} if len(diagnostics) == 1 else {}
+                if len(diagnostics) == 1:
+                    refusals[str(error)] = None
                 continue
-            fixed, job, report = fixed + diagnostics, after, found
+            fixed = fixed + diagnostics
+            job = after
+            report = found
             break
         else:
             break

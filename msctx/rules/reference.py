@@ -8,7 +8,7 @@ import yaml
 
 from msctx.config.schema.options import OPTIONS, Option, release_name
 from msctx.config.tree import nested, thaw
-from msctx.diagnostics import spell
+from msctx.diagnostics import to_yaml
 from msctx.dialects import DIALECTS
 from msctx.rules import READING_CODES, RULES, TOPICS
 from msctx.rules.rule import Rule
@@ -87,9 +87,9 @@ def _option_row(option: Option) -> str:
     name = option.key.partition(".")[2] or option.key
     if option.inert:
         return f"| `{name}` | No effect: {option.inert} | | | |"
-    default = "" if option.default is None else spell(thaw(option.default))
+    default = "" if option.default is None else to_yaml(thaw(option.default))
     if option.file_default is not None:
-        default = f"{spell(thaw(option.file_default))} in a file" + (f", {default} in a dict" if default else "")
+        default = f"{to_yaml(thaw(option.file_default))} in a file" + (f", {default} in a dict" if default else "")
     via = f"`{option.via.partition(':')[0].lstrip('$')}`" if option.via else ""
     removed = f" (removed in {release_name(option.removed_in)})" if option.removed_in else ""
     return f"| `{name}` | {option.about}{removed} | {option.kind.expects} | {default} | {via} |"

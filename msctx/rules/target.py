@@ -86,13 +86,17 @@ def checked(job: Job, messenger: Messenger) -> Job:
     """The job, once it has passed the rules."""
     diagnostics = check_job(job).diagnostics
     raise_errors(diagnostics)
-    for warning in (each for each in diagnostics if each.severity == "warning"):
+    for warning in diagnostics:
+        if warning.severity != "warning":
+            continue
         messenger.warn(warning)
     return job
 
 
 def require_ranks(job: Job, ranks: Iterable[int]) -> None:
-    for rank in (rank for rank in ranks if rank not in range(job.world_size)):
+    for rank in ranks:
+        if rank in range(job.world_size):
+            continue
         raise UsageError(f"--rank is {rank!r}, but the job has ranks 0 to {job.world_size - 1}")
 
 

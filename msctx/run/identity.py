@@ -46,7 +46,8 @@ class JobIdentity:
 
     def why_another_job_than(self, earlier: "JobIdentity") -> list[Difference]:
         """What is known of only one of the two makes no difference."""
-        old, new = earlier._defining(), self._defining()
+        old = earlier._defining()
+        new = self._defining()
         differences = [
             Difference(name, old[name], value)
             for name, value in new.items()

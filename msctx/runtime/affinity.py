@@ -93,13 +93,15 @@ def _bind(local_rank: int, local_size: int, choice: Any) -> Binding:
             nodes = kernel.preferred_nodes()
         return Binding(cpus, nodes, None, None if nodes else f"{launcher} set no policy", by=launcher)
     if chosen.cpus:
-        wanted, nodes = chosen.cpus, chosen.nodes or memory_nodes(host, chosen.cpus)
+        wanted = chosen.cpus
+        nodes = chosen.nodes or memory_nodes(host, chosen.cpus)
     else:
         placement = place(host, min(local_size, len(visible)) if local_rank < len(visible) else local_size, visible)
         for level, remarks in ((logger.info, placement.notes), (logger.warning, placement.warnings)):
             for remark in remarks:
                 level("%s", remark)
-        wanted, nodes = placement.seats[local_rank].cpus, chosen.nodes or placement.seats[local_rank].nodes
+        wanted = placement.seats[local_rank].cpus
+        nodes = chosen.nodes or placement.seats[local_rank].nodes
     cpus, cpu_error = _bind_cpus(wanted)
     nodes, memory_error = _bind_memory(nodes)
     _tell_mindspore(CpuChoice() if cpu_error else chosen, cpus)

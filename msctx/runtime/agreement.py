@@ -8,7 +8,7 @@ from mindspore._c_expression import is_reboot_node
 from msctx.config import Config
 from msctx.config.schema.options import OPTIONS, SHARED_OPTIONS, SHARED_SECTIONS
 from msctx.config.tree import leaves, thaw
-from msctx.diagnostics import SetupError, spell
+from msctx.diagnostics import SetupError, to_yaml
 from msctx.host.cpulist import format_list
 from msctx.runtime.plan import Plan
 from msctx.sharding.collectives import gather_bytes, sum_over_ranks
@@ -41,7 +41,7 @@ def shared_settings(config: Config) -> dict[str, str]:
     values |= leaves({name: config[name] for name in SHARED_SECTIONS})
     plain = (str, int, float, list, dict)  # any other object would differ by its address alone
     return {
-        key: spell(thaw(value))
+        key: to_yaml(thaw(value))
         for key, value in values.items()
         if isinstance(thaw(value), plain) and not key.endswith(("_path", "_dir", "_file"))
     }

@@ -105,8 +105,10 @@ def _respell(source: Any, job: Job, config: Config, overrides: Mapping[str, Any]
 
 
 def _fill_singleton(context: "Context") -> None:
-    builder, plan = _builder(), context.plan
-    mode, full_batch = plan.job.parallelism.mode, plan.job.batch.full_batch
+    builder = _builder()
+    plan = context.plan
+    mode = plan.job.parallelism.mode
+    full_batch = plan.job.batch.full_batch
     final = {
         plan.job.device.mode.key: plan.context["mode"],
         mode.key: mode.value.value,

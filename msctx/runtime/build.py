@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from msctx.config import Config, Source, load_config, read_config
-from msctx.diagnostics import MsctxError, SetupError, raise_errors, spell
+from msctx.diagnostics import MsctxError, SetupError, raise_errors, to_yaml
 from msctx.dialects import communicates, make_job
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Process, detect_process
 from msctx.host.versions import judge_mindspore, mindspore_release, mindspore_version
@@ -111,7 +111,8 @@ def _rehearsal_overrides(config: Config) -> dict[str, Any]:
         return {}
     for notify in BEFORE_BUILDING:
         notify(config.tree)
-    plans_memory, ignored = os.environ["MS_SIMULATION_LEVEL"] != "0", read_config(_launched_config()).ignored
+    plans_memory = os.environ["MS_SIMULATION_LEVEL"] != "0"
+    ignored = read_config(_launched_config()).ignored
     return rehearsal_overrides(config, folder, plans_memory=plans_memory, ignore=ignored)
 
 
@@ -187,5 +188,5 @@ def _refuse_another_config(built: "Context", config: Config) -> None:
     keys = built.config.differences(load_config(config))
     # The first call may have written resolved degrees back into the caller's config.
     if keys and bridge.resolved(built) != config:
-        changes = ", ".join(f"`{key}` was {spell(built.config[key])}, now {spell(config[key])}" for key in keys[:5])
+        changes = ", ".join(f"`{key}` was {to_yaml(built.config[key])}, now {to_yaml(config[key])}" for key in keys[:5])
         raise SetupError(f"this process is set up already, and MindSpore cannot be set up twice: {changes}")

@@ -9,7 +9,8 @@ from contextlib import suppress
 
 # The C library wraps neither call. Their numbers, as (set_mempolicy, get_mempolicy):
 _SYSCALLS = {"x86_64": (238, 239), "aarch64": (237, 236)}
-_MPOL_PREFERRED, _MPOL_PREFERRED_MANY = 1, 5
+_MPOL_PREFERRED = 1
+_MPOL_PREFERRED_MANY = 5
 _NODE_BITS = 1024
 
 

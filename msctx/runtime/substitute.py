@@ -20,7 +20,8 @@ def substitute_builder() -> None:
 
 def _watch_trainer(module: Any) -> None:
     """MindFormers 2's PyNative trainer calls no builder. So its ranks are bound first, and compared once they join."""
-    make, join = module.Trainer.__init__, module.init_process_group
+    make = module.Trainer.__init__
+    join = module.init_process_group
     jobs: list[Job] = []
 
     @wraps(make)
@@ -39,7 +40,8 @@ def _watch_trainer(module: Any) -> None:
             if job.own.compare_ranks.value:
                 compare_configs(job.config, job.world_size)
 
-    module.Trainer.__init__, module.init_process_group = made, joined
+    module.Trainer.__init__ = made
+    module.init_process_group = joined
 
 
 def _ours_in_place_of(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -43,7 +43,8 @@ def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, Cell
     for selector, style in policy.styles:
         for path in selected(selector):
             styles = plans[path].styles
-            styles += [] if style in styles else [style]
+            if style not in styles:
+                styles.append(style)
     for selector in policy.recompute:
         for path in selected(selector):
             plans[path].recomputed = True
@@ -140,7 +141,8 @@ def _assign_stages(
     lists: list[str], plans: Mapping[str, CellPlan], policy: Policy, mesh: Mesh, engine: str
 ) -> Iterator[str]:
     """Cells that are declared before the list go to the first stage, and those after it to the last."""
-    path, layers = lists[0], plans[lists[0]].cell
+    path = lists[0]
+    layers = plans[lists[0]].cell
     if len(lists) > 1 or not isinstance(layers, nn.CellList | nn.SequentialCell):
         yield f"`stages` must name one CellList or SequentialCell, and {policy.stages} does not"
         return
@@ -157,11 +159,13 @@ def _assign_stages(
     except ValueError as error:
         yield f"{path}: offset {policy.offset}: {error}"
         return
-    stages, outside = iter(stage_of_each_layer(counts)), 0
+    stages = iter(stage_of_each_layer(counts))
+    outside = 0
     for other, plan in plans.items():
         parent = other.rpartition(".")[0]
         if other and parent == path:
-            plan.stage, outside = next(stages), mesh.pp - 1
+            plan.stage = next(stages)
+            outside = mesh.pp - 1
         elif not _leads_to(other, path) and _leads_to(parent, path) and plan.stage is None:
             plan.stage = outside
 

@@ -23,7 +23,8 @@ def gap(one: Any, other: Any) -> float:
     finite = np.isfinite(one)
     if (finite != np.isfinite(other)).any():
         return 1.0
-    one, other = one[finite].astype(np.float64), other[finite]
+    one = one[finite].astype(np.float64)
+    other = other[finite]
     return float(np.linalg.norm(one - other) / max(np.linalg.norm(one), np.linalg.norm(other), 1e-30))
 
 

@@ -119,7 +119,8 @@ def gather_on_use(plans: Mapping[str, CellPlan], weights: list[Weight], policy: 
         logging.getLogger("msctx").warning(
             "this MindSpore cannot free gathered weights, so %s acts as zero2", policy.state
         )
-    gatherer, units = Gatherer(place.axis("dp"), dims, dtype, frees=frees), units_of(plans, policy)
+    gatherer = Gatherer(place.axis("dp"), dims, dtype, frees=frees)
+    units = units_of(plans, policy)
     for path, plan in plans.items():
         if any(id(each) in dims for each in (*plan.cell.get_parameters(), *held_parameters(plan.cell))):
             gatherer.serve(plan.cell, [each for each in units.get(path, ()) if id(each) in dims], path)
@@ -149,7 +150,8 @@ def reduce_gradients(net: Cell, weights: list[Weight], place: Place) -> None:
             continue
         if (axes, sliced_over) not in reducers:
             replicas = place.mesh.dp if averaged else 1
-            summed, sliced = ([place.axis(name) for name in names] for names in (axes, sliced_over))
+            summed = [place.axis(name) for name in axes]
+            sliced = [place.axis(name) for name in sliced_over]
             reducers[axes, sliced_over] = Reducer(summed, replicas, inspect, sliced)
         reducers[axes, sliced_over].add(parameter)
 
@@ -239,7 +241,8 @@ def part_of(whole: Tensor, placement: Placement) -> Tensor:
 
 def _inspector(net: Cell, without_hooks: list[Parameter]) -> Callable[[], None]:
     """Looks for misuse in the backward pass. The optimizer is looked for only in the first."""
-    reference, is_first = weakref.ref(net), True
+    reference = weakref.ref(net)
+    is_first = True
 
     def inspect() -> None:
         nonlocal is_first

@@ -14,7 +14,8 @@ from msctx.sharding.placement import Parameter, is_placed, placement_of
 from msctx.sharding.policy import PolicyError
 
 # Set on each cell of a network while `verify=` runs it, and while it holds whole weights.
-VERIFYING, WHOLE = "msctx_verifying", "msctx_whole"
+VERIFYING = "msctx_verifying"
+WHOLE = "msctx_whole"
 
 # These scale a step by a norm or a mean of the whole weight, which a slice does not have.
 _NEED_WHOLE_WEIGHTS = ("lamb", "lars", "adafactor", "came", "muon")

@@ -87,7 +87,8 @@ def _follow_ties(styles: dict[str, Style], cells: Mapping[str, Cell], degree: in
 
 def _complete(parent: str, styles: dict[str, Style], cells: Mapping[str, Cell], degree: int) -> Iterator[str]:
     """Adds what a cell with column layers needs, and yields what it holds that the plan does not provide for."""
-    cell, heads = cells[parent], heads_of(cells[parent])
+    cell = cells[parent]
+    heads = heads_of(cells[parent])
     children = {f"{parent}.{name}".lstrip("."): child for name, child in cell._cells.items() if child is not None}
     columns = {
         path: widths(child)[1] for path, child in children.items() if styles.get(path) == Column() and linear_of(child)

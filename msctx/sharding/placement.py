@@ -38,7 +38,9 @@ class Cut:
     is_of_state: bool = False  # ZeRO's, which the layer's code never sees
 
     def ranges(self, length: int, axis: Ranks) -> Ranges:
-        sections, parts, part = self.sections or (length,), axis.size // self.copies, axis.index // self.copies
+        sections = self.sections or (length,)
+        parts = axis.size // self.copies
+        part = axis.index // self.copies
         starts = accumulate(sections, initial=0)
         return tuple(
             (start + size * part // parts, start + size * (part + 1) // parts)
@@ -134,9 +136,11 @@ def overlaps(ours: Held, theirs: Held) -> Iterator[tuple[tuple[slice, ...], tupl
 
 def _overlaps_in_one_dim(ours: Ranges, theirs: Ranges) -> Iterator[tuple[slice, slice]]:
     for ((start, stop), at), ((their_start, their_stop), their_at) in product(*map(_with_offsets, (ours, theirs))):
-        low, high = max(start, their_start), min(stop, their_stop)
+        low = max(start, their_start)
+        high = min(stop, their_stop)
         if low < high:
-            here, there = at + low - start, their_at + low - their_start
+            here = at + low - start
+            there = their_at + low - their_start
             yield slice(here, here + high - low), slice(there, there + high - low)
 
 

@@ -92,11 +92,14 @@ class Policy:
             for selector in _selectors(targets)
             for each in (style if isinstance(style, list | tuple) else [style])
         ]
-        self.recompute, self.units = _selectors(recompute), _selectors(units)
+        self.recompute = _selectors(recompute)
+        self.units = _selectors(units)
         self.stages = None if stages is None else _selector(stages)
         self.offset = offset if offset is None or isinstance(offset, int) else list(offset)
-        self.state, self.compute_dtype = state, compute_dtype
-        self.model_parallel, self.context_parallel = model_parallel, context_parallel
+        self.state = state
+        self.compute_dtype = compute_dtype
+        self.model_parallel = model_parallel
+        self.context_parallel = context_parallel
 
     @property
     def shards_state(self) -> bool:
@@ -143,7 +146,8 @@ class Policy:
         for name in ("styles", "recompute", "units"):
             setattr(policy, name, getattr(self, name) + getattr(other, name))
         for name in ("stages", "offset", "state", "compute_dtype", *DEGREES):
-            mine, theirs = getattr(self, name), getattr(other, name)
+            mine = getattr(self, name)
+            theirs = getattr(other, name)
             if None not in (mine, theirs) and mine != theirs:
                 raise PolicyError(f"the policies disagree on `{name}`: {mine} and {theirs}; keep one")
             setattr(policy, name, theirs if mine is None else mine)

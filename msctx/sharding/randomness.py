@@ -27,7 +27,8 @@ class Stream:
         return cls(_ops_seeds._GLOBAL_SEED, dict(_ops_seeds._KERNEL_SEED), ms.get_rng_state())
 
     def resume(self) -> None:
-        _ops_seeds._GLOBAL_SEED, _ops_seeds._KERNEL_SEED = self.seed, dict(self.operators)
+        _ops_seeds._GLOBAL_SEED = self.seed
+        _ops_seeds._KERNEL_SEED = dict(self.operators)
         ms.set_rng_state(self.generator)
 
 
@@ -49,7 +50,8 @@ def set_seed(seed: int) -> None:
 def branch(*key: object) -> None:
     """Go on with a stream that depends on this one and on `key`. Datasets and NumPy keep their seeds."""
     seed = random.Random(repr((_ops_seeds._GLOBAL_SEED, *key))).randrange(1, 2**31 - 1)
-    _ops_seeds._GLOBAL_SEED, _ops_seeds._KERNEL_SEED = seed, {}
+    _ops_seeds._GLOBAL_SEED = seed
+    _ops_seeds._KERNEL_SEED = {}
     ms.manual_seed(seed)
 
 
@@ -83,7 +85,8 @@ class Moment:
     """The streams as they are now, to draw the same numbers again later."""
 
     def __init__(self) -> None:
-        self._stream, self._regions = Stream.current(), _regions
+        self._stream = Stream.current()
+        self._regions = _regions
 
     def resume(self) -> None:
         global _regions
@@ -102,7 +105,8 @@ class Moment:
 
 def state() -> dict[str, Any]:
     """Of MindSpore, NumPy and Python, as JSON can hold it."""
-    stream, numpy = Stream.current(), np.random.get_state()
+    stream = Stream.current()
+    numpy = np.random.get_state()
     operators = [[*key, value] for key, value in stream.operators.items()]
     return {
         "mindspore": [stream.seed, operators, stream.generator.asnumpy().tolist(), _regions.entered],

@@ -25,7 +25,8 @@ def summary(plans: Mapping[str, CellPlan], shapes: Mapping[str, str], mesh: Mesh
     for path, plan in plans.items():
         done = [style.name for style in plan.styles if style.acts_in(mesh)]
         done += ["recomputed"] * plan.recomputed + ["unit"] * plan.is_unit
-        done += [] if plan.stage is None else [f"stage {plan.stage}"]
+        if plan.stage is not None:
+            done.append(f"stage {plan.stage}")
         if done:
             rows.append((path or "(network)", type(plan.cell).__name__, ", ".join(done), shapes.get(path, "")))
     return format_table(("cell", "class", "done", "weight"), rows) if rows else ""

@@ -35,7 +35,10 @@ class Reference:
     """What each cell of the whole network took and gave. `inputs` are its arguments: a tuple, or a dict by name."""
 
     def __init__(self, net: Cell, plans: Mapping[str, CellPlan], inputs: Any, place: Place) -> None:
-        self._net, self._plans, self._place, self._moment = net, plans, place, Moment()
+        self._net = net
+        self._plans = plans
+        self._place = place
+        self._moment = Moment()
         self._kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
         self._args = () if self._kwargs else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
         self._running: list[str] = []
@@ -92,7 +95,8 @@ class Reference:
             gradient = comparison.values(placement_of(parameters[path]).joined(part))
             if path in wholes and gradient.shape == wholes[path].shape:
                 size = max(float(np.linalg.norm(wholes[path])), floor)
-                wrong += [path] if np.linalg.norm(gradient - wholes[path]) > 10 * rounding * size else []
+                if np.linalg.norm(gradient - wholes[path]) > 10 * rounding * size:
+                    wrong.append(path)
         if self._place.world.sum(ms.Tensor([float(bool(wrong))], ms.float32)).asnumpy().item():
             raise PolicyError(
                 f"the outputs agree, but {some(wrong) or 'on another rank, a weight'} got another gradient. "
@@ -176,7 +180,8 @@ def _shares(whole: Any, shape: tuple[int, ...], place: Place) -> list[Any]:
         not length or full % length for full, length in zip(whole.shape, shape, strict=True)
     ):
         return [whole] if whole.shape == shape else []
-    mp, cp = place.axis("mp"), place.axis("cp")
+    mp = place.axis("mp")
+    cp = place.axis("cp")
     shares = [whole]
     for dim, length in enumerate(shape):
         count = whole.shape[dim] // length

@@ -25,7 +25,9 @@ class SavedActivations:
 
 class Activations:
     def __init__(self, shape: Shape, layout: Layout) -> None:
-        self.shape, self.layout, self.mp = shape, layout, layout.mesh.mp
+        self.shape = shape
+        self.layout = layout
+        self.mp = layout.mesh.mp
         self.tokens = layout.micro_batch_size * shape.sequence / layout.mesh.cp
         self.own_tokens = self.tokens / self.mp if layout.sequence_parallel else self.tokens
         self.size = shape.compute_bytes
@@ -46,7 +48,8 @@ class Activations:
 
     def _lora_change(self) -> float:
         """A frozen layer keeps no input. An adapter keeps it, and with dropout each has a copy and a mask."""
-        shape, training = self.shape, self.shape.training
+        shape = self.shape
+        training = self.shape.training
         if not training.lora_rank:
             return 0
         inputs = {
@@ -104,7 +107,8 @@ class Activations:
         return (self.own_tokens * input_size + output_tokens * self.size) * (width or self.shape.hidden)
 
     def _attention(self) -> float:
-        shape, cp = self.shape, self.layout.mesh.cp
+        shape = self.shape
+        cp = self.layout.mesh.cp
         heads = self.tokens * shape.heads / self.mp
         if latent := shape.latent:
             query = key = heads * (latent.plain + latent.rotary)
@@ -120,7 +124,8 @@ class Activations:
         return norms + kept + heads * scores
 
     def _expert_layer(self, attention: float) -> SavedActivations:
-        shape, experts = self.shape, self.shape.experts
+        shape = self.shape
+        experts = self.shape.experts
         assert experts
         routed = self.own_tokens * experts.chosen * self.size
         if not shape.mcore:

@@ -13,10 +13,12 @@ from msctx.sizing.memory import MIB, MemoryModel
 from msctx.sizing.rates import EFFICIENCY
 from msctx.sizing.speed import TimeModel, link_share
 
-WITHIN, BETWEEN = "within a host", "between hosts"
+WITHIN = "within a host"
+BETWEEN = "between hosts"
 _PARTS = ("compute", "node", "network", "overhead")
 _NOISE = 0.02  # of a run's step time
-_SPREAD, _SPREAD_IF_MEASURED = 0.5, 0.15  # how far a part may be from what is expected of it
+_SPREAD = 0.5
+_SPREAD_IF_MEASURED = 0.15  # how far a part may be from what is expected of it
 _LEAST_SHARE = 0.03  # a part that is less of every run is not shown by them
 _LEAST_FACTOR = 0.05
 

@@ -124,7 +124,8 @@ def communication_groups(job: Job, mesh: Mesh | None = None) -> int:
 
 def memory_cap_mib(job: Job, mesh: Mesh | None = None) -> float:
     """What MindSpore's pool can grow to, beside HCCL's buffers. `mesh` is a layout other than the job's."""
-    limit, cluster = memory_limit_mib(job), cluster_of(job)
+    limit = memory_limit_mib(job)
+    cluster = cluster_of(job)
     card = min(cluster.usable_mib, cluster.free_mib - communication_groups(job, mesh) * buffer_mib(job.environ))
     if limit is None:
         return min(cluster.free_mib * 15 / 16, card)  # MindSpore's default

@@ -57,12 +57,14 @@ def estimate(job: Job) -> Estimate:
 
 
 def _of_training(job: Job, shape: Shape) -> Estimate:
-    layout, recompute = job.layout, job.recompute
+    layout = job.layout
+    recompute = job.recompute
     if job.parallel_mode is ParallelMode.AUTO_PARALLEL:
         raise NotUnderstood.because("in auto mode MindSpore chooses the splits", job)
     whole = False if shape.pynative and job.ranks == 1 else recompute.layers.value  # which that trainer then ignores
     stages = stages_of(shape, _chunks(job), whole, recompute.select.value, recompute.communication.value)
-    model, cluster = MemoryModel(shape, layout), cluster_of(job)
+    model = MemoryModel(shape, layout)
+    cluster = cluster_of(job)
     memories = [_with_published(model, stage) for stage in stages]
     least = max(_least(job, shape, memory) for memory in memories)
     time = TimeModel(model, cluster).step(stages)
@@ -70,7 +72,8 @@ def _of_training(job: Job, shape: Shape) -> Estimate:
 
 
 def _with_published(model: MemoryModel, stage: Stage) -> Memory:
-    shape, memory = model.shape, model.memory(stage)
+    shape = model.shape
+    memory = model.memory(stage)
     if not shape.mcore:
         published = MemoryModel(replace(shape, as_published=True, compressed_mask=True), model.layout)
         return replace(memory, published=published.memory(stage).passes)
@@ -94,7 +97,9 @@ def _least(job: Job, shape: Shape, memory: Memory) -> float:
 
 
 def _of_prediction(job: Job, shape: Shape) -> Estimate:
-    model, cluster, cap = InferenceModel(job, shape), cluster_of(job), memory_cap_mib(job)
+    model = InferenceModel(job, shape)
+    cluster = cluster_of(job)
+    cap = memory_cap_mib(job)
     stages = stages_of(shape, balanced_chunks(shape.layers, job.mesh.pp))
     memories = [model.memory(stage) for stage in stages]
     least = max(each.static for each in memories) / _UNCOMPARED_EXCESS / MIB  # a short prompt needs little more
@@ -115,7 +120,8 @@ def _is_compared(job: Job, shape: Shape) -> bool:
 
 
 def _assumptions(job: Job, shape: Shape) -> Iterator[str]:
-    family, name = job.model.family, job.model.code.architecture.class_name
+    family = job.model.family
+    name = job.model.code.architecture.class_name
     if name and not name.lower().endswith(family.architecture.lower()):
         yield f"{name} is sized as a plain {family.architecture}; whatever else it holds is not counted"
     if shape.pynative:

@@ -27,7 +27,8 @@ class Serving:
 
 class InferenceModel:
     def __init__(self, job: Job, shape: Shape) -> None:
-        self.shape, self.mesh = shape, job.mesh
+        self.shape = shape
+        self.mesh = job.mesh
         self.bits = _weight_bits(job)
         self.whole_vocabulary = not shape.mcore and job.parallelism.whole_embedding.value and job.compiler_shards
         model = job.model
@@ -59,7 +60,8 @@ class InferenceModel:
         return StepTime(seconds, 2 * self.shape.layers * _COLLECTIVE_SECONDS * hops**0.5, 0)
 
     def _weights(self, stage: Stage, *, used_only: bool = False) -> float:
-        shape, mesh = self.shape, self.mesh
+        shape = self.shape
+        mesh = self.mesh
         layers = sum(
             count * self._bytes(weight, used_only)
             for count, has_experts in ((stage.dense, False), (stage.with_experts, True))
@@ -71,13 +73,15 @@ class InferenceModel:
             * copies_of_kv
             * self._bytes(Weight(2 * shape.kv_heads * shape.head_size, shape.hidden, "rows", "key"))
         )
-        is_first, is_last = stage.index == 0, stage.index == mesh.pp - 1
+        is_first = stage.index == 0
+        is_last = stage.index == mesh.pp - 1
         tables = 1 if used_only or (shape.tied and mesh.pp == 1) else is_first + is_last
         parts = 1 if self.whole_vocabulary else mesh.mp
         return layers + tables * shape.vocab * shape.hidden * shape.parameter_bytes / parts
 
     def _bytes(self, weight: Weight, used_only: bool = False) -> float:
-        shape, mesh = self.shape, self.mesh
+        shape = self.shape
+        mesh = self.mesh
         is_routed = weight.split.startswith("experts")
         size = self.bits / 8 if self.bits and (weight.role or is_routed) else shape.parameter_bytes
         if is_routed and shape.experts:  # with expert parallelism they are spread over the data ranks too
@@ -96,7 +100,8 @@ class InferenceModel:
 
     def _prompt(self) -> float:
         """One layer's tensors at a time; only the last token of each request gets logits."""
-        shape, mp = self.shape, self.mesh.mp
+        shape = self.shape
+        mp = self.mesh.mp
         tokens = self.batch * shape.sequence
         tokens = min(tokens, self.cache_tokens or tokens)
         per_token = 3 * shape.ffn / mp
@@ -111,7 +116,8 @@ class InferenceModel:
 
 def _weight_bits(job: Job) -> int:
     """0 where the linear layers are not quantised. Ascend has no fp8, so such weights are loaded as bfloat16."""
-    setting, bits = job.model.quantization, job.model.quantization_bits.otherwise(0)
+    setting = job.model.quantization
+    bits = job.model.quantization_bits.otherwise(0)
     section = setting.otherwise(None)
     if not isinstance(section, Mapping) or not section or section.get("quant_method") == "fp8":
         return _BITS.get(str(bits), 0)

@@ -57,12 +57,16 @@ class MemoryModel:
     """What does not depend on a stage's layers is worked out once, because a search asks many times."""
 
     def __init__(self, shape: Shape, layout: Layout) -> None:
-        self.shape, self.layout = shape, layout
+        self.shape = shape
+        self.layout = layout
         self.activations = Activations(shape, layout)
         self.kept = [self.activations.layer(kind) for kind in (False, shape.experts is not None)]
         shares = shares_of(shape, layout)
-        self.layer_weights, self.adapters, self.extra_weights = shares.layers, shares.adapters, shares.mtp
-        self.embedding, self.head = shares.embedding, shares.head
+        self.layer_weights = shares.layers
+        self.adapters = shares.adapters
+        self.extra_weights = shares.mtp
+        self.embedding = shares.embedding
+        self.head = shares.head
         self.is_lora = shape.training.lora_rank > 0
         self.trained_layers = self.adapters if self.is_lora else self.layer_weights
         self._stage_weights: dict[tuple[bool, bool, int, int], WeightShare] = {}
@@ -74,7 +78,9 @@ class MemoryModel:
         return self._stage_weights[key]
 
     def _weights(self, stage: Stage) -> WeightShare:
-        shape, is_first, is_last = self.shape, stage.index == 0, self._is_last(stage)
+        shape = self.shape
+        is_first = stage.index == 0
+        is_last = self._is_last(stage)
         extra_layers = is_last * shape.mtp_layers
         return total(
             [
@@ -92,7 +98,9 @@ class MemoryModel:
         return self.weights(stage)
 
     def memory(self, stage: Stage) -> Memory:
-        layout, weights, trained = self.layout, self.weights(stage), self.trained(stage)
+        layout = self.layout
+        weights = self.weights(stage)
+        trained = self.trained(stage)
         if self.shape.pynative:
             return self._under_fsdp(stage, weights, trained)
         accumulator = (trained.bytes if layout.optimizer_level > 1 else trained.local_bytes) * layout.accumulates
@@ -105,7 +113,9 @@ class MemoryModel:
 
     def _under_fsdp(self, stage: Stage, weights: WeightShare, trained: WeightShare) -> Memory:
         """Gradients are float32, and each 16-bit weight has a float32 master copy. The update goes weight by weight."""
-        layout, runs, is_last = self.layout, self._runs(stage), self._is_last(stage)
+        layout = self.layout
+        runs = self._runs(stage)
+        is_last = self._is_last(stage)
         one_pass = sum(
             count * (self.kept[kind].recomputed if again else self.kept[kind].whole) for count, kind, again in runs
         )
@@ -133,7 +143,8 @@ class MemoryModel:
 
     def _moments(self, stage: Stage, trained: WeightShare) -> float:
         """Muon keeps one copy of each matrix, in its own type, and two of the embedding and the head."""
-        training, is_first = self.shape.training, stage.index == 0
+        training = self.shape.training
+        is_first = stage.index == 0
         if training.muon:
             head = self.head.bytes * (self._is_last(stage) and not (self.shape.tied and is_first))
             return trained.bytes + (self.embedding.bytes * is_first + head) * (not self.is_lora)
@@ -164,7 +175,8 @@ class MemoryModel:
 
     def _single_pass(self, stage: Stage, weights: WeightShare) -> tuple[float, float]:
         """One graph runs forwards, then backwards: layer by layer, activations give way to gradients."""
-        level, runs = self.layout.optimizer_level, self._runs(stage)
+        level = self.layout.optimizer_level
+        runs = self._runs(stage)
 
         def kept(kind: int, recomputed: bool) -> float:
             own = self.layer_weights[kind]
@@ -194,8 +206,11 @@ class MemoryModel:
 
     def _accumulating_passes(self, stage: Stage, weights: WeightShare) -> tuple[float, float]:
         """Sharded weights are gathered once for the step; all else is kept for each micro batch in flight."""
-        layout, runs, is_last = self.layout, self._runs(stage), self._is_last(stage)
-        level, size = layout.optimizer_level, self.shape.compute_bytes
+        layout = self.layout
+        runs = self._runs(stage)
+        is_last = self._is_last(stage)
+        level = layout.optimizer_level
+        size = self.shape.compute_bytes
 
         def kept(kind: int) -> float:
             own = self.layer_weights[kind]
@@ -221,9 +236,12 @@ class MemoryModel:
             freed += count * (own.recomputed if again else kept(kind))
         working = max(working, largest * (size + FLOAT32) * (level == 3)) + 2 * self.activations.residual
         # The embedding's gradient is dense, and comes when this micro batch's activations have gone.
-        ends = [self.embedding.local_bytes - one_pass if stage.index == 0 else 0]
-        ends += [self.head.local_bytes * (1 + size / self.shape.parameter_bytes) * is_last]
-        ends += [weights.local_bytes + weights.bytes - one_pass] if level == 2 else []
+        ends = [
+            self.embedding.local_bytes - one_pass if stage.index == 0 else 0,
+            self.head.local_bytes * (1 + size / self.shape.parameter_bytes) * is_last,
+        ]
+        if level == 2:
+            ends.append(weights.local_bytes + weights.bytes - one_pass)
         return loss, alive + (working if self.is_lora else max(working, *ends))
 
     def _update(self, weights: WeightShare) -> float:
@@ -233,7 +251,8 @@ class MemoryModel:
         product, copies of both moments, and the weights cast to float32. Swapped moments come to the device
         all at once. Muon goes weight by weight.
         """
-        every, largest = weights.values * FLOAT32, weights.largest_values * FLOAT32
+        every = weights.values * FLOAT32
+        largest = weights.largest_values * FLOAT32
         casts = self.shape.parameter_bytes != FLOAT32
         if self.shape.training.muon:
             return every + 2 * largest

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from msctx.diagnostics import spell
+from msctx.diagnostics import to_yaml
 from msctx.dialects import Custom, Legacy
 from msctx.job import Job
 from msctx.job.families import FAMILIES
@@ -89,7 +89,9 @@ class Shape:
             return [*norms, *self._attention_weights(), *plain, *biases]
         if not (with_experts and self.experts):
             return norms + self._attention_weights() + _gated(self.hidden, self.ffn, split=True, fused=self.mcore)
-        count, ffn, shared = self.experts.count, self.experts.ffn, self.experts.shared_ffn
+        count = self.experts.count
+        ffn = self.experts.ffn
+        shared = self.experts.shared_ffn
         routed = [Weight(count * self.hidden, 2 * ffn, "experts"), Weight(count * ffn, self.hidden, "experts")]
         if not self.mcore:
             routed = [Weight(count, ffn * self.hidden, "experts and width")] * 3
@@ -98,7 +100,8 @@ class Shape:
 
     def adapter_weights(self, with_experts: bool) -> list[Weight]:
         """LoRA's two matrices for each layer that it names. Each is split as its side of that layer is."""
-        rank, adapters = self.training.lora_rank, []
+        rank = self.training.lora_rank
+        adapters = []
         for weight in self.layer_weights(with_experts):
             if weight.role in self.training.adapted:
                 adapters.append(Weight(rank, weight.columns, "columns" if weight.split == "columns" else "none"))
@@ -121,7 +124,8 @@ class Shape:
         return ends + sum(weight.count for weight in weights + self.mtp_weights())
 
     def _attention_weights(self) -> list[Weight]:
-        hidden, heads = self.hidden, self.heads
+        hidden = self.hidden
+        heads = self.heads
         if latent := self.latent:
             query = heads * (latent.plain + latent.rotary)
             return [
@@ -131,7 +135,8 @@ class Shape:
                 Weight(heads * (latent.plain + latent.value), latent.kv_rank, "rows", "latent key value"),
                 Weight(hidden, heads * latent.value, "columns", "output"),
             ]
-        query, kv = heads * self.head_size, self.kv_heads * self.head_size
+        query = heads * self.head_size
+        kv = self.kv_heads * self.head_size
         widths = {"query key value": query + 2 * kv} if self.mcore else {"query": query, "key": kv, "value": kv}
         return [
             *(Weight(width, hidden, "rows", role) for role, width in widths.items()),
@@ -150,8 +155,11 @@ def _gated(hidden: int, ffn: int, *, split: bool, fused: bool) -> list[Weight]:
 def shape_of(job: Job) -> Shape:
     """Raises NotUnderstood for another kind of model or job, and UnknownValue where a hyperparameter is missing."""
     _refuse_the_unknown(job)
-    model, mcore = job.model, job.model.code.conversion is not None
-    hidden, heads, layers = model.hidden.value, model.heads.value, model.layers.value
+    model = job.model
+    mcore = job.model.code.conversion is not None
+    hidden = model.hidden.value
+    heads = model.heads.value
+    layers = model.layers.value
     experts = _experts(model) if model.expert_count else None
     pynative = job.parallelism.dp_is == "derived"
     parameter_bytes = _bytes(model.compute_dtype if pynative else model.parameter_dtype)
@@ -188,7 +196,8 @@ def shape_of(job: Job) -> Shape:
 
 
 def _refuse_the_unknown(job: Job) -> None:
-    model, trains = job.model, job.task.trains
+    model = job.model
+    trains = job.task.trains
     families = [family.name for family in FAMILIES.values() if job.dialect.name in family.sized_in]
     has_legacy_experts = isinstance(job.dialect, Legacy) and model.experts.count.otherwise(0) > 1
     obstacles = {
@@ -196,7 +205,7 @@ def _refuse_the_unknown(job: Job) -> None:
         f"run_mode is {job.task.run_mode.value}, and only training and prediction are modelled": (
             not trains and job.task.run_mode.value != "predict"
         ),
-        f"the model is {spell(model.family.name or 'unnamed')}, and only {', '.join(families)} are modelled here": (
+        f"the model is {to_yaml(model.family.name or 'unnamed')}, and only {', '.join(families)} are modelled here": (
             model.family.name not in families
         ),
         "of the legacy routers, only TopkRouterV2 is modelled": (
@@ -211,7 +220,7 @@ def _refuse_the_unknown(job: Job) -> None:
 def _bytes(dtype: Setting[Any]) -> int:
     name = str(dtype.value).lower()
     if name not in _BYTES:
-        raise NotUnderstood(f"no estimate: `{dtype.key}` is {spell(name)}; expected one of {', '.join(_BYTES)}")
+        raise NotUnderstood(f"no estimate: `{dtype.key}` is {to_yaml(name)}; expected one of {', '.join(_BYTES)}")
     return _BYTES[name]
 
 
@@ -222,7 +231,8 @@ def _latent(model: Model) -> Latent:
 
 
 def _experts(model: Model) -> Experts:
-    experts, layers = model.experts, model.layers.value
+    experts = model.experts
+    layers = model.layers.value
     ffn = experts.ffn.otherwise(None) or model.ffn.value
     pattern = experts.layer_pattern.value
     if isinstance(pattern, int) and pattern:

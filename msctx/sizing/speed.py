@@ -10,7 +10,8 @@ from msctx.sizing.shape import Shape
 from msctx.sizing.stages import Stage
 
 _UPDATE_BYTES = 100  # that an unfused AdamW moves for each value
-_SWAPPED_BYTES, _HOST_BANDWIDTH = 16, 2e10  # both moments, in and out, over PCIe
+_SWAPPED_BYTES = 16
+_HOST_BANDWIDTH = 2e10  # both moments, in and out, over PCIe
 _PASSES = 3  # a backward pass costs two forward passes
 
 
@@ -55,8 +56,12 @@ class TimeModel:
     """Costs are pairs of seconds for one micro batch: compute, and communication."""
 
     def __init__(self, memory: MemoryModel, cluster: Cluster) -> None:
-        self.memory, self.cluster, self.rates = memory, cluster, cluster.rates
-        self.shape, self.layout, self.mesh = memory.shape, memory.layout, memory.layout.mesh
+        self.memory = memory
+        self.cluster = cluster
+        self.rates = cluster.rates
+        self.shape = memory.shape
+        self.layout = memory.layout
+        self.mesh = memory.layout.mesh
         self._peak = cluster.tflops * 1e12 / cluster.compute_factor
         self._memory_bandwidth = MEMORY_BANDWIDTH / cluster.compute_factor
         self.forward = [self._layer(kind) for kind in (0, 1)]
@@ -82,7 +87,8 @@ class TimeModel:
 
     def _beside_the_layers(self, stage: Stage) -> float:
         """A micro batch goes to the next stage; above level 1, its gradients are scattered."""
-        seconds, level = self._hand_over, self.layout.optimizer_level
+        seconds = self._hand_over
+        level = self.layout.optimizer_level
         if level > 1:
             regathered = 2 * self.memory.weights(stage).gathered_values * self.shape.compute_bytes * (level == 3)
             seconds += self._over_holders(self.memory.trained(stage).shared_bytes + regathered)
@@ -99,7 +105,9 @@ class TimeModel:
 
     def at_least(self) -> float:
         """A bound on `step` for any split of the layers, with any recomputation."""
-        shape, layout, stages = self.shape, self.layout, self.mesh.pp
+        shape = self.shape
+        layout = self.layout
+        stages = self.mesh.pp
         with_experts = sum(shape.experts.in_layer) if shape.experts else 0
         counts = (shape.layers - with_experts, with_experts)
         work = self.head + sum(
@@ -112,7 +120,8 @@ class TimeModel:
         return each * (layout.micro_batches + (stages - 1) / layout.interleave) + sum(self._once(average))
 
     def _once(self, stage: Stage) -> tuple[float, float]:
-        weights, level = self.memory.weights(stage), self.layout.optimizer_level
+        weights = self.memory.weights(stage)
+        level = self.layout.optimizer_level
         trained = self.memory.trained(stage) if self.memory.is_lora else weights
         gathered = weights.gathered_values * self.shape.compute_bytes
         exchanged = {0: 2 * trained.shared_bytes, 1: trained.shared_bytes + gathered, 2: gathered, 3: 0}[level]
@@ -122,8 +131,12 @@ class TimeModel:
         return update + self.rates.step_seconds * self.cluster.overhead_factor, self._over_holders(exchanged)
 
     def _layer(self, kind: int) -> tuple[float, float]:
-        shape, mesh, activations, rates = self.shape, self.mesh, self.memory.activations, self.rates
-        weights, tokens = self.memory.layer_weights[kind], activations.tokens
+        shape = self.shape
+        mesh = self.mesh
+        activations = self.memory.activations
+        rates = self.rates
+        weights = self.memory.layer_weights[kind]
+        tokens = activations.tokens
         matrices = weights.gathered_values + weights.cast_values
         at_peak = 2 * tokens * (matrices - weights.expert_values) / rates.matrix
         at_peak += tokens * _attention_operations(shape) / mesh.mp / rates.attention

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from msctx.diagnostics import MsctxError, spell
+from msctx.diagnostics import MsctxError, to_yaml
 from msctx.job import Job
 
 
@@ -40,7 +40,7 @@ class Training:
 def training_of(job: Job) -> Training:
     name = job.optimizer.name.value
     if "Adam" not in name and name != "Muon":
-        raise NotUnderstood.because(f"the optimizer is {spell(name)}, and only Adam and Muon are modelled", job)
+        raise NotUnderstood.because(f"the optimizer is {to_yaml(name)}, and only Adam and Muon are modelled", job)
     rank, adapted = _lora(job) if job.model.tuning.section.if_known() else (0, frozenset())
     return Training(
         lora_rank=rank,
@@ -54,7 +54,8 @@ def training_of(job: Job) -> Training:
 
 def _lora(job: Job) -> tuple[int, frozenset[str]]:
     tuning = job.model.tuning
-    rank, pattern = tuning.rank.if_known(), tuning.targets.if_known()
+    rank = tuning.rank.if_known()
+    pattern = tuning.targets.if_known()
     if not tuning.is_lora or rank is None or pattern is None:
         raise NotUnderstood.because("of parameter-efficient tuning, only LoRA with `target_modules` is modelled", job)
     if not tuning.freezes_by_itself and tuning.frozen.otherwise(("*",)) != ("*",):
@@ -62,4 +63,4 @@ def _lora(job: Job) -> tuple[int, frozenset[str]]:
     try:
         return rank, frozenset(role for role, name in tuning.layers if re.match(pattern, name))
     except (re.error, RecursionError, OverflowError):
-        raise NotUnderstood.because(f"{spell(pattern)} is not a regular expression", job) from None
+        raise NotUnderstood.because(f"{to_yaml(pattern)} is not a regular expression", job) from None

@@ -6,8 +6,10 @@ from typing import BinaryIO
 
 from msctx.system.headers import TensorHeader
 
-_NUMBER, _BYTES = 0, 2  # protobuf's wire types
-_CHECKSUM, _CHECKSUM_BYTES = b"crc_num", 17
+_NUMBER = 0
+_BYTES = 2  # protobuf's wire types
+_CHECKSUM = b"crc_num"
+_CHECKSUM_BYTES = 17
 
 
 def ckpt(path: Path) -> dict[str, TensorHeader]:
@@ -31,7 +33,9 @@ def ckpt(path: Path) -> dict[str, TensorHeader]:
 
 
 def _tensor(file: BinaryIO, size: int) -> TensorHeader:
-    shape, dtype, start = [], "", 0
+    shape = []
+    dtype = ""
+    start = 0
     for field, number in _fields(file, file.tell() + size):
         if field == 1:
             shape.append(number)

@@ -62,7 +62,8 @@ def safetensors(path: Path) -> dict[str, TensorHeader]:
 
 @lru_cache(maxsize=512)
 def _safetensors(path: Path, *_version: int) -> dict[str, TensorHeader]:
-    size, length = path.stat().st_size, int.from_bytes(_start(path, 8), "little")
+    size = path.stat().st_size
+    length = int.from_bytes(_start(path, 8), "little")
     if not 2 <= length <= min(size - 8, _MOST_HEADER_BYTES):
         raise ValueError("is not a safetensors file, or is truncated")
     try:

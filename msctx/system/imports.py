@@ -26,7 +26,8 @@ def replace_everywhere(package: str, name: str, wrap: Callable[[Any], Any]) -> N
 
 class _Watcher:
     def __init__(self, name: str, action: Callable[[Any], object]) -> None:
-        self.name, self.action = name, action
+        self.name = name
+        self.action = action
         self.is_searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:

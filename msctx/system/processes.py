@@ -96,7 +96,8 @@ def scripts_under(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
         for child in psutil.Process(pid).children():
             found.append(child)
-            found += [] if os.path.basename(child.exe()).startswith("python") else scripts_under(child.pid)
+            if not os.path.basename(child.exe()).startswith("python"):
+                found += scripts_under(child.pid)
     return found
 
 

@@ -4,22 +4,29 @@ from dataclasses import replace
 from typing import Any
 
 from msctx.authoring.migration.move import Move
-from msctx.diagnostics import MsctxError, spell
+from msctx.diagnostics import MsctxError, to_yaml
 from msctx.job import Job
 from msctx.job.families import BIAS_CALLBACK, FAMILIES, Family
 from msctx.job.stages import offset_for
 
 MODEL = "model.model_config"
 _SAME = (
-    *("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings", "rotary_dtype", "router_dense_type"),
-    *(
-        "pp_interleave_num",
-        "mtp_loss_factor",
-        "use_attn_mask_compression",
-        "use_eod_attn_mask_compression",
-        "pet_config",
-    ),
-    *("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"),
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "max_position_embeddings",
+    "rotary_dtype",
+    "router_dense_type",
+    "pp_interleave_num",
+    "mtp_loss_factor",
+    "use_attn_mask_compression",
+    "use_eod_attn_mask_compression",
+    "pet_config",
+    "kv_lora_rank",
+    "q_lora_rank",
+    "qk_rope_head_dim",
+    "qk_nope_head_dim",
+    "v_head_dim",
 )
 # Each with mcore's name, and with the legacy default where mcore has another.
 _RENAMED: dict[str, tuple[str, Any]] = {
@@ -67,7 +74,8 @@ _REASONS = {
 
 
 def from_legacy(move: Move) -> Job:
-    job, family = move.job, _successor(move)
+    job = move.job
+    family = _successor(move)
     for key in (f"{MODEL}.type", f"{MODEL}.auto_register", "model.arch", "use_legacy"):
         move.take(key)
     _drop_switches(move)
@@ -75,7 +83,8 @@ def from_legacy(move: Move) -> Job:
         move.carry(key)
     model = {"model_type": family.name, "architectures": [family.architecture], **family.training_keys}
     model |= _sizes(move) | _positions(move) | (_experts(move) if job.model.expert_count else {})
-    model |= {"fp32_residual_connection": True} if move.take(f"{MODEL}.res_dtype") == "float32" else {}
+    if move.take(f"{MODEL}.res_dtype") == "float32":
+        model["fp32_residual_connection"] = True
     model |= {"input_sliced_sig": True, "offset": _offset(move)}
     move.values |= {"use_legacy": False} | {f"{MODEL}.{name}": value for name, value in model.items()}
     for name, (new, default) in (_RENAMED | {name: (name, None) for name in _SAME}).items():
@@ -96,8 +105,9 @@ def from_legacy(move: Move) -> Job:
 def _drop_switches(move: Move) -> None:
     """Those that mcore refuses for this job, where the legacy model only got faster or smaller by them."""
     job = move.job
-    refused = {"recompute_config.recompute_slice_activation": True, f"{MODEL}.use_fused_swiglu": True}
-    refused |= {
+    refused = {
+        "recompute_config.recompute_slice_activation": True,
+        f"{MODEL}.use_fused_swiglu": True,
         f"{MODEL}.use_fused_rope": job.model.latent.enabled.value,
         job.parallelism.sequence_parallel.key: job.mesh.mp == 1,
     }
@@ -127,7 +137,7 @@ def _successor(move: Move) -> Family:
         known = ", ".join(each.architecture for each in FAMILIES.values() if each.training_keys)
         raise MsctxError(
             f"mcore cannot train "
-            f"{model.code.name or spell(model.family.name)}{' with these layers' * bool(has_other_layers)}; it "
+            f"{model.code.name or to_yaml(model.family.name)}{' with these layers' * bool(has_other_layers)}; it "
             f"trains only {known}"
         )
     return FAMILIES[model.family.in_mcore]
@@ -136,8 +146,14 @@ def _successor(move: Move) -> Family:
 def _sizes(move: Move) -> dict[str, Any]:
     """All are written out, since each class has defaults of its own."""
     model = move.job.model
-    sizes = {"num_hidden_layers": model.layers, "hidden_size": model.hidden, "num_attention_heads": model.heads}
-    sizes |= {"num_key_value_heads": model.kv_heads, "intermediate_size": model.ffn, "vocab_size": model.vocab}
+    sizes = {
+        "num_hidden_layers": model.layers,
+        "hidden_size": model.hidden,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads,
+        "intermediate_size": model.ffn,
+        "vocab_size": model.vocab,
+    }
     sizes["seq_length"] = model.sequence
     for key in (*(each.key for each in sizes.values()), f"{MODEL}.multiple_of", f"{MODEL}.ffn_dim_multiplier"):
         move.take(key)
@@ -154,7 +170,7 @@ def _positions(move: Move) -> dict[str, Any]:
             {"rotary_scaling_factor": 1.0} if move.job.model.latent.enabled.value else {}
         )
     if method != "YARN":
-        raise MsctxError(f"mcore has no counterpart of `extend_method: {spell(method)}`; only YARN can be migrated")
+        raise MsctxError(f"mcore has no counterpart of `extend_method: {to_yaml(method)}`; only YARN can be migrated")
     return {
         "position_embedding_type": "yarn",
         "rope_scaling": {"type": "yarn", **move.take(f"{MODEL}.scaling_factor", {})},
@@ -187,7 +203,9 @@ def _offset(move: Move) -> Any:
 
 
 def _plain_bias_callback(move: Move) -> None:
-    for part in (each for each in move.job.components if each.class_name == BIAS_CALLBACK):
+    for part in move.job.components:
+        if part.class_name != BIAS_CALLBACK:
+            continue
         move.dropped |= {
             each.key: "with mcore, this callback takes it from the model" for each in part.arguments.values()
         }

@@ -75,18 +75,21 @@ def _model(move: Move) -> None:
             move.take(f"lora_config.{name}")
     if dispatcher := move.take("parallelism.moe_token_dispatcher_type"):
         graph_names = {new: old for old, new in DISPATCHERS.items()}
-        move.values |= (
-            {f"{MODEL}.moe_token_dispatcher_type": graph_names.get(dispatcher)} if job.model.expert_count else {}
-        )
+        if job.model.expert_count:
+            move.values[f"{MODEL}.moe_token_dispatcher_type"] = graph_names.get(dispatcher)
 
 
 def _dataset(move: Move) -> None:
     job = move.job
-    columns, steps = list(job.data.columns.value), move.take("training.steps", job.field("training.steps").value)
+    columns = list(job.data.columns.value)
+    steps = move.take("training.steps", job.field("training.steps").value)
     move.take(job.data.columns.key)
     move.carry_section("train_dataset.dataloader", "train_dataset.data_loader")
-    move.values |= {"train_dataset.input_columns": columns, "train_dataset.construct_args_key": columns}
-    move.values |= {"parallel.dataset_strategy": [[1] * (4 if name == "attention_mask" else 2) for name in columns]}
+    move.values |= {
+        "train_dataset.input_columns": columns,
+        "train_dataset.construct_args_key": columns,
+        "parallel.dataset_strategy": [[1] * (4 if name == "attention_mask" else 2) for name in columns],
+    }
     move.values["lr_schedule.total_steps"] = steps
     if job.data.loader.sizes.given:
         move.values["train_dataset.data_loader.sizes"] = [steps * job.global_batch, *job.data.loader.sizes.value[1:]]
@@ -99,7 +102,8 @@ def _dataset(move: Move) -> None:
 def _checkpoints(move: Move) -> None:
     job = move.job
     callbacks: list[dict[str, Any]] = [{"type": "MFLossMonitor"}]
-    callbacks += [{"type": BIAS_CALLBACK}] if job.model.expert_count and job.model.experts.has_bias.value else []
+    if job.model.expert_count and job.model.experts.has_bias.value:
+        callbacks.append({"type": BIAS_CALLBACK})
     saving = {old: move.take(f"checkpoint.{new}", job.field(f"checkpoint.{new}").value) for old, new in SAVING.items()}
     if folder := move.take("checkpoint.save_path"):
         saving["directory"] = folder.removesuffix("/checkpoint")
@@ -119,9 +123,11 @@ def _checkpoints(move: Move) -> None:
 
 
 def _laid_out(move: Move) -> Job:
-    job, mesh = move.job, move.job.mesh
+    job = move.job
+    mesh = move.job.mesh
     dp, size, count = move.split_batch(mesh.size // mesh.dp)
-    parallelism, pipeline = job.parallelism, job.pipeline
+    parallelism = job.parallelism
+    pipeline = job.pipeline
     used = (
         *parallelism.degrees.values(),
         parallelism.sequence_parallel,

@@ -14,7 +14,8 @@ _OFF = "it is off or empty, so nothing changes"
 
 class Move:
     def __init__(self, job: Job, world_size: int) -> None:
-        self.job, self.world_size = job, world_size
+        self.job = job
+        self.world_size = world_size
         self.tree = job.config.to_dict()
         self.left = {key: value for key, value in leaves(self.tree) if value is not None}
         self.values: dict[str, Any] = {}  # of the new config

@@ -10,7 +10,7 @@ from msctx.authoring.migration.move import Move
 from msctx.authoring.starter.model import mcore_keys
 from msctx.config.schema.pynative import CP_METHODS, DISPATCHERS, LIMITS
 from msctx.config.schema.releases import MINDFORMERS_RELEASES, RELEASES
-from msctx.diagnostics import MsctxError, spell
+from msctx.diagnostics import MsctxError, to_yaml
 from msctx.job import Job
 from msctx.job.config_json import in_older_form
 from msctx.job.families import BIAS_CALLBACK, FAMILIES
@@ -33,12 +33,19 @@ KEYS = {
     },
     "train_dataset.python_multiprocessing": "train_dataset.dataloader.python_multiprocessing",
 }
-SAVING = {"prefix": "prefix", "save_checkpoint_steps": "save_interleaved_steps", "keep_checkpoint_max": "save_max"}
-SAVING |= {"async_save": "async_save", "remove_redundancy": "remove_redundancy"}
+SAVING = {
+    "prefix": "prefix",
+    "save_checkpoint_steps": "save_interleaved_steps",
+    "keep_checkpoint_max": "save_max",
+    "async_save": "async_save",
+    "remove_redundancy": "remove_redundancy",
+}
 LORA = ("target_modules", "exclude_layers", "lora_rank", "lora_alpha", "lora_dropout")
 
-_DEFAULT_STEPS, _DEVIATION = 1000, 0.01
-_LOADER, _NEW_LOADER = "train_dataset.data_loader", "train_dataset.dataloader"
+_DEFAULT_STEPS = 1000
+_DEVIATION = 0.01
+_LOADER = "train_dataset.data_loader"
+_NEW_LOADER = "train_dataset.dataloader"
 _SPEED = "it steers the compiler; only the speed or the memory changes"
 _NOT_IN_THE_MODEL = {
     "fp32_residual_connection": "the residual is kept in the compute type, so the loss differs a little",
@@ -110,7 +117,7 @@ def _refuse_what_it_lacks(job: Job) -> None:
     ):
         accepts, names = LIMITS[setting]
         if not accepts(value):
-            raise MsctxError(f"the PyNative trainer has no {spell(value)}, only {names}")
+            raise MsctxError(f"the PyNative trainer has no {to_yaml(value)}, only {names}")
 
 
 def _training(move: Move) -> None:
@@ -118,7 +125,8 @@ def _training(move: Move) -> None:
     clips = move.take("runner_wrapper.use_clip_grad", False)
     norm = float(move.take("runner_wrapper.max_grad_norm", 1.0))
     move.values |= {"training.global_batch_size": job.global_batch, "training.max_norm": norm if clips else NO_CLIPPING}
-    stated, samples = move.take("lr_schedule.total_steps", -1), _samples(job)
+    stated = move.take("lr_schedule.total_steps", -1)
+    samples = _samples(job)
     steps = job.task.epochs.value * (samples // job.global_batch) if samples else stated if stated > 0 else None
     if steps is None:
         move.drop(
@@ -152,16 +160,25 @@ def _records(file: Path) -> int:
 
 
 def _parallelism(move: Move) -> None:
-    job, mesh, parallelism = move.job, move.job.mesh, move.job.parallelism
+    job = move.job
+    mesh = move.job.mesh
+    parallelism = move.job.parallelism
     pp = mesh.pp if job.model.family.pynative_pipeline else 1
     if pp != mesh.pp:
         move.drop(parallelism.pp.key, "this model takes no pipeline there, so the stages become data-parallel ranks")
     dp, size, _ = move.split_batch(mesh.mp * mesh.cp * pp)
-    chunks, shards = job.interleave if 1 < pp <= job.layers // job.interleave else 1, job.layout.shard_size
+    chunks = job.interleave if 1 < pp <= job.layers // job.interleave else 1
+    shards = job.layout.shard_size
     # Without a pipeline, only sharding keeps a rank's share of the weights as small as it was.
     is_sharded = job.layout.optimizer_level or pp != mesh.pp or mesh.ep > mesh.mp * mesh.cp
-    new: dict[str, Any] = {"tensor_parallel": mesh.mp, "sequence_parallel": mesh.mp > 1, "context_parallel": mesh.cp}
-    new |= {"pipeline_parallel": pp, "expert_parallel": mesh.ep, "pipeline_parallel_interleave_num": chunks}
+    new: dict[str, Any] = {
+        "tensor_parallel": mesh.mp,
+        "sequence_parallel": mesh.mp > 1,
+        "context_parallel": mesh.cp,
+        "pipeline_parallel": pp,
+        "expert_parallel": mesh.ep,
+        "pipeline_parallel_interleave_num": chunks,
+    }
     takes_size = 0 < shards < dp and dp % shards == 0 and shards * mesh.mp * mesh.cp % mesh.ep == 0
     new["data_parallel_shard"] = 1 if not is_sharded else shards if takes_size else -1
     new["pipeline_parallel_schedule"] = (
@@ -169,21 +186,28 @@ def _parallelism(move: Move) -> None:
     )
     if mesh.cp > 1:
         new["context_parallel_method"] = CP_METHODS.get(parallelism.cp_algorithm.value, "colossal")
-        new |= {"ulysses_degree_in_cp": parallelism.ulysses_degree.value} if "hybrid" in new.values() else {}
+        if "hybrid" in new.values():
+            new["ulysses_degree_in_cp"] = parallelism.ulysses_degree.value
     if dispatcher := move.take(f"{MODEL}.moe_token_dispatcher_type"):
         new["moe_token_dispatcher_type"] = DISPATCHERS.get(dispatcher, "alltoall")
     move.values |= {f"parallelism.{name}": value for name, value in new.items()} | {"training.local_batch_size": size}
     move.carry(f"{MODEL}.npu_nums_per_device", "parallelism.npu_nums_per_device")
     if mesh.mp == 1:
         move.drop(parallelism.sequence_parallel.key, "it has no effect without tensor parallelism")
-    batch, pipeline, optimizer = job.batch, job.pipeline, job.optimizer
+    batch = job.batch
+    pipeline = job.pipeline
+    optimizer = job.optimizer
     used: tuple[Setting[Any], ...] = (
         *parallelism.degrees.values(),
         parallelism.sequence_parallel,
         parallelism.cp_algorithm,
         parallelism.ulysses_degree,
+        batch.size,
+        batch.micro_batches,
+        batch.accumulation,
+        batch.interleaved_copies,
+        job.recompute.layers,
     )
-    used += (batch.size, batch.micro_batches, batch.accumulation, batch.interleaved_copies, job.recompute.layers)
     for setting in (
         *used,
         pipeline.chunks,
@@ -196,7 +220,8 @@ def _parallelism(move: Move) -> None:
 
 
 def _model(move: Move) -> None:
-    model, release = move.job.model, RELEASES[MINDFORMERS_RELEASES[-1]]
+    model = move.job.model
+    release = RELEASES[MINDFORMERS_RELEASES[-1]]
     stored = mcore_keys(in_older_form(model.config_json), model.family, release) if model.stored else {}
     move.values |= {f"model.{name}": value for name, value in stored.items()}
     for name, reason in _NOT_IN_THE_MODEL.items():
@@ -213,8 +238,12 @@ def _model(move: Move) -> None:
     move.values["model.initializer_range"] = _DEVIATION
     if model.activation.if_known() == "swiglu" and not model.fused_activation.value:
         move.values["model.hidden_act"] = "silu"  # the same function, in a gated layer
-    move.values |= {"model.model_type": model.family.name, "model.architectures": model.code.name}
-    move.values |= {"model.seq_length": model.sequence.value, "model.use_flash_attention": True}
+    move.values |= {
+        "model.model_type": model.family.name,
+        "model.architectures": model.code.name,
+        "model.seq_length": model.sequence.value,
+        "model.use_flash_attention": True,
+    }
     if move.job.mesh.cp > 1 and not move.job.data.loader.compressed_mask.value:
         move.values["model.use_attn_mask_compression"] = True
 
@@ -233,7 +262,8 @@ def _optimizer(move: Move) -> None:
 
 
 def _dataset(move: Move) -> None:
-    job, loader = move.job, move.job.data.loader
+    job = move.job
+    loader = move.job.data.loader
     move.carry("train_dataset.input_columns", f"{_NEW_LOADER}.column_names", list(loader.columns) or None)
     if loader.is_megatron:
         move.carry(
@@ -252,7 +282,9 @@ def _checkpoints(move: Move) -> None:
     job = move.job
     move.take("callbacks")
     move.values["checkpoint.enable_save"] = False
-    for part in (each for each in job.components if each.role == "callback"):
+    for part in job.components:
+        if part.role != "callback":
+            continue
         if part.class_name == "CheckpointMonitor":
             defaults = job.registry.release.signature(part.role, part.class_name).defaults
             move.values |= {f"checkpoint.{new}": part[old].otherwise(defaults[old]) for old, new in SAVING.items()}
@@ -268,11 +300,9 @@ def _checkpoints(move: Move) -> None:
     move.carry_section("checkpoint", "checkpoint")
     if not job.weights:
         move.drop("resume_training", "the config names no checkpoint to resume from")
-    folder, load, resumes = (
-        move.take("pretrained_model_dir"),
-        move.take("load_checkpoint"),
-        move.take("resume_training"),
-    )
+    folder = move.take("pretrained_model_dir")
+    load = move.take("load_checkpoint")
+    resumes = move.take("resume_training")
     if load or folder:
         move.values |= {"checkpoint.load_path": load or folder, "checkpoint.no_load_optim": not resumes}
     move.notes.append(

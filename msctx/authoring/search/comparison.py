@@ -19,7 +19,8 @@ def compared_with_own(own: Job, best: Candidate) -> str | None:
         result = estimate(own)
     except (NotUnderstood, UnknownValue):
         return None
-    ours, theirs = best.estimate.time, result.time
+    ours = best.estimate.time
+    theirs = result.time
     sentence = f"the config's own layout ({own.mesh}) takes {theirs.total:.2f} s"
     if theirs.total > 1.02 * ours.total:
         extra = {name: seconds - getattr(ours, name) for name, seconds in asdict(theirs).items()}

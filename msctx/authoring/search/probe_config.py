@@ -12,17 +12,26 @@ from msctx.config.tree import Tree, nested
 from msctx.job import Job
 from msctx.system.files import write_bytes
 
-_DOCUMENTS, _TOKENS, _INT32 = 64, 4096, 4
+_DOCUMENTS = 64
+_TOKENS = 4096
+_INT32 = 4
 _MASKS = ("use_eod_attn_mask_compression", "eod_reset")  # which need columns that this data lacks
 
 
 def on_made_up_data(job: Job, folder: Path, sequence: int, samples: int) -> Tree:
-    config, stored = job.config, job.model.config_json
+    config = job.config
+    stored = job.model.config_json
     loader, columns = datasets.megatron_loader(str(folder / "corpus"), sequence, 0, samples)
     tree = with_stand_ins(config, stored, folder, real=[SINK_MODE]) | datasets.sections(loader, columns)
-    changes: dict[str, Any] = {"run_mode": "train", "output_dir": str(folder / "output"), "runner_config.epochs": 1}
-    changes |= {"parallel.full_batch": False, "parallel.dataset_strategy": [[1, 1]] * len(columns)}
-    changes |= {"model.model_config.input_sliced_sig": True, "lr_schedule.total_steps": -1}
+    changes: dict[str, Any] = {
+        "run_mode": "train",
+        "output_dir": str(folder / "output"),
+        "runner_config.epochs": 1,
+        "parallel.full_batch": False,
+        "parallel.dataset_strategy": [[1, 1]] * len(columns),
+        "model.model_config.input_sliced_sig": True,
+        "lr_schedule.total_steps": -1,
+    }
     changes |= {f"model.model_config.{name}": False for name in _MASKS if f"model.model_config.{name}" in config}
     return nested(changes, onto=tree)
 

@@ -13,7 +13,9 @@ from msctx.config import read_config
 from msctx.diagnostics import MsctxError
 from msctx.job import Job
 
-_STEPS, _MOST_PROBES, _SHORT_SEQUENCE = 30, 5, 512
+_STEPS = 30
+_MOST_PROBES = 5
+_SHORT_SEQUENCE = 512
 _FEWER_LAYERS = (4, 2, 1)
 
 
@@ -35,7 +37,8 @@ def probes_for(space: Space, world_size: int, folder: Path) -> list[Job]:
 
 def _choices(space: Space, world_size: int) -> Iterator[dict[str, Any]]:
     """Each spends most of its time in another part of the time model. The last are for when others do not fit."""
-    shape, sequence = space.shape, space.shape.sequence
+    shape = space.shape
+    sequence = space.shape.sequence
     widest = gcd(world_size, space.cluster.devices_per_node, shape.heads if shape.latent else shape.kv_heads)
     short = min(sequence, _SHORT_SEQUENCE)
     yield {"sequence": sequence, "passes": 8, "mp": 1}  # computing

@@ -47,7 +47,10 @@ def rank(space: Space, world_size: int, top: int, *, prune: bool = True) -> Rank
     queue: list[tuple[float, int, TimeModel | Tuned]] = [
         (times.at_least() if prune else 0, number, times) for number, times in enumerate(models)
     ]
-    bounds, best, misses, refusal = [entry[0] for entry in queue], list[Candidate](), [], None
+    bounds = [entry[0] for entry in queue]
+    best = list[Candidate]()
+    misses = []
+    refusal = None
     heapify(queue)
     while queue and len(best) < top:
         bound, number, entry = heappop(queue)

@@ -14,7 +14,8 @@ from msctx.sizing.estimate import estimate
 
 def rank_predictions(space: Space, world_size: int, top: int) -> Ranking:
     meshes = list(_meshes(space, world_size))
-    candidates, refusal = [], None
+    candidates = []
+    refusal = None
     for mesh in meshes:
         settings = _settings(space.job, mesh)
         job = replace(space.job, ranks=world_size).with_values(settings)
@@ -36,7 +37,8 @@ def smallest_serving_cluster(space: Space, more_than: int) -> Candidate | None:
 
 def _meshes(space: Space, world_size: int) -> Iterator[Mesh]:
     """Experts are either split like the other layers, or dealt out whole over all ranks."""
-    shape, parallelism = space.shape, space.job.parallelism
+    shape = space.shape
+    parallelism = space.job.parallelism
     for mp in space.choices(parallelism.mp, divisors(world_size)):
         if world_size % mp or shape.heads % mp or shape.ffn % mp or shape.vocab % mp:
             continue

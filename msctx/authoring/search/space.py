@@ -71,7 +71,8 @@ class Space:
 
     def meshes(self, world_size: int | None) -> Iterator[Mesh]:
         """Those of one size, or of every size that the global batch allows."""
-        shape, parallelism = self.shape, self.job.parallelism
+        shape = self.shape
+        parallelism = self.job.parallelism
         tensor = gcd(shape.heads, shape.ffn, shape.heads if shape.latent else shape.kv_heads)
         tensor = gcd(tensor, shape.vocab if shape.mcore else tensor)
         pieces = [cp for cp in divisors(shape.sequence) if cp == 1 or shape.sequence // cp >= _LEAST_TOKENS]
@@ -91,8 +92,10 @@ class Space:
                 yield from (Mesh(dp, mp, cp, pp, ep) for ep in self.choices(parallelism.ep, spread))
 
     def layouts(self, mesh: Mesh) -> Iterator[Layout]:
-        job, layers = self.job, self.shape.layers
-        shard_size, base = self.fixed.get(job.optimizer.shard_size, -1), self._own_layout
+        job = self.job
+        layers = self.shape.layers
+        shard_size = self.fixed.get(job.optimizer.shard_size, -1)
+        base = self._own_layout
         chunks = range(1, min(_MOST_CHUNKS, layers // mesh.pp) + 1) if mesh.pp > 1 else [1]
         splits_sequence = mesh.mp > 1 and self.shape.sequence % (mesh.mp * mesh.cp) == 0
         for (size, count), interleave, level, sequence_parallel in product(
@@ -128,7 +131,8 @@ class Space:
 
     def _micro_batches(self, mesh: Mesh) -> list[tuple[int, int]]:
         """Each size and number of micro batches that gives the global batch."""
-        samples, fixed_count = self.global_batch // mesh.dp, self._fixed_count
+        samples = self.global_batch // mesh.dp
+        fixed_count = self._fixed_count
         usual = [size for size in divisors(samples) if size <= _MOST_SAMPLES]
         sizes = self.choices(self.job.batch.size, [max(samples // fixed_count, 1)] if fixed_count else usual)
         pairs = ((size, fixed_count or samples // size) for size in sizes)

@@ -35,7 +35,8 @@ def best_layouts(space: Space, world_size: int, top: int) -> Ranking:
     """Where nothing else fits, the optimizer's state is swapped to the host."""
     if not space.job.task.trains:
         return rank_predictions(space, world_size, top)
-    ranking, swap = rank(space, world_size, top), space.job.optimizer.swap
+    ranking = rank(space, world_size, top)
+    swap = space.job.optimizer.swap
     if not ranking.nearest_miss or swap.given or not swap.key or space.shape.training.kinds != {"AdamW"}:
         return ranking
     job = space.job.changed({swap: True})

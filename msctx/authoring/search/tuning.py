@@ -44,13 +44,16 @@ def _stages(space: Space, times: TimeModel) -> Iterator[tuple[Chunks, list[Stage
 
 def _splits(space: Space, times: TimeModel) -> Iterator[Chunks]:
     """One split evens out the stages' time, and one their weights."""
-    layers, layout, memory = space.shape.layers, times.layout, times.memory
+    layers = space.shape.layers
+    layout = times.layout
+    memory = times.memory
     if (offset := space.job.pipeline.offset) in space.fixed:
         with suppress(ValueError):
             yield layers_per_chunk(layers, layout.mesh.pp, layout.interleave, offset.value)
         return
     extra = space.shape.mtp_layers
-    layer_seconds, layer_bytes = 3 * times.forward[1][0] + 2 * times.forward[1][1], memory.layer_weights[1].bytes
+    layer_seconds = 3 * times.forward[1][0] + 2 * times.forward[1][1]
+    layer_bytes = memory.layer_weights[1].bytes
     by_time = _dealt(layers, layout, 0, (1 + extra) * times.head / layer_seconds + extra)
     by_size = _dealt(layers, layout, memory.embedding.bytes / layer_bytes, memory.head.bytes / layer_bytes + extra)
     yield by_time
@@ -60,7 +63,8 @@ def _splits(space: Space, times: TimeModel) -> Iterator[Chunks]:
 
 def _dealt(layers: int, layout: Layout, first_load: float, last_load: float) -> Chunks:
     """Give each layer to the lightest stage, the middle ones first. The loads are in layers."""
-    stages, chunks = layout.mesh.pp, layout.interleave
+    stages = layout.mesh.pp
+    chunks = layout.interleave
     counts = [chunks] * stages
     ends = [first_load * (stage == 0) + last_load * (stage == stages - 1) for stage in range(stages)]
     loads = [(load + chunks, stage in (0, stages - 1), stage) for stage, load in enumerate(ends)]

@@ -11,7 +11,9 @@ def table_of(candidates: list[Candidate]) -> tuple[list[str], list[list[object]]
 
 
 def _row(candidate: Candidate) -> dict[str, object]:
-    layout, mesh, result = candidate.layout, candidate.layout.mesh, candidate.estimate
+    layout = candidate.layout
+    mesh = candidate.layout.mesh
+    result = candidate.estimate
     memory = {"GiB": f"{result.needed_mib / 1024:.1f}"}
     if serving := result.serving:
         degrees = {axis: mesh.degree(axis) for axis in ("dp", "mp", "ep")}
@@ -39,7 +41,8 @@ def failure_text(ranking: Ranking, smallest: Candidate | None, world_size: int, 
     if not (miss := ranking.nearest_miss):
         advice = "change one of them, or give `search` fewer --pin and --set"
         return f"no layout has {world_size} devices and a batch of {global_batch}: {advice}"
-    needed, cap = miss.estimate.most_mib / 1024, miss.estimate.cap_mib / 1024
+    needed = miss.estimate.most_mib / 1024
+    cap = miss.estimate.cap_mib / 1024
     parts = [f"nothing fits on {world_size} devices. The closest layout needs up to {needed:.1f} of {cap:.4g} GiB:"]
     parts.append(format_table(*table_of([miss]), 1000))
     if smallest:

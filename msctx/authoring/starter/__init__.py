@@ -11,7 +11,7 @@ from msctx.config.document import read_document
 from msctx.config.paths import placeholder
 from msctx.config.schema.releases import MindFormers
 from msctx.config.tree import Tree, thaw
-from msctx.diagnostics import MsctxError, spell
+from msctx.diagnostics import MsctxError, to_yaml
 from msctx.job.config_json import Stored, in_older_form
 from msctx.job.families import AS_LEGACY_LLAMA, BIAS_CALLBACK, FAMILIES, Family, family_called
 from msctx.system import headers
@@ -49,7 +49,8 @@ class Starter:
 
     def tree(self, global_batch: int) -> Tree:
         """Raises MsctxError for a model or a task that this release cannot run."""
-        predicts, is_mcore = self.task == "predict", self._is_mcore
+        predicts = self.task == "predict"
+        is_mcore = self._is_mcore
         tree: Tree = {
             "run_mode": {"pretrain": "train", "predict": "predict"}.get(self.task, "finetune"),
             "seed": 42,
@@ -70,7 +71,8 @@ class Starter:
 
     def unknown_keys(self) -> list[str]:
         """Of config.json, which are left out. Raises MsctxError where the job would not get the folder's model."""
-        stored, family = self._stored, self._family
+        stored = self._stored
+        family = self._family
         if stored.get("quantization_config") and self.task != "pretrain":
             raise MsctxError(f"the weights in {self.folder} are quantised; convert them to bfloat16 first")
         if not self._is_mcore:
@@ -110,7 +112,9 @@ class Starter:
 
     @cached_property
     def _is_mcore(self) -> bool:
-        family, name, release = self._family, self._architecture, self.release
+        family = self._family
+        name = self._architecture
+        release = self.release
         exists = release.has("mcore_models", name) and release.has("mcore_config", family.name)
         if exists and self.task == "predict" and not family.predicts:
             raise MsctxError(f"MindFormers {release.name} can only train {name}, not predict with it")
@@ -122,7 +126,7 @@ class Starter:
             raise MsctxError(f"MindFormers {release.name} can only predict with {name}; use --task predict")
         known = (each for each in FAMILIES if release.has("mcore_config", each) or each in AS_LEGACY_LLAMA)
         raise MsctxError(
-            f"MindFormers {release.name} has no {name or 'model'} with the model_type {spell(family.name)}; "
+            f"MindFormers {release.name} has no {name or 'model'} with the model_type {to_yaml(family.name)}; "
             f"init writes configs for the language models of {', '.join(known)}"
         )
 
@@ -157,7 +161,8 @@ class Starter:
         return {"load_checkpoint": folder, **loading}
 
     def _model(self) -> Tree:
-        stored, family = self._stored, self._family
+        stored = self._stored
+        family = self._family
         if not self._is_mcore:
             return models.legacy_model(stored, family, self.task, self._sequence)
         own = models.mcore_keys(stored, family, self.release)
@@ -182,8 +187,13 @@ class Starter:
             "weight_decay": 0.1 * (self.task == "pretrain"),
         }
         schedule = {"type": "CosineWithWarmUpLR", "learning_rate": _LEARNING_RATES[self.task], "warmup_ratio": 0.03}
-        saving = {"prefix": self.task, "save_checkpoint_steps": 500, "keep_checkpoint_max": 2}
-        saving |= {"integrated_save": False, "checkpoint_format": "safetensors"}
+        saving = {
+            "prefix": self.task,
+            "save_checkpoint_steps": 500,
+            "keep_checkpoint_max": 2,
+            "integrated_save": False,
+            "checkpoint_format": "safetensors",
+        }
         has_bias = self.release.signature("mcore_config", self._family.name).defaults.get(
             "moe_router_enable_expert_bias"
         )
@@ -210,5 +220,6 @@ class Starter:
             tokenizer = datasets.legacy_tokenizer(self.folder) | {"add_bos_token": False}
             return datasets.json_loader(self.data, self._sequence - 1, tokenizer)
         tokenizer = {"trust_remote_code": "auto_map" in self._stored, "padding_side": "right"}
-        tokenizer |= {} if self._reads_folder else {"pretrained_model_dir": os.path.abspath(self.folder)}
+        if not self._reads_folder:
+            tokenizer["pretrained_model_dir"] = os.path.abspath(self.folder)
         return datasets.json_loader(self.data, self._sequence, tokenizer)

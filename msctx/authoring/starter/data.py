@@ -18,8 +18,12 @@ TO_MEGATRON = "make a corpus in Megatron's format with MindFormers' `preprocess_
 _LONGEST_RECORD = 2**24
 # The names of a record's request and answer, the first of which are Alpaca's own.
 _PAIRS = (
-    *(("instruction", "output"), ("instruction", "response"), ("prompt", "completion")),
-    *(("prompt", "response"), ("query", "response"), ("question", "answer")),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("query", "response"),
+    ("question", "answer"),
 )
 
 
@@ -28,9 +32,17 @@ def is_json(data: str) -> bool:
 
 
 def sections(loader: Tree, columns: list[str]) -> Tree:
-    dataset: Tree = {"data_loader": loader, "input_columns": columns, "construct_args_key": columns}
-    dataset |= {"drop_remainder": True, "num_parallel_workers": 1, "python_multiprocessing": False}
-    dataset |= {"numa_enable": False, "prefetch_size": 1, "seed": 42}
+    dataset: Tree = {
+        "data_loader": loader,
+        "input_columns": columns,
+        "construct_args_key": columns,
+        "drop_remainder": True,
+        "num_parallel_workers": 1,
+        "python_multiprocessing": False,
+        "numa_enable": False,
+        "prefetch_size": 1,
+        "seed": 42,
+    }
     return {"train_dataset": dataset, "train_dataset_task": {"type": "CausalLanguageModelDataset"}}
 
 
@@ -61,7 +73,8 @@ def megatron_loader(data: str | None, length: int, end: Any, samples: int) -> tu
 def legacy_tokenizer(folder: Path) -> Tree:
     """Without its special tokens, this tokenizer would add Llama 2's to the vocabulary."""
     tokenizer: Tree = {"type": "LlamaTokenizerFast", "vocab_file": ""}  # MindFormers wants the key, even if empty
-    file, settings_file = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    file = folder / "tokenizer.json"
+    settings_file = folder / "tokenizer_config.json"
     if not file.is_file() or not settings_file.is_file():
         return tokenizer | {"tokenizer_file": placeholder("the model's tokenizer.json")}
     settings = read_document(settings_file, strict_json=True).tree

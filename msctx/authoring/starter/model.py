@@ -4,7 +4,7 @@ from typing import Any
 
 from msctx.config.schema.releases import MindFormers
 from msctx.config.tree import Tree
-from msctx.diagnostics import MsctxError, spell
+from msctx.diagnostics import MsctxError, to_yaml
 from msctx.job.config_json import Stored, is_plain
 from msctx.job.families import AS_LEGACY_LLAMA, Family
 
@@ -27,7 +27,8 @@ _WITHOUT_YARN = {"position_embedding_type": "rope", "rotary_scaling_factor": 1.0
 
 def mcore_keys(stored: Stored, family: Family, release: MindFormers) -> Tree:
     """The keys of config.json that the family's class reads."""
-    conversion, defaults = release.conversion(family.name), release.signature("mcore_config", family.name).defaults
+    conversion = release.conversion(family.name)
+    defaults = release.signature("mcore_config", family.name).defaults
     own_fields = {conversion.fields.get(name) for name in defaults}
 
     def is_read(name: str) -> bool:
@@ -48,17 +49,21 @@ def mcore_model(stored: Stored, family: Family, task: str, sequence: int) -> Tre
     model["params_dtype"] = "bfloat16" if task in ("lora", "predict") else "float32"
     model |= dict.fromkeys(("layernorm_compute_dtype", "softmax_compute_dtype"), "float32")
     model["rotary_dtype"] = "bfloat16" if task == "predict" else "float32"
-    model |= {"add_qkv_bias": True} if family.has_qkv_bias else {}
+    if family.has_qkv_bias:
+        model["add_qkv_bias"] = True
     is_latent = "kv_lora_rank" in stored
     if is_latent:
         model |= {"multi_latent_attention": True, "qk_layernorm": True}
-        model |= {} if stored.get("rope_scaling") else _WITHOUT_YARN
+        if not stored.get("rope_scaling"):
+            model |= _WITHOUT_YARN
     if task == "predict":
-        model |= {} if "tie_word_embeddings" in stored else {"tie_word_embeddings": False}  # not all have a default
+        if "tie_word_embeddings" not in stored:
+            model["tie_word_embeddings"] = False  # not all have a default
         return model | {"block_size": 32, "num_blocks": 1024}
     model |= {"use_flash_attention": True, "input_sliced_sig": True, "hidden_dropout": 0.0, "offset": 0}
     model |= family.training_keys
-    model |= {"moe_aux_loss_coeff": stored["router_aux_loss_coef"]} if "router_aux_loss_coef" in stored else {}
+    if "router_aux_loss_coef" in stored:
+        model["moe_aux_loss_coeff"] = stored["router_aux_loss_coef"]
     if task == "lora":
         targets = ".*linear_q_up_proj|.*linear_kv_up_proj" if is_latent else ".*linear_qkv"
         frozen = {"freeze_include": ["*"], "freeze_exclude": ["*lora*"]}
@@ -98,5 +103,5 @@ def unknown_keys(stored: Stored, carried: list[str], builder: str) -> list[str]:
     """Those that mean nothing to transformers. Raises MsctxError for one that changes the model, and is not carried."""
     verdicts = {name: is_plain(name, stored) for name in stored if name not in carried}
     for name in (name for name, verdict in verdicts.items() if verdict is False):
-        raise MsctxError(f"this model has `{name}: {spell(stored[name])[:120]}`, which init cannot give to {builder}")
+        raise MsctxError(f"this model has `{name}: {to_yaml(stored[name])[:120]}`, which init cannot give to {builder}")
     return [name for name, verdict in verdicts.items() if verdict is None]

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from msctx.diagnostics import spell
+from msctx.diagnostics import to_yaml
 
 Tree = Sequence[Any]
 Arguments = Callable[..., Any]  # from a name, and its default if it has one, to its value. Raises Undecided
@@ -39,8 +39,16 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "isinstance": lambda value, names: isinstance(value, tuple(TYPES[name] for name in names)),
 }
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<", "in": "not in", "is": "is not"}
-_WORDS = {"==": "is", "!=": "is not", "in": "is in", "not in": "is not in", "<": "is below", ">": "is above"}
-_WORDS |= {"<=": "is at most", ">=": "is at least"}
+_WORDS = {
+    "==": "is",
+    "!=": "is not",
+    "in": "is in",
+    "not in": "is not in",
+    "<": "is below",
+    ">": "is above",
+    "<=": "is at most",
+    ">=": "is at least",
+}
 
 
 class Undecided(Exception):
@@ -138,7 +146,7 @@ def _reasons(tree: Tree, holds: bool, arguments: Arguments, called: Callable[[st
         is_equal = relation in ("==", "is") and parts[1][0] == "value"
         yield f"{left.removesuffix(f' ({right})') if is_equal else left} {_WORDS.get(relation, relation)} {right}"
     else:
-        yield f"{_text(tree, arguments, called).rpartition(' (')[0]} is {spell(_value(tree, arguments))[:60]}"
+        yield f"{_text(tree, arguments, called).rpartition(' (')[0]} is {to_yaml(_value(tree, arguments))[:60]}"
 
 
 def _text(tree: Tree, arguments: Arguments, called: Callable[[str], str]) -> str:
@@ -147,7 +155,7 @@ def _text(tree: Tree, arguments: Arguments, called: Callable[[str], str]) -> str
         return _text(parts[1] if _value(parts[0], arguments) else parts[2], arguments, called)
     if kind in ("and", "or"):
         return _text(_deciding(tree, arguments), arguments, called)
-    value = spell(_value(tree, arguments))[:120]
+    value = to_yaml(_value(tree, arguments))[:120]
     if kind == "arg":
         return f"`{called(parts[0])}` ({value})"
     if not any(_names(tree)):

@@ -20,8 +20,22 @@ LayerCounts = bool | tuple[Any, ...] | Mapping[str, Any] | frozenset[int]  # a s
 
 MAX_RANKS = 2**20
 _MAX_INT = 2**31 - 1
-_FLAGS = {"true": True, "yes": True, "on": True, "t": True, "y": True, "1": True, "1.0": True}
-_FLAGS |= {"false": False, "no": False, "off": False, "f": False, "n": False, "0": False, "0.0": False}
+_FLAGS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "t": True,
+    "y": True,
+    "1": True,
+    "1.0": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "f": False,
+    "n": False,
+    "0": False,
+    "0.0": False,
+}
 
 
 class Mode(IntEnum):

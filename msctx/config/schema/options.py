@@ -76,8 +76,14 @@ _SEARCH_MODE = choice("recursive_programming", "sharding_propagation", "dynamic_
 _RUN_MODE = choice("train", "finetune", "eval", "predict", "predict_with_train_model")
 _SCHEDULER = choice("1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp", "zero_bubble_v")
 _PRECISION_MODE = choice(
-    *("force_fp16", "force_fp32", "must_keep_origin_dtype", "allow_fp32_to_fp16", "allow_fp32_to_bf16"),
-    *("allow_mix_precision", "allow_mix_precision_fp16", "allow_mix_precision_bf16"),
+    "force_fp16",
+    "force_fp32",
+    "must_keep_origin_dtype",
+    "allow_fp32_to_fp16",
+    "allow_fp32_to_bf16",
+    "allow_mix_precision",
+    "allow_mix_precision_fp16",
+    "allow_mix_precision_bf16",
 )
 _STRATEGY = "./ckpt_strategy.ckpt"
 _NO_LONGER_READ = "MindSpore no longer reads it"
@@ -309,19 +315,50 @@ OPTIONS = {
 SECTIONS = {key[:end] for key in OPTIONS for end, char in enumerate(key) if char == "."}
 
 TOP_LEVEL_KEYS = frozenset(key.partition(".")[0] for key in OPTIONS) | {
-    *("seed", "load_checkpoint", "model", "trainer", "optimizer", "lr_schedule", "runner_wrapper", "callbacks"),
-    *("train_dataset", "eval_dataset", "processor", "moe_config", "swap_config", "monitor_config", "checkpoint"),
+    "seed",
+    "load_checkpoint",
+    "model",
+    "trainer",
+    "optimizer",
+    "lr_schedule",
+    "runner_wrapper",
+    "callbacks",
+    "train_dataset",
+    "eval_dataset",
+    "processor",
+    "moe_config",
+    "swap_config",
+    "monitor_config",
+    "checkpoint",
 }
 
 # Ranks compare the options whose keys begin so, and these whole sections.
 SHARED_OPTIONS = (
-    *("run_mode", "use_legacy", "micro_batch_interleave_num", "context.mode", "context.device_target", "context.jit_"),
-    *("parallel.", "parallel_config.", "parallelism.", "recompute_config.", "runner_config.", "training."),
+    "run_mode",
+    "use_legacy",
+    "micro_batch_interleave_num",
+    "context.mode",
+    "context.device_target",
+    "context.jit_",
+    "parallel.",
+    "parallel_config.",
+    "parallelism.",
+    "recompute_config.",
+    "runner_config.",
+    "training.",
     "msctx.sharding",
 )
 SHARED_SECTIONS = (
-    *("model", "moe_config", "optimizer", "lr_schedule"),
-    *("training", "parallelism", "lr_scheduler", "recompute", "swap", "lora_config"),
+    "model",
+    "moe_config",
+    "optimizer",
+    "lr_schedule",
+    "training",
+    "parallelism",
+    "lr_scheduler",
+    "recompute",
+    "swap",
+    "lora_config",
 )
 
 # An unknown key is an error in these sections. In the others it belongs to someone else.

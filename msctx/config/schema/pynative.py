@@ -56,8 +56,14 @@ LIMITS: dict[str, tuple[Callable[[Any], bool], str]] = {
         "BlendedMegatronDatasetDataLoader", "HFDataLoader", "MindDataset", "OrderedIndexDataLoader"
     ),
 }
-CALLBACKS: tuple[str, ...] = ("TrainerCallback", "LossCallback", "CheckpointCallback", "MonitorCallback")
-CALLBACKS += ("MaxLogitsMonitor", "MaxLogitsReset")
+CALLBACKS: tuple[str, ...] = (
+    "TrainerCallback",
+    "LossCallback",
+    "CheckpointCallback",
+    "MonitorCallback",
+    "MaxLogitsMonitor",
+    "MaxLogitsReset",
+)
 # By the graph mode's name for the same thing.
 CP_METHODS = {"colossalai_cp": "colossal", "ulysses_cp": "ulysses", "hybrid_cp": "hybrid"}
 DISPATCHERS = {"alltoall": "alltoall", "alltoall_deredundency": "alltoall_deredundancy"}

@@ -110,7 +110,8 @@ class MindFormers:
 
     def refused_keys(self, family: str, keys: Iterable[str], *, trains: bool) -> list[str]:
         """Of an mcore model's keys: those that it does not know, and those that set what one of its own keys sets."""
-        conversion, defaults = self.conversion(family), self.signature("mcore_config", family).defaults
+        conversion = self.conversion(family)
+        defaults = self.signature("mcore_config", family).defaults
         taken = {conversion.fields[name] for name in defaults if name in conversion.fields}
         is_strict = conversion.refuses(trains=trains)
         others = (name for name in keys if name not in defaults)
@@ -142,7 +143,8 @@ def _conversion(release: MindFormers, family: str) -> Conversion:
         return Conversion(common, defaults)
     own = _table()["shared"][number]
     fields = common if own["renames"] is None else {name: name for name in defaults} | own["renames"]
-    dropped, is_common = tuple(own["dropped"]), own["renames"] is None
+    dropped = tuple(own["dropped"])
+    is_common = own["renames"] is None
     kept = {key: field for key, field in fields.items() if key not in dropped}
     is_strict = is_common or own["has_template"]
     return Conversion(kept, defaults, dropped, is_common, is_strict, own["converts_weights"], own["architecture"])

@@ -50,9 +50,13 @@ PYTHON_TYPES = {
     "tuple": exactly(tuple, "a list", "array"),
 }
 
-_TEXT, _LIST, _FLOAT = PYTHON_TYPES["str"], PYTHON_TYPES["list"], PYTHON_TYPES["float"]
+_TEXT = PYTHON_TYPES["str"]
+_LIST = PYTHON_TYPES["list"]
+_FLOAT = PYTHON_TYPES["float"]
 _WHOLE = _where((int,), "a whole number")
-_COUNT, _NATURAL, _SEED = integer(1), integer(0), integer(0, 2**32 - 1)
+_COUNT = integer(1)
+_NATURAL = integer(0)
+_SEED = integer(0, 2**32 - 1)
 _POSITIVE = _where((int, float), "a positive number", lambda value: value > 0)
 _RATIO = _where((int, float), "a number from 0 to 1", lambda value: 0 <= value <= 1)
 _POSITIVE_FLOAT = _where((float,), "a positive number with a decimal point", lambda value: value > 0)
@@ -67,7 +71,7 @@ _WHERE_TO = either(one_of("log", "tensorboard"), list_of(one_of("log", "tensorbo
 )
 _FORMAT = one_of("ckpt", "safetensors")
 _DTYPE = one_of(
-    *("float64", "fp64", "float32", "fp32", "bfloat16", "bf16", "float16", "fp16", "int8", "int16", "int32", "int64")
+    "float64", "fp64", "float32", "fp32", "bfloat16", "bf16", "float16", "fp16", "int8", "int16", "int32", "int64"
 )
 _LEGACY_DTYPE = any_case("float32", "float16", "bfloat16", "int8")
 _SAMPLES = _where(
@@ -77,13 +81,30 @@ _SAMPLES = _where(
 )
 _ADAM = {"betas": _BETAS, "eps": _POSITIVE_FLOAT, "weight_decay": _DECAY}
 # MindSpore takes no more workers than the host has CPUs.
-_DATASET = {"prefetch_size": _COUNT, "num_parallel_workers": integer(1, 1024), "numa_enable": BOOLEAN}
-_DATASET |= {"drop_remainder": BOOLEAN, "input_columns": _NAMES, "construct_args_key": _NAMES}
+_DATASET = {
+    "prefetch_size": _COUNT,
+    "num_parallel_workers": integer(1, 1024),
+    "numa_enable": BOOLEAN,
+    "drop_remainder": BOOLEAN,
+    "input_columns": _NAMES,
+    "construct_args_key": _NAMES,
+}
 _SIZES = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "seq_length"), _COUNT)
 _MCORE_COUNTS = (
-    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
-    *("num_experts", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size", "pp_interleave_num"),
-    *("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "num_experts",
+    "n_routed_experts",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+    "pp_interleave_num",
+    "kv_lora_rank",
+    "q_lora_rank",
+    "qk_nope_head_dim",
+    "qk_rope_head_dim",
+    "v_head_dim",
 )
 _MCORE_DTYPES = ("params", "compute", "layernorm_compute", "softmax_compute", "rotary", "moe_router")
 _LEGACY_DTYPES = ("param_init_type", "compute_dtype", "layernorm_compute_type", "softmax_compute_type", "rotary_dtype")
@@ -196,16 +217,63 @@ HUGGING_FACE_FORMATS = {"jsonl": "json", "ndjson": "json", "txt": "text"}
 
 # The methods of a `datasets` dataset that return a dataset, and so can be handlers.
 HUGGING_FACE_METHODS = (
-    *("take", "skip", "select", "shard", "shuffle", "sort", "repeat", "batch", "map", "filter", "flatten", "decode"),
-    *("add_column", "add_item", "remove_columns", "rename_column", "rename_columns", "select_columns", "cast"),
-    *("cast_column", "class_encode_column", "align_labels_with_mapping", "flatten_indices", "to_iterable_dataset"),
-    *("with_format", "with_transform"),
+    "take",
+    "skip",
+    "select",
+    "shard",
+    "shuffle",
+    "sort",
+    "repeat",
+    "batch",
+    "map",
+    "filter",
+    "flatten",
+    "decode",
+    "add_column",
+    "add_item",
+    "remove_columns",
+    "rename_column",
+    "rename_columns",
+    "select_columns",
+    "cast",
+    "cast_column",
+    "class_encode_column",
+    "align_labels_with_mapping",
+    "flatten_indices",
+    "to_iterable_dataset",
+    "with_format",
+    "with_transform",
 )
 
 # Those of HFDataLoader itself, and the usual ones that it passes on to `datasets`.
 HUGGING_FACE_OPTIONS = (
-    *("load_func", "handler", "shuffle", "create_attention_mask", "create_compressed_eod_mask", "use_broadcast_data"),
-    *("compressed_eod_mask_length", "streaming", "size", "dataset_state_dir", "save_step", "resume_step", "batch_size"),
-    *("packing", "adaptor_config", "dataset_dir", "column_names", "python_multiprocessing", "num_parallel_workers"),
-    *("path", "dataset_path", "name", "names", "data_files", "data_dir", "split", "cache_dir", "field", "token"),
+    "load_func",
+    "handler",
+    "shuffle",
+    "create_attention_mask",
+    "create_compressed_eod_mask",
+    "use_broadcast_data",
+    "compressed_eod_mask_length",
+    "streaming",
+    "size",
+    "dataset_state_dir",
+    "save_step",
+    "resume_step",
+    "batch_size",
+    "packing",
+    "adaptor_config",
+    "dataset_dir",
+    "column_names",
+    "python_multiprocessing",
+    "num_parallel_workers",
+    "path",
+    "dataset_path",
+    "name",
+    "names",
+    "data_files",
+    "data_dir",
+    "split",
+    "cache_dir",
+    "field",
+    "token",
 )

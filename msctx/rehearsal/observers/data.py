@@ -47,12 +47,14 @@ def _batches(dataset: Any, inputs: Sequence[str]) -> Any:
 
 def _with_batch(data: Data, batch: dict[str, Any], reading: Reading) -> Data:
     tokens = batch["input_ids"]
-    inputs, labels = tokens, batch.get("labels", tokens)
+    inputs = tokens
+    labels = batch.get("labels", tokens)
     largest = max(int(tokens.max()), int(labels.max()), data.largest_id or 0)
     if labels.shape != tokens.shape:  # a class for each sample
         return replace(data, largest_id=largest)
     if reading.shifts_labels:
-        inputs, labels = tokens[:, :-1], labels[:, 1:]
+        inputs = tokens[:, :-1]
+        labels = labels[:, 1:]
     mask = batch.get("loss_mask")
     mask = inputs != reading.pad_id if mask is None or mask.shape != inputs.shape else mask != 0
     counts = mask & (labels != _IGNORED_LABEL)

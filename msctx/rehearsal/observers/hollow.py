@@ -62,8 +62,10 @@ def read_no_values() -> None:
         replace_everywhere(package, "load_file", lambda _: _load_file)
         replace_everywhere(package, "save_file", lambda _: _save_sparse_file)
     replace_everywhere("mindformers.checkpoint.reshard", "ms_load_checkpoint", _giving_arrays)
-    np.concatenate, np.stack = _joining(np.concatenate), _joining(np.stack)
-    np.copy, np.ascontiguousarray = _copying(np.copy), _copying(np.ascontiguousarray)
+    np.concatenate = _joining(np.concatenate)
+    np.stack = _joining(np.stack)
+    np.copy = _copying(np.copy)
+    np.ascontiguousarray = _copying(np.ascontiguousarray)
     Parameter._get_parameter_new_args = staticmethod(_sharing(Parameter._get_parameter_new_args))
 
 

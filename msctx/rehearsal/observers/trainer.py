@@ -28,7 +28,10 @@ class TrainerObserver:
     def __init__(
         self, job: Job, real: Collection[str], report: Callable[..., None], on_built: Callable[[Evidence], None]
     ) -> None:
-        self.job, self.real, self.report, self.on_built = job, real, report, on_built
+        self.job = job
+        self.real = real
+        self.report = report
+        self.on_built = on_built
         self.evidence = Evidence()
         self.loading = Loading()
         self.trainer: Any = None
@@ -53,7 +56,8 @@ class TrainerObserver:
         if DATASET not in self.real or self.evidence.data:
             return
         batches = dataset.get_dataset_size()
-        batch, length = trainer.global_batch_size, self.job.model.sequence.if_known()
+        batch = trainer.global_batch_size
+        length = self.job.model.sequence.if_known()
         steps = int(batches * trainer.config.runner_config.epochs)
         self._add(data=Data(batches * batch, steps, length and batch * length))
         if not steps:
@@ -92,7 +96,8 @@ class TrainerObserver:
     def _weights(self) -> Weights | None:
         if CHECKPOINT not in self.real:
             return None
-        network, job = self.trainer.network, self.job
+        network = self.trainer.network
+        job = self.job
         parameters = list(network.get_parameters())
         if self._loads_own_slices and job.mesh.pp > 1:
             stage = job.mesh.index("pp", mindspore.communication.get_rank())
@@ -102,7 +107,8 @@ class TrainerObserver:
 
     def _schedule(self, model: Any, callbacks: Collection[Any]) -> Schedule:
         rate = getattr(getattr(model._network, "optimizer", None), "learning_rate", None)
-        total, warmup = (getattr(rate, name, None) for name in ("total_steps", "warmup_steps"))
+        total = getattr(rate, "total_steps", None)
+        warmup = getattr(rate, "warmup_steps", None)
         total = total if total is not None or not self.evidence.data else self.evidence.data.steps
         schedule = Schedule(_whole(total), _whole(warmup), saves=None)
         if DATASET not in self.real:  # the trainer worked these out from the made-up data's size
@@ -113,7 +119,8 @@ class TrainerObserver:
         if saver is None:
             has_own = any(not type(each).__module__.startswith(("mindformers", "mindspore")) for each in callbacks)
             return replace(schedule, saves=None if has_own else False)
-        interval, seconds = saver.save_checkpoint_steps, saver.save_checkpoint_seconds
+        interval = saver.save_checkpoint_steps
+        seconds = saver.save_checkpoint_seconds
         return replace(schedule, saves=True, save_interval=interval or None, save_seconds=seconds or None)
 
     def _reading(self) -> Reading:
@@ -137,7 +144,8 @@ class TrainerObserver:
     def _keeping_tokenizer(self, build: Callable[..., Any]) -> Callable[..., Any]:
         def built(*args: Any, **kwargs: Any) -> Any:
             tokenizer = build(*args, **kwargs)
-            self.tokenizers += [tokenizer] if hasattr(tokenizer, "decode") else []
+            if hasattr(tokenizer, "decode"):
+                self.tokenizers.append(tokenizer)
             return tokenizer
 
         return built

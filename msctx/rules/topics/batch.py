@@ -23,8 +23,10 @@ def dataset_strategy(job: Job) -> Findings:
     """
     if not job.task.trains or not job.compiler_shards:
         return
-    setting, dp = job.batch.strategy, job.degrees.dp
-    strategy, count = setting.value, len(job.data.columns.if_known() or ())
+    setting = job.batch.strategy
+    dp = job.degrees.dp
+    strategy = setting.value
+    count = len(job.data.columns.if_known() or ())
     if not isinstance(strategy, tuple):
         unsplit = job.batch.full_batch.value is False and not job.data.loader.splits_batch
         if unsplit or strategy == "data_parallel":
@@ -99,7 +101,8 @@ def sliced_inputs(job: Job) -> Findings:
 
     mcore never shifts them, so there `input_sliced_sig: false` is a warning.
     """
-    sliced, is_legacy = job.model.sliced_inputs, job.model.code.conversion is None
+    sliced = job.model.sliced_inputs
+    is_legacy = job.model.code.conversion is None
     if job.data.loader.needs_sliced_inputs and not sliced.value and (sliced.given or is_legacy):
         confirmed = is_legacy and job.registry.release.is_tested
         yield Finding(sliced, "this loader needs `input_sliced_sig`", {sliced: True}, confirmed=confirmed, safe=True)

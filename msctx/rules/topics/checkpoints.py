@@ -27,7 +27,9 @@ def checkpoint_layout(job: Job) -> Findings:
     One file is for one device, `rank_*` folders are for a cluster, and a folder of whole weights needs
     `auto_trans_ckpt` on a cluster. A folder is looked into only where it exists.
     """
-    load, reshard, parallel = job.checkpoints.load, job.checkpoints.reshard, job.parallelism.enabled
+    load = job.checkpoints.load
+    reshard = job.checkpoints.reshard
+    parallel = job.parallelism.enabled
     if not (path := _path(load)):
         return
     folder = os.path.dirname(path)
@@ -54,7 +56,8 @@ def checkpoint_wiped(job: Job) -> Findings:
     Unless `src_strategy_path_or_dir` names another, the strategy of a checkpoint is the one beside its folder. So a job
     that resumes from its own output deletes the strategy that it needs.
     """
-    checkpoints, output = job.checkpoints, job.task.output_dir.value
+    checkpoints = job.checkpoints
+    output = job.task.output_dir.value
     if not checkpoints.reshard.value:
         return
     for setting in (checkpoints.load, checkpoints.source_strategy):
@@ -102,7 +105,8 @@ def frozen_weights_not_loaded(job: Job) -> Findings:
 
     So a LoRA job runs, and trains its adapters on a base that has stayed random.
     """
-    checkpoints, tuning = job.checkpoints, job.model.tuning
+    checkpoints = job.checkpoints
+    tuning = job.model.tuning
     reshards = checkpoints.reshard.value and checkpoints.in_rank_folders and job.weights and job.compiler_shards
     if (
         reshards
@@ -145,7 +149,8 @@ def transform_processes(job: Job) -> Findings:
     """`transform_process_num` must divide the number of ranks."""
     if not job.checkpoints.reshard.value:
         return
-    setting, world = job.checkpoints.reshard_processes, job.world_size
+    setting = job.checkpoints.reshard_processes
+    world = job.world_size
     processes = min(setting.value, world)
     if processes < 1 or world % processes:
         message = f"{world} ranks do not divide among {processes} processes"

@@ -9,7 +9,7 @@ from msctx.config.schema.releases import NO_LONGER_NEEDED, SUCCESSORS, releases_
 from msctx.config.schema.source import Signature
 from msctx.config.schema.values import ONLY_MORE, SUPPLIED
 from msctx.config.tree import thaw
-from msctx.diagnostics import Fix, nearest, spell
+from msctx.diagnostics import Fix, nearest, to_yaml
 from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
 from msctx.job import Job
 from msctx.job.families import family_called
@@ -33,7 +33,7 @@ def section_form(job: Job) -> Findings:
     for part in job.components:
         if not part.is_section:
             if part.class_key != "architectures":
-                message = f"`{part.key}` is {spell(part.whole.value)[:60]}, not a section"
+                message = f"`{part.key}` is {to_yaml(part.whole.value)[:60]}, not a section"
                 yield Finding(part.whole, message, advice="write `key: value` lines under it, with no dash before them")
         elif part.key == "callbacks":
             fix = Fix({part.key: [thaw(part.whole.value)]}, safe=True) if part.class_name else Fix()
@@ -47,8 +47,11 @@ def _without_class(job: Job, part: Component) -> Findings:
     if is_model and job.checkpoints.model_folder.if_known() and job.model.code.conversion:
         return  # its config.json names the class
     if part.role in _OTHER_DIALECT and part["model_type" if part.role == "config" else "type"].given:
-        use_legacy, is_legacy = job.task.use_legacy, part.role == "mcore_config"
-        message = f"this is {'a legacy' if is_legacy else 'an mcore'} model, so `use_legacy` must be {spell(is_legacy)}"
+        use_legacy = job.task.use_legacy
+        is_legacy = part.role == "mcore_config"
+        message = (
+            f"this is {'a legacy' if is_legacy else 'an mcore'} model, so `use_legacy` must be {to_yaml(is_legacy)}"
+        )
         yield Finding(use_legacy if use_legacy.given else part.whole, message, {use_legacy: is_legacy}, safe=True)
     elif near := nearest(str(part.class_key), part.settings, cutoff=0.7):
         name = str(part.class_key)
@@ -76,11 +79,13 @@ def unknown_class(job: Job) -> Findings:
 
 
 def _unknown(job: Job, part: Component) -> Finding:
-    release, setting, name = job.registry.release, part.class_setting, part.class_name
-    message = f"MindFormers {release.name} has no {part.role.removeprefix('mcore_')} class called {spell(name)}"
+    release = job.registry.release
+    setting = part.class_setting
+    name = part.class_name
+    message = f"MindFormers {release.name} has no {part.role.removeprefix('mcore_')} class called {to_yaml(name)}"
     if reference := part.own_source.if_known():
         advice = "name the folder that holds it, with `--register-path`"
-        return Finding(setting, f"the source of {spell(reference)} was not found", advice=advice, confirmed=False)
+        return Finding(setting, f"the source of {to_yaml(reference)} was not found", advice=advice, confirmed=False)
     others = releases_with(part.role, name)
     if others and (any(could_read(each, job.components) for each in others) or not _respellings(job, part)):
         return _of_other_releases(job, part, f"{message}; it is in {span(others)}")
@@ -105,7 +110,9 @@ def _respellings(job: Job, part: Component) -> list[str]:
 
 
 def _of_other_releases(job: Job, part: Component, message: str) -> Finding:
-    setting, name, release = part.class_setting, part.class_name, job.registry.release
+    setting = part.class_setting
+    name = part.class_name
+    release = job.registry.release
     # Where the release is only a guess, the user's own copy of a dropped class is as likely.
     confirmed = job.registry.suited is None or not any(
         could_read(each, job.components) for each in releases_with(part.role, name)
@@ -134,7 +141,8 @@ def _near_miss(name: str, known: list[str]) -> str | None:
 
 def _leaves_words_out(name: str, known: str) -> bool:
     """As MegatronDataLoader does of BlendedMegatronDatasetDataLoader. A user's own class has a word of its own."""
-    words, known_words = (re.findall(r"[A-Z]+[a-z0-9]*", each) for each in (name, known))
+    words = re.findall(r"[A-Z]+[a-z0-9]*", name)
+    known_words = re.findall(r"[A-Z]+[a-z0-9]*", known)
     remaining = iter(known_words)
     is_inside = "".join(words) == name and all(word in remaining for word in words)
     return is_inside and words[-1:] == known_words[-1:]
@@ -181,7 +189,9 @@ def missing_argument(job: Job) -> Findings:
     for part in job.components:
         signature = job.registry.signature(part)
         missing = [name for name in (signature.required if signature else ()) if name not in part.settings]
-        for name in (name for name in missing if name not in _supplied(part)):
+        for name in missing:
+            if name in _supplied(part):
+                continue
             assert signature
             strangers = [other for other in part.arguments if other not in signature.defaults]
             initials = "".join(word[0] for word in name.split("_") if word)
@@ -200,7 +210,7 @@ def _as_betas(
     defaults = signature.defaults["betas"] or (0.9, 0.999)
     betas = [part[name].otherwise(default) for name, default in zip(_BETAS, defaults, strict=True)]
     fix = {part[name]: None for name in _BETAS if part[name].given} | {part["betas"]: betas}
-    return Finding(setting, message, fix, f"write `betas: {spell(betas)}` instead", confirmed=confirmed)
+    return Finding(setting, message, fix, f"write `betas: {to_yaml(betas)}` instead", confirmed=confirmed)
 
 
 def _is_certain(job: Job, part: Component) -> bool:

@@ -7,7 +7,7 @@ from msctx.config.schema.values import (
     HUGGING_FACE_READERS,
     PACK_STRATEGIES,
 )
-from msctx.diagnostics import nearest, spell
+from msctx.diagnostics import nearest, to_yaml
 from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
 from msctx.job import Job
 from msctx.job.sections import Changes, Component
@@ -71,12 +71,13 @@ def data_handlers(job: Job) -> Findings:
 
 
 def _wrong_handler(job: Job, handler: Component) -> Findings:
-    release, name = job.registry.release, handler.class_name
+    release = job.registry.release
+    name = handler.class_name
     known = HUGGING_FACE_METHODS if name.islower() else release.names("data_handler")
     if name not in known:
         near = nearest(name, known, cutoff=0.75 if name.islower() else 0.9)
         place, fix = (handler.class_setting, {handler.class_setting: near}) if near else (handler.whole, {})
-        message = f"MindFormers {release.name} has no handler called {spell(name)}"
+        message = f"MindFormers {release.name} has no handler called {to_yaml(name)}"
         advice = f"did you mean {near}?" if near else f"choose from {', '.join(known)}"
         is_sure = bool(near) or not name.islower()  # a newer `datasets` may have more methods
         yield Finding(place, message, fix, advice, confirmed=is_sure)
@@ -86,7 +87,7 @@ def _wrong_handler(job: Job, handler: Component) -> Findings:
     strategy = handler["pack_strategy"]
     if strategy.otherwise("pack") not in PACK_STRATEGIES and not job.data.loader.packs_stream:
         advice = f"choose from {', '.join(PACK_STRATEGIES)}"
-        yield Finding(strategy, f"`pack_strategy` cannot be {spell(strategy.value)}", advice=advice)
+        yield Finding(strategy, f"`pack_strategy` cannot be {to_yaml(strategy.value)}", advice=advice)
 
 
 def _wrong_options(loader: Component) -> Findings:
@@ -95,12 +96,13 @@ def _wrong_options(loader: Component) -> Findings:
             yield renaming(setting, near, f"the loader takes no `{name}`", among=HUGGING_FACE_OPTIONS)
     if loader["seq_length"].given and loader["data_files"].given:
         yield Finding(loader["seq_length"], "the loader takes no `seq_length`", advice="give it to the handlers")
-    reader, path = loader["load_func"], loader["path"]
+    reader = loader["load_func"]
+    path = loader["path"]
     if reader.is_known and reader.value not in HUGGING_FACE_READERS:
         advice = f"choose from {', '.join(HUGGING_FACE_READERS)}"
-        yield Finding(reader, f"`datasets` cannot load data with {spell(reader.value)}", advice=advice)
+        yield Finding(reader, f"`datasets` cannot load data with {to_yaml(reader.value)}", advice=advice)
     if loader["data_files"].given and (name_of_format := HUGGING_FACE_FORMATS.get(str(path.otherwise("")))):
-        yield Finding(path, f"`datasets` has no format called {spell(path.value)}", {path: name_of_format})
+        yield Finding(path, f"`datasets` has no format called {to_yaml(path.value)}", {path: name_of_format})
 
 
 @rule(
@@ -126,7 +128,9 @@ def _cuts_labels(job: Job) -> bool:
 
 
 def _lacking_sections(job: Job) -> Findings:
-    data, code, is_tested = job.data, job.model.code, job.registry.release.is_tested
+    data = job.data
+    code = job.model.code
+    is_tested = job.registry.release.is_tested
     if not any(each.role == "dataset" for each in job.components):
         fix = {data.task_class: "CausalLanguageModelDataset"}
         yield Finding(data.section, "`train_dataset` needs a `train_dataset_task`", fix, confirmed=is_tested)
@@ -148,10 +152,13 @@ def sequence_lengths(job: Job) -> Findings:
 
     An mcore model that states none takes 4096. A sequence longer than `max_position_embeddings` is a warning.
     """
-    model, loader, positions = job.model, job.data.loader, job.model.rope.positions
+    model = job.model
+    loader = job.data.loader
+    positions = job.model.rope.positions
     if loader.length.given and not model.dynamic_shapes.if_known() and not job.data.dynamic_batch.if_known():
         cuts_labels = _cuts_labels(job) and not loader.needs_sliced_inputs
-        given, taken = loader.length.value + loader.extra_tokens, model.sequence.value + cuts_labels
+        given = loader.length.value + loader.extra_tokens
+        taken = model.sequence.value + cuts_labels
         if given != taken:
             message = f"the loader gives {given} tokens, but the model takes {taken}"
             is_meant = not model.sequence.given and given % (job.mesh.mp * job.mesh.cp) == 0
@@ -176,14 +183,16 @@ def labels_shifted_twice(job: Job) -> Findings:
     Since MindFormers 1.7 the Alpaca handler shifts the labels. So does packing with `pack_strategy: pack`, and a legacy
     model without `input_sliced_sig`.
     """
-    loader, model = job.data.loader, job.model
+    loader = job.data.loader
+    model = job.model
     cause = "so the model learns to predict the token after the next"
     if len(loader.label_shifts) > 1:
         advice = "remove this handler and the loader's masks; use `padding: true`, and the columns input_ids and labels"
         yield Finding(loader.label_shifts[1], f"packing shifts the labels a second time, {cause}", advice=advice)
     elif loader.label_shifts and not loader.needs_sliced_inputs and _cuts_labels(job):
         fix: Changes = {model.sliced_inputs: True}
-        fix |= {loader.length: model.sequence.value - 1} if loader.length.given else {}
+        if loader.length.given:
+            fix[loader.length] = model.sequence.value - 1
         yield Finding(loader.label_shifts[0], f"this handler and the model both shift the labels, {cause}", fix)
 
 
@@ -205,7 +214,9 @@ def data_columns(job: Job) -> Findings:
 
 
 def _other_columns(job: Job) -> Findings:
-    loader, columns, is_tested = job.data.loader, job.data.columns, job.registry.release.is_tested
+    loader = job.data.loader
+    columns = job.data.columns
+    is_tested = job.registry.release.is_tested
     named = columns.if_known() or ()
     fix = {each: loader.columns for each in (columns, job.data.model_inputs) if each.given}
     if loader.is_megatron:  # which names its columns as it is told
@@ -222,7 +233,8 @@ def _other_columns(job: Job) -> Findings:
 
 
 def _unknown_inputs(job: Job) -> Findings:
-    code, inputs = job.model.code, job.data.model_inputs
+    code = job.model.code
+    inputs = job.data.model_inputs
     if not code.inputs or not job.registry.is_built_in(code.architecture):
         return
     if unknown := [name for name in inputs.if_known() or () if name not in code.inputs]:
@@ -246,7 +258,8 @@ def too_few_samples(job: Job) -> Findings:
 
     In sink mode they must last for `sink_size` steps.
     """
-    sizes, sink_size = job.data.loader.sizes, job.batch.sink_size
+    sizes = job.data.loader.sizes
+    sink_size = job.batch.sink_size
     if not sizes.given:
         return
     samples, *others = sizes.value

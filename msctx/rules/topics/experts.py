@@ -39,8 +39,10 @@ def expert_degree(job: Job) -> Findings:
 
     In a PyNative file it must divide the ranks that share one copy of a stage's weights, which include cp.
     """
-    mesh, setting = job.mesh, job.parallelism.ep
-    ranks, description = mesh.dp * mesh.mp, f"dp {mesh.dp} x mp {mesh.mp}"
+    mesh = job.mesh
+    setting = job.parallelism.ep
+    ranks = mesh.dp * mesh.mp
+    description = f"dp {mesh.dp} x mp {mesh.mp}"
     if job.parallelism.dp_is == "derived":
         ranks = ranks * mesh.cp // job.weight_copies
         description = f"the {ranks} ranks that share a copy"
@@ -54,7 +56,8 @@ def expert_degree(job: Job) -> Findings:
 @rule("error", bad={EP: 8, f"{MODEL}.num_experts": 4}, good={EP: 4}, example="moe", dialects=ANY_TRAINER)
 def experts_per_rank(job: Job) -> Findings:
     """`expert_parallel` must divide the number of experts. In a dense mcore model it must be 1."""
-    setting, ep = job.parallelism.ep, job.mesh.ep
+    setting = job.parallelism.ep
+    ep = job.mesh.ep
     if ep == 1:
         return
     experts = job.model.expert_count
@@ -96,7 +99,9 @@ def router_groups(job: Job) -> Findings:
     experts = job.model.experts
     if job.task.infers or not (chosen := experts.groups_per_token.value):
         return
-    groups, count, per_token = experts.groups.value, job.model.expert_count, experts.per_token.value
+    groups = experts.groups.value
+    count = job.model.expert_count
+    per_token = experts.per_token.value
     if not groups or count % groups:
         message = f"{count} experts do not form {groups} equal groups"
         place = experts.groups if experts.groups.given else experts.count
@@ -119,7 +124,9 @@ def expert_layers(job: Job) -> Findings:
     """The pattern of dense and expert layers must fit the model, which has at most one MTP layer."""
     if job.task.infers:
         return
-    model, dense, pattern = job.model, job.model.experts.dense_layers, job.model.experts.layer_pattern
+    model = job.model
+    dense = job.model.experts.dense_layers
+    pattern = job.model.experts.layer_pattern
     if model.mtp_layers.value > 1:
         yield Finding(model.mtp_layers, "MindFormers takes at most one MTP layer", {model.mtp_layers: 1})
     if dense.value > 0 and dense.value > (layers := model.layers.value):
@@ -146,7 +153,9 @@ def expert_balancing(job: Job) -> Findings:
         f"`{job.model.experts.groups.name}: 1`": job.model.experts.groups.otherwise(None) in (0, 1),
         "a job without a CheckpointMonitor": all(each.class_name != "CheckpointMonitor" for each in job.components),
     }
-    for setting in (each for each in job.model.experts.load_balancing if each.value and not job.task.infers):
+    for setting in job.model.experts.load_balancing:
+        if not (setting.value and not job.task.infers):
+            continue
         if unmet := [need for need, is_met in needs.items() if not is_met]:
             yield Finding(setting, f"`{setting.name}` needs {', and '.join(unmet)}", {setting: False})
 

@@ -33,7 +33,8 @@ def missing_path(job: Job) -> Findings:
         ):
             what = f"{each.name}.idx with {each.name}.bin" if each.content == "corpus" else each.name
             advice = "correct the path" + (", without its ending" if each.content == "corpus" else "")
-            advice += "" if job.on_its_host else "; if it exists only on the cluster, `msctx doctor` checks it there"
+            if not job.on_its_host:
+                advice += "; if it exists only on the cluster, `msctx doctor` checks it there"
             is_optional = each.content == "model" and not _needs_folder(job)
             confirmed = job.on_its_host and will_read and not is_optional
             yield Finding(each.setting, f"there is no {what}", advice=advice, confirmed=confirmed)
@@ -51,7 +52,9 @@ def wrong_path(job: Job) -> Findings:
 
     Megatron's loader takes a corpus by the start that its .bin and .idx files share.
     """
-    for each in (each for each in job.inputs if each.meant):
+    for each in job.inputs:
+        if not each.meant:
+            continue
         written = each.setting.value
         fix = (
             [each.meant if item == each.name else item for item in written]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from msctx.config.document import read_document
-from msctx.diagnostics import ConfigError, spell
+from msctx.diagnostics import ConfigError, to_yaml
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.job import Job
 from msctx.job.config_json import in_older_form, is_plain
@@ -39,23 +39,29 @@ def setting_lost(job: Job) -> Findings:
     transformers 5 moves `rope_theta` and `rope_scaling` into `rope_parameters`, and a legacy model reads no
     config.json at all. Qwen2's biases are stated nowhere. A value that the config gives itself is taken as meant.
     """
-    stored, model = in_older_form(_stored(job)), job.model
+    stored = in_older_form(_stored(job))
+    model = job.model
     if not model.code.is_built_in or not job.weights:
         return
     has_bias = model.family.has_qkv_bias or family_called(stored.get("model_type")).has_qkv_bias
     if has_bias and not model.qkv_bias.given and not model.qkv_bias.value:
         message = f"these weights have biases in their attention, which are not loaded without `{model.qkv_bias.name}`"
         yield Finding(job.weights.setting, message, {model.qkv_bias: True})
-    settings: dict[str, Setting[object]] = {"rope_theta": model.rope.base, "num_experts": model.experts.count}
-    settings |= {"partial_rotary_factor": model.rope.share, "rope_scaling": model.rope.scaling}
+    settings: dict[str, Setting[object]] = {
+        "rope_theta": model.rope.base,
+        "num_experts": model.experts.count,
+        "partial_rotary_factor": model.rope.share,
+        "rope_scaling": model.rope.scaling,
+    }
     for name, setting in settings.items():
-        wanted, used = stored.get(name), setting.if_known()
+        wanted = stored.get(name)
+        used = setting.if_known()
         if wanted is None or setting.given or setting.state == "unusable" or wanted == used:
             continue
         is_stated = name == "rope_scaling" and (model.rope.kind.given and model.rope.kind.value != "rope")
         if not is_stated and (used is not None or name == "rope_scaling"):
-            message = f"{job.weights.name} has `{name}: {spell(wanted)[:80]}`, but the job builds its model with "
-            message += "none" if name == "rope_scaling" else spell(used)
+            message = f"{job.weights.name} has `{name}: {to_yaml(wanted)[:80]}`, but the job builds its model with "
+            message += "none" if name == "rope_scaling" else to_yaml(used)
             is_same_form = name != "rope_scaling" or model.code.conversion
             advice = "" if is_same_form else "give it as `extend_method` and `scaling_factor`, as `msctx init` does"
             yield Finding(job.weights.setting, message, {setting: wanted} if is_same_form else {}, advice)
@@ -71,7 +77,7 @@ def feature_not_built(job: Job) -> Findings:
     """The model's config.json turns on a feature, such as a sliding window, that MindFormers' class leaves out."""
     if job.weights and job.model.code.is_built_in:
         for name, value in _unbuilt_features(job, in_older_form(_stored(job))):
-            message = f"{job.model.code.name} is built without `{name}: {spell(value)[:60]}` of {job.weights.name}"
+            message = f"{job.model.code.name} is built without `{name}: {to_yaml(value)[:60]}` of {job.weights.name}"
             yield Finding(job.weights.setting, message, advice="use this model only if it can do without that")
 
 
@@ -95,7 +101,8 @@ def folder_key(job: Job) -> Findings:
 
     Newer releases of transformers write some that it does not know, such as `dtype`.
     """
-    model, release = job.model, job.registry.release
+    model = job.model
+    release = job.registry.release
     if not model.code.is_built_in or not release.since("1.7"):
         return
     if refused := [
@@ -103,6 +110,7 @@ def folder_key(job: Job) -> Findings:
     ]:
         names = ", ".join(f"`{each.name}`" for each in refused)
         advice = "remove them from it"
-        advice += "; or let `msctx init` write a config that does not read that file" if job.task.trains else ""
+        if job.task.trains:
+            advice += "; or let `msctx init` write a config that does not read that file"
         message = f"MindFormers {release.name} refuses {names} in this config.json"
         yield Finding(refused[0], message, advice=advice)

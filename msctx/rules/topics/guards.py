@@ -41,7 +41,9 @@ def refused_value(job: Job) -> Findings:
     """
     for subject in _subjects(job):
         refused: set[str] = set()
-        for guard in (each for each in subject.guards if each.fires(subject.value)):
+        for guard in subject.guards:
+            if not guard.fires(subject.value):
+                continue
             given = [each for each in map(subject.setting, guard.names()) if each.given]
             if given and given[0].key not in refused:
                 refused.add(given[0].key)
@@ -57,7 +59,8 @@ def _finding(job: Job, subject: _Subject, guard: Guard, setting: Setting[Any]) -
 
 
 def _subjects(job: Job) -> Iterator[_Subject]:
-    release, model = job.registry.release, job.model
+    release = job.registry.release
+    model = job.model
     if not job.task.trainer.given and not job.task.trains:
         return
     for part in job.components:
@@ -67,8 +70,10 @@ def _subjects(job: Job) -> Iterator[_Subject]:
             yield _of_section(job, part, part.class_name, guards_of(release.name, f"{part.role} {part.class_name}"))
     if model.code.conversion and model.code.is_built_in and model.code.is_tested:
         parts = ["model"]
-        parts += ["latent"] if job.task.trains and model.latent.enabled.if_known() else []
-        parts += ["experts"] if job.task.trains and model.family.has_experts and model.code.is_compiled else []
+        if job.task.trains and model.latent.enabled.if_known():
+            parts.append("latent")
+        if job.task.trains and model.family.has_experts and model.code.is_compiled:
+            parts.append("experts")
         guards = [guard for part in parts for guard in guards_of(release.name, part)]
         yield _Subject(model.code.name or "the model", guards, model.field, lambda name: _field(job, name))
 
@@ -88,7 +93,8 @@ def _of_section(job: Job, part: Component, name: str, guards: list[Guard]) -> _S
 
 
 def _field(job: Job, name: str) -> Any:
-    setting, conversion = job.model.field(name), job.model.code.conversion
+    setting = job.model.field(name)
+    conversion = job.model.code.conversion
     assert conversion
     if setting.is_known:
         return thaw(setting.value)

@@ -30,7 +30,8 @@ def training_only_degree(job: Job) -> Findings:
     if not job.task.infers or not job.compiler_shards:
         return
     for axis in ("pp",) if job.task.predicts else ("pp", "cp"):
-        setting, degree = job.parallelism.degrees[axis], job.mesh.degree(axis)
+        setting = job.parallelism.degrees[axis]
+        degree = job.mesh.degree(axis)
         if degree > 1:
             message = f"run_mode {job.task.run_mode.value} cannot use `{setting.name}`"
             yield Finding(setting, message, {setting: 1, job.parallelism.dp: job.mesh.dp * degree})
@@ -41,7 +42,9 @@ def predict_with_train_model(job: Job) -> Findings:
     """`predict_with_train_model` runs one whole batch, so it cannot use data parallelism."""
     if job.task.run_mode.value != "predict_with_train_model" or not job.compiler_shards:
         return
-    dp, mp, full_batch = job.parallelism.dp, job.parallelism.mp, job.batch.full_batch
+    dp = job.parallelism.dp
+    mp = job.parallelism.mp
+    full_batch = job.batch.full_batch
     if job.degrees.dp > 1:
         fix = {dp: 1, mp: job.degrees.mp * job.degrees.dp}
         yield Finding(dp, "predict_with_train_model needs `data_parallel: 1`", fix)

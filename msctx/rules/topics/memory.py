@@ -20,7 +20,8 @@ def memory_limit(job: Job) -> Findings:
     """
     if not names_a_device(job) or (limit := memory_limit_mib(job)) is None:
         return
-    cluster, setting = cluster_of(job), job.device.max_memory
+    cluster = cluster_of(job)
+    setting = job.device.max_memory
     if limit > cluster.usable_mib:
         message = f"a {cluster.device} of {cluster.memory_mib / 1024:g} GiB cannot give {setting.value}"
         fix = {setting: f"{cluster.usable_mib // 1024:.0f}GB"} if cluster.usable_mib >= 1024 else {}
@@ -38,7 +39,8 @@ def hccl_buffers(job: Job) -> Findings:
     if not names_a_device(job) or (limit := memory_limit_mib(job)) is None or job.world_size == 1:
         return
     groups = communication_groups(job)
-    needed, free = groups * buffer_mib(job.environ), cluster_of(job).free_mib
+    needed = groups * buffer_mib(job.environ)
+    free = cluster_of(job).free_mib
     if limit <= cluster_of(job).usable_mib and needed > free - limit:
         message = (
             f"{groups} groups take {needed / 1024:.1f} GiB for HCCL, and only {(free - limit) / 1024:.1f} GiB is left"

@@ -34,7 +34,8 @@ def _sharding_level(job: Job) -> str | None:
 
 
 def _shards_frozen_embedding(job: Job) -> bool:
-    model, name = job.model, "embedding.word_embeddings.weight"
+    model = job.model
+    name = "embedding.word_embeddings.weight"
     if not model.tuning.is_lora or not _sharding_level(job):
         return False
     is_frozen = any(fnmatchcase(name, pattern) for pattern in model.tuning.frozen.otherwise(()))
@@ -83,7 +84,8 @@ def tied_embeddings_in_pipeline(job: Job) -> Findings:
     if not _compiles(job) or job.mesh.pp == 1 or not job.model.tied_embeddings.value:
         return
     if not job.model.code.conversion and job.mesh.dp > 1:
-        message, advice = "legacy Llama cannot tie embeddings across stages", "use one pipeline stage"
+        message = "legacy Llama cannot tie embeddings across stages"
+        advice = "use one pipeline stage"
         yield Finding(job.parallelism.pp, message, advice=advice, confirmed=_is_confirmed(job))
     elif _shards_frozen_embedding(job):
         message = "the optimizer cannot shard a frozen embedding that two stages share"
@@ -122,7 +124,8 @@ def ulysses_batch(job: Job) -> Findings:
         return
     setting = job.parallelism.ulysses_degree
     degree = setting.value
-    batch, parts = job.mesh.dp * job.batch.size.value, job.mesh.mp * degree
+    batch = job.mesh.dp * job.batch.size.value
+    parts = job.mesh.mp * degree
     if degree > 1 and batch % parts:
         message = f"a batch of {batch} over all data-parallel ranks does not divide by mp x Ulysses degree, {parts}"
         yield Finding(setting, message, {setting: 1})

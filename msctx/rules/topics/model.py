@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from msctx.config import ParallelMode
 from msctx.config.schema.releases import RELEASES, span
 from msctx.config.tree import thaw
-from msctx.diagnostics import Fix, nearest, spell
+from msctx.diagnostics import Fix, nearest, to_yaml
 from msctx.dialects import ANY_TRAINER, Mcore, PyNative
 from msctx.job import Job
 from msctx.job.model import Model
@@ -31,7 +31,8 @@ def model_key(job: Job) -> Findings:
 
     Other models and the PyNative trainer ignore it, so there a misspelt key is a warning.
     """
-    code, release = job.model.code, job.registry.release
+    code = job.model.code
+    release = job.registry.release
     part = code.config
     signature = release.signature(part.role, part.class_name or job.model.family.name)
     if not signature.defaults or job.registry.own_signature(part) or part.own_source.given:
@@ -59,7 +60,8 @@ def model_key(job: Job) -> Findings:
 )
 def model_keys_conflict(job: Job) -> Findings:
     """Two keys set one field of the model's TransformerConfig. The default of its Hugging Face name counts as one."""
-    part, targets = job.model.code.config, job.registry.release.model_keys
+    part = job.model.code.config
+    targets = job.registry.release.model_keys
     if not _is_built_in(job) or not job.model.code.conversion or not job.model.code.is_tested:
         return
     defaults = job.registry.release.signature(part.role, job.model.family.name).defaults
@@ -71,7 +73,8 @@ def model_keys_conflict(job: Job) -> Findings:
         if own == name or name in defaults or not (name == targets[name] or is_strict):
             continue
         message = f"`{name}` and `{own}` set the same thing"
-        message += f", and {job.model.family.name} always has `{own}`" if own in defaults else ""
+        if own in defaults:
+            message += f", and {job.model.family.name} always has `{own}`"
         if own in part.settings:
             yield Finding(setting, message, {setting: None}, "remove it", safe=part[own].value == setting.value)
         else:
@@ -90,7 +93,9 @@ def cannot_train(job: Job) -> Findings:
 
     Llama is only a legacy model.
     """
-    part, name, release = job.model.code.architecture, job.model.code.name, job.registry.release
+    part = job.model.code.architecture
+    name = job.model.code.name
+    release = job.registry.release
     if not name or job.registry.own_signature(part) or part.own_source.given:
         return
     setting = part.class_setting if part.class_name else job.checkpoints.model_folder
@@ -154,7 +159,9 @@ def _of_mcore(job: Job) -> Findings:
     model = job.model
     for setting, value, reason in _unsupported(job):
         if setting.given and setting.value == value:
-            yield Finding(setting, f"`{setting.name}` cannot be {spell(value)} {reason}", {setting: None}, "remove it")
+            yield Finding(
+                setting, f"`{setting.name}` cannot be {to_yaml(value)} {reason}", {setting: None}, "remove it"
+            )
     yield from _of_rope_scaling(model)
     if job.parallel_mode is ParallelMode.AUTO_PARALLEL and model.flash_attention.value:
         mode = job.parallelism.mode
@@ -166,7 +173,8 @@ def _of_mcore(job: Job) -> Findings:
 
 
 def _of_rope_scaling(model: Model) -> Findings:
-    rope, written = model.rope, model.rope.scaling.if_known()
+    rope = model.rope
+    written = model.rope.scaling.if_known()
     if rope.scaling_kind and (rope.scaling_kind != "yarn" or not model.latent.enabled.value):
         message = f"`rope_scaling` is {rope.scaling_kind}, and mcore trains only YaRN, with latent attention (MLA)"
         advice = "set `rope_scaling: null` in the config, if this model can be trained without it"
@@ -176,13 +184,15 @@ def _of_rope_scaling(model: Model) -> Findings:
             yield Finding(rope.scaling, "`rope_scaling` needs a `factor`", advice="add it")
     elif written not in (None, "None"):
         crashes = isinstance(written, int | float) and not model.latent.enabled.value  # otherwise it is passed over
-        message = f"`rope_scaling` cannot be {spell(written)}: it is a section with `type` and `factor`, or null"
+        message = f"`rope_scaling` cannot be {to_yaml(written)}: it is a section with `type` and `factor`, or null"
         yield Finding(rope.scaling, message, {rope.scaling: None}, "remove it", confirmed=crashes)
 
 
 def _of_experts(job: Job) -> Findings:
-    experts, config = job.model.experts, job.model.code.config
-    grouped, common_names = experts.grouped_gemm, job.registry.release.model_keys
+    experts = job.model.experts
+    config = job.model.code.config
+    grouped = experts.grouped_gemm
+    common_names = job.registry.release.model_keys
     if not grouped.value:
         message = "mcore trains experts only with `moe_grouped_gemm`"
         if older := next(

@@ -46,7 +46,8 @@ def muon_sharding(job: Job) -> Findings:
     """
     if not _shards(job) or job.optimizer.name.value != "Muon":
         return
-    setting, mesh = job.optimizer.shard_size, job.mesh
+    setting = job.optimizer.shard_size
+    mesh = job.mesh
     size = setting.value or -1
     experts_here = job.model.expert_count // mesh.ep
     holders = max(mesh.dp * mesh.mp // mesh.ep, 1)

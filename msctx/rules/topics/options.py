@@ -21,7 +21,8 @@ def not_in_release(job: Job) -> Findings:
     """
     if job.mindspore is None:
         return
-    release, affinity = release_name(job.mindspore), job.device.affinity
+    release = release_name(job.mindspore)
+    affinity = job.device.affinity
     for option, setting in job.given_options:
         if option.removed_in and job.mindspore >= option.removed_in:
             advice = f"remove it, or use a release before {release_name(option.removed_in)}"
@@ -75,7 +76,9 @@ def dump_path(job: Job) -> Findings:
 @rule("error", bad={INTERLEAVE: False}, good={SCHEDULER: "1f1b"})
 def pipeline_config(job: Job) -> Findings:
     """`pipeline_config` needs both of its keys, and every scheduler but `1f1b` needs `pipeline_interleave`."""
-    section, interleaved, scheduler = job.pipeline.section, job.pipeline.interleaved, job.pipeline.scheduler
+    section = job.pipeline.section
+    interleaved = job.pipeline.interleaved
+    scheduler = job.pipeline.scheduler
     if (interleaved.value is None and scheduler.value is None) or not job.parallelism.enabled.value:
         return
     if scheduler.value is None:
@@ -91,7 +94,8 @@ def pipeline_config(job: Job) -> Findings:
 @rule("error", bad={SHARD_LEVEL: "level3", SHARD_ACCUMULATOR: True}, good={SHARD_ACCUMULATOR: None})
 def optimizer_level(job: Job) -> Findings:
     """`gradient_accumulation_shard` can be combined only with `optimizer_level: level2`."""
-    level, flag = job.optimizer.level.value, job.optimizer.shard_accumulator
+    level = job.optimizer.level.value
+    flag = job.optimizer.shard_accumulator
     if job.parallelism.enabled.value and level not in (None, "level2") and flag.given:
         message = f"MindSpore refuses `gradient_accumulation_shard` beside {level}"
         yield Finding(flag, message, {flag: None}, "remove it")
@@ -100,7 +104,8 @@ def optimizer_level(job: Job) -> Findings:
 @rule("error", bad={"parallel.auto_pipeline": True}, good={"parallel.auto_pipeline": False})
 def withdrawn_option(job: Job) -> Findings:
     """MindFormers has no automatic pipeline, and MindSpore no longer accumulates gradients by itself."""
-    automatic, accumulation = job.pipeline.automatic, job.batch.mindspore_accumulation
+    automatic = job.pipeline.automatic
+    accumulation = job.batch.mindspore_accumulation
     if job.is_mindformers and automatic.value:
         yield Finding(automatic, "MindFormers cannot choose the stages by itself", {automatic: False}, safe=True)
     if job.parallelism.enabled.value and (accumulation.value or 1) > 1:
@@ -116,7 +121,8 @@ def withdrawn_option(job: Job) -> Findings:
 def jit_level(job: Job) -> Findings:
     """`infer_boost` needs `jit_level: O0`. MindFormers turns it on for inference, where it also refuses O1."""
     setting = job.device.jit_level
-    level, boost = job.jit_value(setting), job.jit_value(job.device.infer_boost)
+    level = job.jit_value(setting)
+    boost = job.jit_value(job.device.infer_boost)
     if level == "O1" and job.task.infers and job.is_mindformers:
         yield Finding(setting, "MindFormers refuses jit_level O1 in inference", {setting: "O0"})
     elif boost == "on" and level not in (None, "O0"):

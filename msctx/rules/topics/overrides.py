@@ -81,7 +81,8 @@ def strategy_beside_full_batch(job: Job) -> Findings:
 
     MindFormers' trainer later switches to a listed strategy, and then `full_batch` is the one without effect.
     """
-    strategy, whole = job.batch.strategy, bool(job.full_batch)
+    strategy = job.batch.strategy
+    whole = bool(job.full_batch)
     if job.compiler_shards and strategy.value and whole != (strategy.value == "full_batch"):
         message = f"`dataset_strategy` is left out, because `full_batch` is {str(whole).lower()}"
         if whole and _is_trained_by_mindformers(job):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatch
 
-from msctx.diagnostics import spell
+from msctx.diagnostics import to_yaml
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.job import Job
 from msctx.job.sections import Setting
@@ -12,15 +12,32 @@ from msctx.rules.rule import Finding, Findings, rule
 from msctx.rules.topics.examples import FROZEN, LORA, MODEL, RATE
 
 _ATTENTION = ("linear_qkv", "linear_proj", "linear_q", "linear_k", "linear_v")
-_LATENT: tuple[str, ...] = ("linear_qb", "linear_kvb", "linear_q_proj", "linear_q_down_proj", "linear_q_up_proj")
-_LATENT += ("linear_kv_down_proj", "linear_kv_up_proj")
+_LATENT: tuple[str, ...] = (
+    "linear_qb",
+    "linear_kvb",
+    "linear_q_proj",
+    "linear_q_down_proj",
+    "linear_q_up_proj",
+    "linear_kv_down_proj",
+    "linear_kv_up_proj",
+)
 _MLP = ("linear_fc1", "linear_fc2", "gating")
 _EXPERTS = ("experts.weight1", "experts.weight2", "router.weight", "shared_experts.linear_fc1.weight")
 _MCORE_LAYERS = ("output_layer", *_ATTENTION, *_MLP, "experts", "eh_proj")
 _LEGACY_LAYERS = ("tok_embeddings", "lm_head", "wq", "wk", "wv", "wo", "w_qkv", "w1", "w2", "w3", "w_gate_hidden")
 _LORA_WEIGHTS = ("mindpet_delta_lora_a", "mindpet_delta_lora_b", "weight", "bias")
-CELLS_OF_A_LAYER = ["input_layernorm", "self_attention", "pre_cross_attn_layernorm", "cross_attention", "mlp"]
-CELLS_OF_A_LAYER += ["pre_mlp_layernorm", "hidden_states_dropout", "add", "add_bias", "cast"]
+CELLS_OF_A_LAYER = [
+    "input_layernorm",
+    "self_attention",
+    "pre_cross_attn_layernorm",
+    "cross_attention",
+    "mlp",
+    "pre_mlp_layernorm",
+    "hidden_states_dropout",
+    "add",
+    "add_bias",
+    "cast",
+]
 _NAMES_OF_HUGGING_FACE = re.compile("embed_tokens|self_attn|[qkvo]_proj|(gate|up|down)_proj|lm_head|^model")
 
 
@@ -41,10 +58,10 @@ def recompute_pattern(job: Job) -> Findings:
         for pattern in _texts(setting):
             parts = pattern.split(r"\.")
             if problem := next(filter(None, map(why_no_expression, parts)), None):
-                message = f"{spell(pattern)} is no regular expression: {problem}"
+                message = f"{to_yaml(pattern)} is no regular expression: {problem}"
                 yield Finding(setting, message, advice=r"write `.*` for any name, as in 'mlp\..*'")
             elif is_mcore and not any(re.fullmatch(parts[0], cell) for cell in CELLS_OF_A_LAYER):
-                message = f"{spell(pattern)} matches no cell of a layer, so it recomputes nothing"
+                message = f"{to_yaml(pattern)} matches no cell of a layer, so it recomputes nothing"
                 yield Finding(setting, message, advice="start it with self_attention or mlp", confirmed=False)
 
 
@@ -70,7 +87,7 @@ def grouped_rates(job: Job) -> Findings:
             if not any(each in name or fnmatch(name, each) for name in _weights(job) for each in patterns):
                 is_sure = not job.model.family.has_experts or all(map(_NAMES_OF_HUGGING_FACE.search, patterns))
                 advice = "write mcore's names, such as embedding*, *self_attention* or output_layer*"
-                yield Finding(setting, f"{spell(patterns)} matches no weight", advice=advice, confirmed=is_sure)
+                yield Finding(setting, f"{to_yaml(patterns)} matches no weight", advice=advice, confirmed=is_sure)
 
 
 def _weights(job: Job) -> Iterator[str]:
@@ -108,16 +125,20 @@ def why_no_expression(pattern: str) -> str | None:
 )
 def lora(job: Job) -> Findings:
     """LoRA's `target_modules` is a regular expression that must match a layer. mcore must be told what to freeze."""
-    tuning, model = job.model.tuning, job.model
+    tuning = job.model.tuning
+    model = job.model
     is_tested = model.code.is_built_in and model.code.is_tested and job.registry.release.is_tested
     if not tuning.is_lora or not is_tested or not job.task.trains:
         return
-    frozen, kept, targets = tuning.frozen, tuning.unfrozen, tuning.targets
+    frozen = tuning.frozen
+    kept = tuning.unfrozen
+    targets = tuning.targets
     layers: tuple[str, ...] = _LEGACY_LAYERS
     example = ".*wq|.*wk|.*wv"
     if not tuning.freezes_by_itself:
         may_be_latent = model.latent.enabled.value or not model.hidden.is_known
-        layers, example = _MCORE_LAYERS + (_LATENT if may_be_latent else ()), ".*linear_qkv|.*linear_proj"
+        layers = _MCORE_LAYERS + (_LATENT if may_be_latent else ())
+        example = ".*linear_qkv|.*linear_proj"
         if not frozen.otherwise(()) and not kept.otherwise(()):
             fix = {frozen: ["*"], kept: ["*lora*"]}
             yield Finding(tuning.section, "LoRA needs `freeze_include` or `freeze_exclude`", fix)
@@ -134,9 +155,9 @@ def lora_targets(targets: Setting[str], adapts_a_layer: Callable[[re.Pattern[str
     pattern = targets.value
     advice = f"write one such as '{example}'"
     if problem := why_no_expression(pattern):
-        yield Finding(targets, f"{spell(pattern)} is no regular expression: {problem}", advice=advice)
+        yield Finding(targets, f"{to_yaml(pattern)} is no regular expression: {problem}", advice=advice)
     elif not adapts_a_layer(re.compile(pattern)):
-        yield Finding(targets, f"{spell(pattern)} matches no layer of this model", advice=advice)
+        yield Finding(targets, f"{to_yaml(pattern)} matches no layer of this model", advice=advice)
 
 
 def _spares_adapters(patterns: tuple[str, ...]) -> bool:

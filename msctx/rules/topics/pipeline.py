@@ -55,7 +55,8 @@ def _offsets_without_pipeline(job: Job) -> Findings:
 @rule("error", bad={**TWO_STAGES, INTERLEAVE: True, SCHEDULER: "1f1b"}, good={CHUNKS: 1}, dialects=(Mcore,))
 def interleave_chunks(job: Job) -> Findings:
     """With `pipeline_interleave` (VPP), an mcore model needs `pp_interleave_num`, the chunks of layers in a stage."""
-    interleaved, chunks = job.pipeline.interleaved, job.pipeline.chunks
+    interleaved = job.pipeline.interleaved
+    chunks = job.pipeline.chunks
     if job.task.trains and job.compiler_shards and interleaved.value and chunks.state == "default":
         yield Finding(interleaved, "`pipeline_interleave` needs `pp_interleave_num`", {chunks: 1})
 
@@ -79,10 +80,13 @@ def zero_bubble(job: Job) -> Findings:
 
     A list under `recompute` needs a row for each chunk. Legacy Llama does not place its layers for this schedule.
     """
-    scheduler, chunks, recompute = job.pipeline.scheduler, job.pipeline.chunks, job.recompute.layers
+    scheduler = job.pipeline.scheduler
+    chunks = job.pipeline.chunks
+    recompute = job.recompute.layers
     if not job.compiler_shards or scheduler.value != "zero_bubble_v":
         return
-    stages, rows = job.mesh.pp, recompute.value
+    stages = job.mesh.pp
+    rows = recompute.value
     if not job.is_mcore:
         if stages > 1 and job.model.code.is_built_in and job.model.family.shares_layer_placement:
             was_seen = job.model.code.is_tested and job.registry.release.name == "1.9"
@@ -108,7 +112,8 @@ def zero_bubble(job: Job) -> Findings:
 )
 def sequence_pipeline(job: Job) -> Findings:
     """`seqvpp` needs `seq_split_num` above 1. Only legacy models support that, and only without recomputation."""
-    splits, scheduler = job.pipeline.sequence_splits, job.pipeline.scheduler
+    splits = job.pipeline.sequence_splits
+    scheduler = job.pipeline.scheduler
     without_seqvpp: dict[Any, Any] = {scheduler: "seqpipe"} if scheduler.value == "seqvpp" else {}
     if splits.value == 1:
         if without_seqvpp:
@@ -131,7 +136,8 @@ def recompute_list(job: Job) -> Findings:
 
     With `swap_config.swap` the entries are layer numbers instead, and the rule does not apply.
     """
-    recompute, stages = job.recompute, job.mesh.pp
+    recompute = job.recompute
+    stages = job.mesh.pp
     if not job.task.trains or recompute.swap.if_known():
         return
     for setting in (recompute.layers, recompute.select, recompute.communication):

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from msctx.config.schema.pynative import CP_METHODS, DISPATCHERS
-from msctx.diagnostics import spell
+from msctx.diagnostics import to_yaml
 from msctx.dialects import PyNative
 from msctx.job import Job
 from msctx.job.families import PYNATIVE_QKV
@@ -27,7 +27,8 @@ from msctx.rules.topics.world import fitted_degrees
 )
 def pynative_world_size(job: Job) -> Findings:
     """The tensor, context and pipeline degrees must divide the ranks, and `data_parallel_shard` the rest."""
-    degrees, shards = job.degrees, job.parallelism.weight_shards
+    degrees = job.degrees
+    shards = job.parallelism.weight_shards
     if job.world_size % degrees.size:
         fix = fitted_degrees(job)
         message = f"tp {degrees.mp} x cp {degrees.cp} x pp {degrees.pp} does not divide {job.world_size} ranks"
@@ -38,7 +39,8 @@ def pynative_world_size(job: Job) -> Findings:
     elif (sharing := job.mesh.dp // job.weight_copies) != shards.value and 0 < shards.value < job.mesh.dp:
         message = f"the trainer would shard over {sharing} ranks, not {shards.value}"
         yield Finding(shards, message, {shards: sharing}, confirmed=False)
-    dense, sharing = typed(job, "parallelism", "dense_fsdp_shard_size"), job.mesh.dp // job.weight_copies * job.mesh.cp
+    dense = typed(job, "parallelism", "dense_fsdp_shard_size")
+    sharing = job.mesh.dp // job.weight_copies * job.mesh.cp
     if dense.given and job.world_size > 1 and (dense.value < 1 or sharing % dense.value):
         message = f"{dense.value} does not divide the {sharing} ranks that share a weight"
         yield Finding(dense, message, {dense: nearest_divisors(sharing, dense.value)[0]})
@@ -76,7 +78,8 @@ def pynative_batch(job: Job) -> Findings:
 
     It is 1 unless it is given.
     """
-    setting, step = job.batch.global_size, job.mesh.dp * job.batch.size.value
+    setting = job.batch.global_size
+    step = job.mesh.dp * job.batch.size.value
     if setting.value and setting.value % step:
         message = f"a global batch of {setting.value} is no multiple of {step}: dp {job.mesh.dp} x the local batch"
         yield Finding(setting, message, {setting: round_up(setting.value, step)})
@@ -123,7 +126,8 @@ def pynative_pipeline(job: Job) -> Findings:
     """Not every model takes a pipeline, and none does with swap. The schedule `interleaved_1f1b` needs VPP."""
     if job.mesh.pp == 1:
         return
-    schedule, chunks = typed(job, "parallelism", "pipeline_parallel_schedule"), job.pipeline.chunks.value
+    schedule = typed(job, "parallelism", "pipeline_parallel_schedule")
+    chunks = job.pipeline.chunks.value
     if not job.model.code.has_stages:
         message = f"the PyNative class of {job.model.family.name} cannot be split into stages"
         yield Finding(job.parallelism.pp, message, {job.parallelism.pp: 1})
@@ -131,7 +135,7 @@ def pynative_pipeline(job: Job) -> Findings:
         yield Finding(job.recompute.swap, "swap does not go with a pipeline", {job.recompute.swap: False})
     if schedule.value.lower() not in ("", "gpipe", "1f1b", *["interleaved_1f1b"] * (chunks > 1)):
         message = (
-            f"the schedule cannot be {spell(schedule.value)} with {chunks} chunk{'s' * (chunks > 1)} on each stage"
+            f"the schedule cannot be {to_yaml(schedule.value)} with {chunks} chunk{'s' * (chunks > 1)} on each stage"
         )
         yield Finding(schedule, message, {schedule: "1f1b"})
 
@@ -150,12 +154,17 @@ def pynative_context(job: Job) -> Findings:
     """Context parallelism needs a compressed causal mask, `position_ids`, and a method that suits it."""
     if job.mesh.cp == 1:
         return
-    model, loader, method = job.model, job.data.loader, job.parallelism.cp_algorithm
+    model = job.model
+    loader = job.data.loader
+    method = job.parallelism.cp_algorithm
     _, plain_mask, eod_mask = model.compressed_masks
-    has_eod_mask, is_sparse = eod_mask.value or loader.compressed_mask.value, model.sparse_attention.if_known()
+    has_eod_mask = eod_mask.value or loader.compressed_mask.value
+    is_sparse = model.sparse_attention.if_known()
     if method.value.lower() not in CP_METHODS.values():
         fix = {method: CP_METHODS.get(method.value, "colossal")}
-        yield Finding(method, f"there is no method called {spell(method.value)}", fix, safe=method.value in CP_METHODS)
+        yield Finding(
+            method, f"there is no method called {to_yaml(method.value)}", fix, safe=method.value in CP_METHODS
+        )
     else:
         yield from _ulysses(job, method.value.lower())
     if not (plain_mask.value or has_eod_mask or is_sparse):
@@ -174,17 +183,17 @@ def pynative_context(job: Job) -> Findings:
 
 
 def _ulysses(job: Job, method: str) -> Findings:
-    degree, overlaps = (typed(job, "parallelism", name) for name in ("ulysses_degree_in_cp", "context_parallel_async"))
-    mesh, is_sparse = job.mesh, job.model.sparse_attention.if_known()
+    degree = typed(job, "parallelism", "ulysses_degree_in_cp")
+    overlaps = typed(job, "parallelism", "context_parallel_async")
+    mesh = job.mesh
+    is_sparse = job.model.sparse_attention.if_known()
     possible = {"ulysses": [mesh.cp], "hybrid": [each for each in range(2, mesh.cp) if mesh.cp % each == 0]}.get(method)
     if possible is None:
         if overlaps.value and not is_sparse:
             yield Finding(overlaps, "the method `colossal` cannot be asynchronous", {overlaps: False})
     elif (ranks := degree.value or (mesh.cp if method == "ulysses" else None)) not in possible:
-        place, message = (
-            degree if degree.given else job.parallelism.cp_algorithm,
-            f"`{degree.name}` cannot be {spell(ranks)}",
-        )
+        place = degree if degree.given else job.parallelism.cp_algorithm
+        message = f"`{degree.name}` cannot be {to_yaml(ranks)}"
         fix = {degree: possible[0]} if possible else {job.parallelism.cp_algorithm: "colossal"}
         yield Finding(place, f"with the method `{method}` and cp {mesh.cp}, {message}", fix)
 
@@ -236,9 +245,10 @@ def pynative_tensor(job: Job) -> Findings:
 )
 def pynative_dispatcher(job: Job) -> Findings:
     """The dispatcher is `alltoall` or `alltoall_deredundancy`, which needs at least a whole host of expert ranks."""
-    name, per_host = (typed(job, "parallelism", each) for each in ("moe_token_dispatcher_type", "npu_nums_per_device"))
+    name = typed(job, "parallelism", "moe_token_dispatcher_type")
+    per_host = typed(job, "parallelism", "npu_nums_per_device")
     if name.value not in DISPATCHERS.values() and job.mesh.ep > 1:
         fix = {name: DISPATCHERS.get(name.value, "alltoall")}
-        yield Finding(name, f"there is no dispatcher called {spell(name.value)}", fix)
+        yield Finding(name, f"there is no dispatcher called {to_yaml(name.value)}", fix)
     elif name.value == "alltoall_deredundancy" and job.degrees.ep < per_host.value:
         yield Finding(name, f"it needs an `expert_parallel` of {per_host.value} or more", {name: "alltoall"})

@@ -15,7 +15,7 @@ from msctx.config.schema.pynative import (
     fields_of,
     section_in,
 )
-from msctx.diagnostics import nearest, spell
+from msctx.diagnostics import nearest, to_yaml
 from msctx.dialects import PyNative
 from msctx.job import Job
 from msctx.job.sections import Setting
@@ -50,7 +50,8 @@ def _section(job: Job, path: tuple[str, ...], values: Mapping[Any, Any], schema:
         if name in fields and (value is not None or job.is_written_as_null(*path, name)):
             yield from _value(job, (*path, name), value, fields[name])
         elif name not in fields and not schema["additionalProperties"]:
-            setting, message = job.field(*path, str(name)), f"`{'.'.join(path)}` has no field `{name}`"
+            setting = job.field(*path, str(name))
+            message = f"`{'.'.join(path)}` has no field `{name}`"
             near = nearest(str(name), set(fields) - set(values), cutoff=0.7)
             advice = f"remove it; MindFormers {job.registry.release.name} has {', '.join(fields)}"
             yield (
@@ -58,7 +59,9 @@ def _section(job: Job, path: tuple[str, ...], values: Mapping[Any, Any], schema:
                 if near
                 else Finding(setting, message, {setting: None}, advice)
             )
-    for name in (name for name in fields if name not in values):
+    for name in fields:
+        if name in values:
+            continue
         if "default" in fields[name] and not conforms(fields[name]["default"], fields[name]):
             yield Finding(job.field(*path), f"`{'.'.join((*path, name))}` has no default", advice="add it")
         elif "properties" in fields[name]:
@@ -67,11 +70,11 @@ def _section(job: Job, path: tuple[str, ...], values: Mapping[Any, Any], schema:
 
 def _value(job: Job, path: tuple[str, ...], value: Any, schema: Schema) -> Findings:
     setting = job.field(*path)
-    message = f"`{setting.key}` cannot be {spell(value)[:60]}"
+    message = f"`{setting.key}` cannot be {to_yaml(value)[:60]}"
     if not conforms(value, schema):
         meant = [each for each in _readings(value, schema) if conforms(each, schema)][:1]
         fix = {setting: meant[0]} if meant else {}
-        advice = f"expected {described(schema)}" + "".join(f"; write {spell(each)}" for each in meant)
+        advice = f"expected {described(schema)}" + "".join(f"; write {to_yaml(each)}" for each in meant)
         yield Finding(setting, message, fix, advice, safe=value is not None)
     elif isinstance(value, Mapping) and section_in(schema):
         yield from _section(job, path, value, section_in(schema))

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from msctx.config.schema.pynative import CALLBACKS
-from msctx.diagnostics import spell
+from msctx.diagnostics import to_yaml
 from msctx.job import Job
 from msctx.job.families import FAMILIES, MCORE_LATENT_LAYERS, MCORE_LAYERS
 from msctx.job.sections import Setting
@@ -39,7 +39,8 @@ def pynative_model(job: Job) -> Findings:
         yield Finding(model.activation, "the PyNative model has `swiglu` only fused", {model.activation: "silu"})
     if model.code.is_tested and model.rope.kind.if_known() == "yarn" and not model.latent.enabled.value:
         yield Finding(model.rope.kind, "YaRN needs latent attention (MLA)", {model.rope.kind: "rope"})
-    balancing, weight = model.field("moe_router_load_balancing_type"), model.field("moe_aux_loss_coeff")
+    balancing = model.field("moe_router_load_balancing_type")
+    weight = model.field("moe_aux_loss_coeff")
     if model.expert_count and weight.if_known() and balancing.if_known() not in _BALANCING:
         message = f"with `{weight.name}`, the balancing must be {' or '.join(_BALANCING)}"
         yield Finding(balancing if balancing.given else weight, message, {balancing: "seq_aux_loss"})
@@ -55,7 +56,7 @@ def pynative_optimizer(job: Job) -> Findings:
         return
     if (norm := typed(job, "training", "max_norm")).value <= 0:
         advice = "write 1.0; to clip nothing, write a large number such as 1.0e+9"
-        yield Finding(norm, f"every gradient would be multiplied by {spell(norm.value)}", {norm: 1.0}, advice)
+        yield Finding(norm, f"every gradient would be multiplied by {to_yaml(norm.value)}", {norm: 1.0}, advice)
     if (rate := job.field("optimizer", "learning_rate")).given:
         yield Finding(rate, "the optimizer takes no `learning_rate`", {rate: None}, "give it to `lr_scheduler` alone")
     if type((decay := typed(job, "optimizer", "weight_decay")).value) is int and job.optimizer.name.value == "AdamW":
@@ -80,10 +81,12 @@ def pynative_checkpoint(job: Job) -> Findings:
 
     A `load_path` that is empty makes the trainer warn, and then train from random weights.
     """
-    saves, folder = typed(job, "checkpoint", "enable_save"), typed(job, "checkpoint", "save_path")
+    saves = typed(job, "checkpoint", "enable_save")
+    folder = typed(job, "checkpoint", "save_path")
     if saves.value and not folder.value and job.task.trains:
         yield Finding(saves if saves.given else folder, "saving needs `save_path`", {folder: "./output/checkpoint"})
-    adapters, base = typed(job, "checkpoint", "save_trainable_only"), typed(job, "checkpoint", "base_load_path")
+    adapters = typed(job, "checkpoint", "save_trainable_only")
+    base = typed(job, "checkpoint", "base_load_path")
     if adapters.value and not (base.value or "").strip():
         yield Finding(adapters, f"it needs `{base.name}`", advice="name the folder of the frozen weights there")
     weights = job.weights
@@ -101,7 +104,9 @@ def pynative_checkpoint(job: Job) -> Findings:
 )
 def pynative_weights(job: Job) -> Findings:
     """Of the PyNative classes, only DeepSeek-V4's can load Hugging Face's weights, since 2.1, and never to resume."""
-    model, release, resume = job.model, job.registry.release, job.checkpoints.resume
+    model = job.model
+    release = job.registry.release
+    resume = job.checkpoints.resume
     for weights in job.inputs if model.code.is_built_in else ():
         if weights.content != "weights" or not weights.path or not any(weights.path.glob("*model.safetensors*")):
             continue
@@ -131,7 +136,8 @@ def pynative_sections(job: Job) -> Findings:
             yield Finding(targets, f"LoRA needs `{targets.name}`", advice="write one such as '.*linear_qkv'")
     if job.task.predicts and not job.field("inference").given:
         yield Finding(job.task.run_mode, "a prediction needs an `inference` section", advice="add it")
-    first, last = (typed(job, "profiler", name) for name in ("start_step", "end_step"))
+    first = typed(job, "profiler", "start_step")
+    last = typed(job, "profiler", "end_step")
     if first.value > last.value > 0:
         yield Finding(first, f"the profiler would start after its `{last.name}`", {last: first.value})
 
@@ -148,7 +154,9 @@ def pynative_recompute(job: Job) -> Findings:
 
     It warns where nothing would be recomputed: without a mode, for a pattern that matches nothing, and on one rank.
     """
-    mode, whole, modules = (typed(job, "recompute", name) for name in ("mode", "full_recompute_layer", "select_module"))
+    mode = typed(job, "recompute", "mode")
+    whole = typed(job, "recompute", "full_recompute_layer")
+    modules = typed(job, "recompute", "select_module")
     if mode.value not in ("full", "select"):
         if (whole.value or modules.value) and not mode.given:
             message = "without `mode`, nothing is recomputed"
@@ -206,10 +214,11 @@ def _all_layers(job: Job) -> int:
 
 
 def _ranges(job: Job, setting: Setting[Any], texts: object, ahead: int = 0) -> Findings:
-    last, advice = _all_layers(job) - 1 - ahead, "write a list such as [0-3, 5]"
+    last = _all_layers(job) - 1 - ahead
+    advice = "write a list such as [0-3, 5]"
     try:
         if not isinstance(texts, tuple):
-            raise ValueError(f"{spell(texts)} is not a list")
+            raise ValueError(f"{to_yaml(texts)} is not a list")
         ranges = list(map(layer_range, texts))
     except ValueError as error:
         yield Finding(setting, str(error), advice=advice)
@@ -227,7 +236,7 @@ def _modules(job: Job, setting: Setting[Any]) -> Findings:
     for pattern, layers in (setting.value or {}).items():
         yield from _ranges(job, setting, layers)
         if job.model.family.sized_in and not _may_match(str(pattern)):
-            message = f"{spell(pattern)} matches no module of a layer, so it recomputes nothing"
+            message = f"{to_yaml(pattern)} matches no module of a layer, so it recomputes nothing"
             yield Finding(setting, message, advice="start it with self_attention or mlp", confirmed=False)
 
 

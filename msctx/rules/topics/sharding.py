@@ -12,7 +12,7 @@ from msctx.config.schema.sharding import (
     STATE_MODES,
     STYLE_OPTIONS,
 )
-from msctx.diagnostics import nearest, spell
+from msctx.diagnostics import nearest, to_yaml
 from msctx.dialects import Custom
 from msctx.job import Job
 from msctx.job.setting import Setting
@@ -28,7 +28,8 @@ def sharding_policy(job: Job) -> Findings:
 
     A style that is not built in is a warning, since the script may register it. A misspelt one is an error.
     """
-    section, key = job.own.sharding.value or {}, job.own.sharding.key
+    section = job.own.sharding.value or {}
+    key = job.own.sharding.key
     yield from _policy_findings({name: value for name, value in section.items() if name != "networks"}, key, job)
     networks = section.get("networks") or {}
     if not isinstance(networks, Mapping):
@@ -46,7 +47,7 @@ def sharding_policy(job: Job) -> Findings:
 def unusable_seed(job: Job) -> Findings:
     """`build_context` seeds MindSpore, NumPy and Python with `seed`, but only with a whole number that they take."""
     if job.task.seed.given and not job.task.has_usable_seed:
-        message = f"the seed {spell(job.task.seed.value)[:60]} is not applied"
+        message = f"the seed {to_yaml(job.task.seed.value)[:60]} is not applied"
         yield Finding(job.task.seed, message, advice="write a whole number from 0 to 4294967295")
 
 
@@ -54,7 +55,7 @@ def _policy_findings(policy: Mapping[Any, Any], key: str, job: Job) -> Findings:
     for name, choices in _CHOICES.items():
         if (value := policy.get(name)) not in (None, *choices):
             advice = f"use one of {', '.join(choices)}"
-            yield Finding(_at(job, f"{key}.{name}"), f"there is no {name} {spell(value)}", advice=advice)
+            yield Finding(_at(job, f"{key}.{name}"), f"there is no {name} {to_yaml(value)}", advice=advice)
     if given := [name for name in DEGREES if name in policy]:
         try:
             job.network_mesh(*(policy.get(name) for name in DEGREES))
@@ -78,9 +79,13 @@ def _style_findings(job: Job, style: Any, key: str) -> Findings:
     if not isinstance(name, str | Mapping | tuple | int | float | None):
         return  # a Style, in a config made in Python
     if isinstance(name, str) and name in STYLE_OPTIONS:
-        for option in (option for option in options if option not in STYLE_OPTIONS[name]):
+        for option in options:
+            if option in STYLE_OPTIONS[name]:
+                continue
             advice = f"its options are: {', '.join(STYLE_OPTIONS[name]) or 'none'}"
-            yield Finding(_at(job, f"{key}.{option}"), f"the style {name} has no option {spell(option)}", advice=advice)
+            yield Finding(
+                _at(job, f"{key}.{option}"), f"the style {name} has no option {to_yaml(option)}", advice=advice
+            )
         return
     near_style = nearest(str(name), STYLE_OPTIONS, cutoff=0.75)
     near_key = nearest(key.rpartition(".")[2], (*_SETTINGS, "networks"), cutoff=0.75)
@@ -89,12 +94,12 @@ def _style_findings(job: Job, style: Any, key: str) -> Findings:
     else:
         advice = f"a key is one of {', '.join(_SETTINGS)}, or names cells for one of {', '.join(STYLE_OPTIONS)}"
     confirmed = bool(near) or not isinstance(name, str)
-    message = f"`{key}` is no setting, and {spell(style)[:60]} is no style"
+    message = f"`{key}` is no setting, and {to_yaml(style)[:60]} is no style"
     yield Finding(_at(job, key), message, advice=advice, confirmed=confirmed)
 
 
 def _not_a_section(job: Job, key: str, value: object) -> Finding:
-    message = f"`{key}` is {spell(value)[:60]}, not a section"
+    message = f"`{key}` is {to_yaml(value)[:60]}, not a section"
     return Finding(_at(job, key), message, advice="write `key: value` lines under it")
 
 

@@ -55,7 +55,8 @@ def _chunks(job: Job) -> str:
 
 def _fewer_stages(job: Job) -> dict[Setting[Any], int]:
     """Returns a pipeline that the layers can fill, on as many ranks as before."""
-    mesh, parallelism = job.mesh, job.parallelism
+    mesh = job.mesh
+    parallelism = job.parallelism
     stages = max(divisor for divisor in divisors(mesh.pp) if divisor <= job.layers)
     fix: dict[Setting[Any], int] = {}
     if stages != mesh.pp:

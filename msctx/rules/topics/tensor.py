@@ -43,7 +43,9 @@ def _uneven(job: Job, size: int, what: str) -> Findings:
     message = uneven_split(size, what, job.mesh.mp)
     if message is None:
         return
-    model, mp, dp = job.model, job.parallelism.mp, job.parallelism.dp
+    model = job.model
+    mp = job.parallelism.mp
+    dp = job.parallelism.dp
     sizes = (each.value for each in (model.heads, model.ffn, model.kv_heads) if each.is_known)
     devices = job.mesh.dp * job.mesh.mp
     degrees = nearest_divisors(gcd(size, devices, *sizes), job.mesh.mp)
@@ -79,7 +81,8 @@ def kv_heads_per_rank(job: Job) -> Findings:
     mcore's inference copies them instead where the degree is a multiple of their number, and so does GLM.
     Latent attention (MLA) has none to split.
     """
-    model, mp = job.model, job.mesh.mp
+    model = job.model
+    mp = job.mesh.mp
     if not _splits_tensors(job) or model.latent.enabled.value or not model.family.has_kv_heads:
         return
     kv_heads = model.kv_heads.value
@@ -93,7 +96,8 @@ def hidden_per_head(job: Job) -> Findings:
     """The hidden size must be a multiple of the heads, even where `head_dim` is given."""
     if not job.model.code.is_tested or _is_mcore_inference(job):
         return
-    hidden, heads = job.model.hidden, job.model.heads
+    hidden = job.model.hidden
+    heads = job.model.heads
     if hidden.value % heads.value and not job.model.latent.enabled.value:
         message = f"a hidden size of {hidden.value} does not split into {heads.value} heads"
         yield Finding(hidden, message, {hidden: round_up(hidden.value, heads.value)})
@@ -119,7 +123,8 @@ def vocab_per_rank(job: Job) -> Findings:
 
     Legacy models keep it whole on each rank instead, which costs memory: that is a warning.
     """
-    vocab, mp = job.model.vocab, job.mesh.mp
+    vocab = job.model.vocab
+    mp = job.mesh.mp
     is_split = job.is_mcore or not job.parallelism.whole_embedding.value
     if mp == 1 or not is_split:
         return
@@ -201,7 +206,8 @@ def ulysses_heads(job: Job) -> Findings:
 )
 def hybrid_context(job: Job) -> Findings:
     """With `hybrid_cp`, `ulysses_degree_in_cp` must divide `context_parallel`. MindFormers 1.9's mcore lacks it."""
-    algorithm, degree = job.parallelism.cp_algorithm, job.parallelism.ulysses_degree
+    algorithm = job.parallelism.cp_algorithm
+    degree = job.parallelism.ulysses_degree
     cp = job.mesh.cp
     if job.is_mcore and job.task.trains and cp > 1 and algorithm.value != "hybrid_cp" and degree.value > 1:
         message = f"mcore splits the heads by `ulysses_degree_in_cp` even under `{algorithm.value}`, which can fail"

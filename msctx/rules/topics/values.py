@@ -11,7 +11,7 @@ from msctx.config.schema.releases import RELEASES
 from msctx.config.schema.source import Signature
 from msctx.config.schema.values import ANY_NUMBER, EXPECTED_VALUES, PYTHON_TYPES, REQUIRED_VALUES, SUPPLIED
 from msctx.config.tree import thaw
-from msctx.diagnostics import nearest, spell
+from msctx.diagnostics import nearest, to_yaml
 from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
 from msctx.job import Job
 from msctx.job.sections import Changes, Component, Setting
@@ -48,23 +48,28 @@ def unknown_setting(job: Job) -> Findings:
         known = release.closed_sections.get(part.role)
         if known is None or part.role == "parallel_config":  # whose keys are checked as they are read
             continue
-        for name in (name for name in part.settings if name not in known):
+        for name in part.settings:
+            if name in known:
+                continue
             yield _unknown_in_section(job, part, name, [other for other in known if other not in part.settings])
     sections = {part.role: part for part in job.components}
     yield from _misspelt_sections(sections["top_level"])
-    unread, code = job.model.experts.unread_section, job.model.code
+    unread = job.model.experts.unread_section
+    code = job.model.code
     if unread.given and code.is_built_in and job.model.family.has_experts:
         advice = f"write its settings into `{code.config.key}`, under the names that {code.name} has for them"
         yield Finding(unread, f"an mcore model does not read `{unread.key}`", advice=advice, confirmed=False)
     for part in (job.model.code.config, job.model.code.architecture) if "model" in sections else ():
-        name, model = part.key.rpartition(".")[2], sections["model"]
+        name = part.key.rpartition(".")[2]
+        model = sections["model"]
         if not part.whole.given and (near := nearest(name, model.settings, cutoff=0.75)):
             yield renaming(model[near], name, f"`model` has no `{name}`", among=[name])
             return
 
 
 def _unknown_in_section(job: Job, part: Component, name: str, unused: list[str]) -> Finding:
-    setting, message = part[name], f"MindFormers {job.registry.release.name} has no `{name}` in `{part.key}`"
+    setting = part[name]
+    message = f"MindFormers {job.registry.release.name} has no `{name}` in `{part.key}`"
     # The releases before 1.6 took any key there, and a guess at the release may be wrong.
     confirmed = job.registry.suited is None or job.data.section.given
     if near := nearest(name, unused, cutoff=0.75):
@@ -75,7 +80,9 @@ def _unknown_in_section(job: Job, part: Component, name: str, unused: list[str])
 def _misspelt_sections(top_level: Component) -> Findings:
     known = TOP_LEVEL_KEYS.union(*(release.top_level_keys for release in RELEASES.values()))
     unused = sorted(known - set(top_level.settings))
-    for name in (name for name in top_level.settings if name not in known):
+    for name in top_level.settings:
+        if name in known:
+            continue
         near = nearest(name, unused, cutoff=0.85 if len(name) > 6 else 0.75)
         if isinstance(top_level[name].value, Mapping) and f"{name}_config" in unused:
             near = f"{name}_config"
@@ -91,7 +98,8 @@ def no_run_mode(job: Job) -> Findings:
 
     It is a warning, since the script's `--run_mode` may give it.
     """
-    trainer, run_mode = job.task.trainer, job.task.run_mode
+    trainer = job.task.trainer
+    run_mode = job.task.run_mode
     if trainer.given and run_mode.state == "default":
         yield Finding(trainer, "the config has a `trainer`, but no `run_mode`", {run_mode: "train"})
 
@@ -109,7 +117,9 @@ def wrong_value(job: Job) -> Findings:
     It is a warning where the trainer starts and goes wrong later, as with `'false'`, which it takes for true.
     """
     refused = {each.key for each in job.problems if each.severity == "error"}
-    for part in (each for each in job.components if not each.is_typed):
+    for part in job.components:
+        if part.is_typed:
+            continue
         signature = job.registry.signature(part) or Signature()
         for name, setting in part.arguments.items():
             if setting.key in OPTIONS or setting.key in refused or (setting.value == "" and not part.key):
@@ -141,7 +151,8 @@ def _demands(job: Job, part: Component, signature: Signature, name: str) -> Iter
 def _of_signature(
     part: Component, signature: Signature, name: str, is_tested: bool
 ) -> Iterator[tuple[Kind[Any], bool]]:
-    value, enforced = part[name].value, signature.enforced.get(name, ())
+    value = part[name].value
+    enforced = signature.enforced.get(name, ())
     if types := [PYTHON_TYPES[each] for each in enforced if each in PYTHON_TYPES]:
         if "dict" not in enforced and not isinstance(value, Mapping):
             yield either(*types), True
@@ -164,7 +175,7 @@ def _takes(kind: Kind[Any], value: object) -> bool:
 
 def _wrong(setting: Setting[Any], kind: Kind[Any], confirmed: bool) -> Finding:
     value = setting.value
-    message = f"`{setting.name}` cannot be {spell(thaw(value))[:60]}: expected {kind.expects}"
+    message = f"`{setting.name}` cannot be {to_yaml(thaw(value))[:60]}: expected {kind.expects}"
     label = _NEEDS_DECIMAL_POINT if re.fullmatch(r"[-+]?\d+[eE][-+]?\d+", str(value)) and isinstance(value, str) else ""
     for meaning in _meanings(value, kind):
         if _takes(kind, meaning):
@@ -207,9 +218,10 @@ def needs_msctx_builder(job: Job) -> Findings:
     `check` cannot know which of the two will start a whole MindFormers job, so there a refusal is an error.
     """
     for option, setting in job.given_options:
-        written, normal = job.written(setting), thaw(setting.value)
+        written = job.written(setting)
+        normal = thaw(setting.value)
         if not setting.key.startswith("msctx") and _is_respelt(option, written, normal):
-            message = f"only msctx reads {spell(written)[:60]} as {spell(normal)}"
+            message = f"only msctx reads {to_yaml(written)[:60]} as {to_yaml(normal)}"
             yield Finding(setting, message, {setting: normal}, safe=True, confirmed=_is_refused(job, option, written))
 
 
@@ -249,7 +261,9 @@ def warmup(job: Job) -> Findings:
     schedule = job.schedule
     if not job.registry.release.is_tested:
         return
-    steps, ratio, epochs = schedule.warmup_steps, schedule.warmup_ratio, schedule.warmup_epochs
+    steps = schedule.warmup_steps
+    ratio = schedule.warmup_ratio
+    epochs = schedule.warmup_epochs
     if len(schedule.decay_starts) > 1 and not any(each.given for each in schedule.decay_starts):
         names = " or ".join(f"`{each.name}`" for each in schedule.decay_starts)
         yield Finding(schedule.section, f"{schedule.name} needs {names}", advice="add one")
@@ -273,7 +287,9 @@ def fused_optimizer(job: Job) -> Findings:
     """Only the fused AdamW has `amsgrad` and `maximize`."""
     optimizer = job.optimizer
     if job.task.trains and optimizer.name.if_known() == "AdamW" and not optimizer.fused.if_known():
-        for option in (each for each in optimizer.fused_only if each.given):
+        for option in optimizer.fused_only:
+            if not option.given:
+                continue
             fix: Changes = {optimizer.fused: True} if option.value else {option: None}
             yield Finding(option, f"`{option.name}` needs `use_fused`", fix, confirmed=job.registry.release.is_tested)
 
@@ -286,7 +302,8 @@ def fused_optimizer(job: Job) -> Findings:
 )
 def norm_spikes(job: Job) -> Findings:
     """At a spike of the gradients' norm the monitor skips the step or stops the job. With both on, it raises."""
-    skips, stops = job.task.skips_spikes, job.task.stops_at_spikes
+    skips = job.task.skips_spikes
+    stops = job.task.stops_at_spikes
     if job.task.trains and skips.if_known() and stops.if_known():
         yield Finding(stops, f"`{stops.name}` and `{skips.name}` cannot both be on", {stops: False})
 
@@ -304,7 +321,8 @@ def swap_entries(job: Job) -> Findings:
     A layer that the model lacks is a warning: nothing is swapped for it.
     """
     for setting, needed in ((job.recompute.swapped_layers, ()), (job.recompute.swapped_operators, ("op_name",))):
-        name, keys = setting.name, (*needed, "layers", "backward_prefetch")
+        name = setting.name
+        keys = (*needed, "layers", "backward_prefetch")
         if not job.task.trains or not setting.given:
             continue
         entries = setting.value if isinstance(setting.value, tuple) else (setting.value,)

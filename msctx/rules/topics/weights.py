@@ -28,7 +28,8 @@ _FLOATS = ("F16", "BF16", "F32")  # quantised weights may be packed into other s
 )
 def checkpoint_files(job: Job) -> Findings:
     """A checkpoint must hold whole files of the format in `load_ckpt_format`, and all that its index lists."""
-    weights, resume = job.weights, job.checkpoints.resume
+    weights = job.weights
+    resume = job.checkpoints.resume
     if weights is None and job.task.trains and resume.given and isinstance(resume.value, str) and resume.value:
         yield Finding(
             resume,
@@ -39,7 +40,8 @@ def checkpoint_files(job: Job) -> Findings:
     if weights is None or weights.path is None:
         return
     setting = job.checkpoints.format
-    wanted, found = setting.if_known(), [each for each in _FORMATS if headers.weight_files(weights.path, each)]
+    wanted = setting.if_known()
+    found = [each for each in _FORMATS if headers.weight_files(weights.path, each)]
     if (
         weights.content == "weights"
         and wanted in _FORMATS
@@ -120,7 +122,8 @@ def checkpoint_ranks(job: Job) -> Findings:
     Another layout needs `auto_trans_ckpt`, and the strategy files of the job that saved it. Fewer folders than
     ranks are a warning, since each host may hold only its own.
     """
-    weights, reshard = job.weights, job.checkpoints.reshard
+    weights = job.weights
+    reshard = job.checkpoints.reshard
     if weights is None or weights.path is None or not (ranks := _ranks(weights.path)):
         return
     saved = max(ranks) + 1
@@ -145,7 +148,9 @@ def weights_need_concat(job: Job) -> Findings:
 
     For the other families, convert them first, with the script in MindFormers' `toolkit/weight_convert`.
     """
-    weights, model, checkpoints = job.weights, job.model, job.checkpoints
+    weights = job.weights
+    model = job.model
+    checkpoints = job.checkpoints
     conversion = model.code.conversion
     if not (job.task.trains and weights and weights.path and conversion and model.code.is_built_in):
         return
@@ -166,7 +171,9 @@ def weights_need_concat(job: Job) -> Findings:
 @rule("warning", bad={"resume_training": True}, good={"resume_training": False})
 def nothing_to_resume(job: Job) -> Findings:
     """Resuming needs a checkpoint that holds the optimizer's state. Published weights hold none."""
-    weights, checkpoints, switch = job.weights, job.checkpoints, job.checkpoints.resume
+    weights = job.weights
+    checkpoints = job.checkpoints
+    switch = job.checkpoints.resume
     if not job.task.trains or not checkpoints.resumes or (weights is None and isinstance(switch.value, str)):
         return  # `checkpoint-files` reports a file without its folder
     if weights is None or weights.content == "model":

@@ -43,7 +43,9 @@ def world_size(job: Job) -> Findings:
     """
     if not job.parallelism.enabled.value or _fits(job, job.world_size):
         return
-    degrees, parallelism, fix = job.degrees, job.parallelism, fitted_degrees(job)
+    degrees = job.degrees
+    parallelism = job.parallelism
+    fix = fitted_degrees(job)
     layout = Mesh(degrees.dp, degrees.mp, degrees.cp, degrees.pp)
     message = f"{layout} needs {degrees.size} ranks, but the job has {job.world_size}"
     places = (*fix, parallelism.mp, parallelism.pp, parallelism.cp)
@@ -54,7 +56,8 @@ def world_size(job: Job) -> Findings:
 
 
 def _fits(job: Job, ranks: int) -> bool:
-    degrees, mode = job.degrees, job.parallel_mode
+    degrees = job.degrees
+    mode = job.parallel_mode
     if mode is ParallelMode.AUTO_PARALLEL:
         return ranks % degrees.pp == 0 and (degrees.size <= ranks or not job.is_mindformers)
     if job.is_mindformers and mode is ParallelMode.STAND_ALONE:
@@ -68,7 +71,9 @@ def _fits(job: Job, ranks: int) -> bool:
 
 def fitted_degrees(job: Job) -> dict[Setting[Any], int]:
     """The degrees that must change to suit the ranks, keeping as much of each as divides them."""
-    degrees, world, parallelism = job.degrees, job.world_size, job.parallelism
+    degrees = job.degrees
+    world = job.world_size
+    parallelism = job.parallelism
     mp = gcd(degrees.mp, world)
     pp = gcd(degrees.pp, world // mp)
     cp = 1 if job.is_mindformers and not job.compiler_shards else gcd(degrees.cp, world // (mp * pp))
@@ -85,7 +90,8 @@ def fitted_degrees(job: Job) -> dict[Setting[Any], int]:
 @rule("error", bad={"msctx.cluster.nodes": 4}, good={"msctx.cluster.nodes": 1}, after_setup=True)
 def cluster_nodes(job: Job) -> Findings:
     """`msctx.cluster.nodes` gives `estimate` its number of ranks, so the degrees must suit that many hosts."""
-    size, nodes = cluster_size(job), job.hardware.nodes
+    size = cluster_size(job)
+    nodes = job.hardware.nodes
     if size and job.ranks is None and job.parallelism.enabled.value and not _fits(job, size):
         message = f"{nodes.value} hosts have {size} devices, but the degrees need {job.degrees.size}"
         advice = "change one of them, or set `devices_per_node`; `msctx search --write` finds degrees for the cluster"
@@ -98,7 +104,8 @@ def device_count(job: Job) -> Findings:
     compiles = job.compiler_shards and job.device.mode.value is Mode.GRAPH_MODE
     if not compiles or job.device.target.value == "CPU" or is_device_count(job.world_size):
         return
-    setting, message = job.parallelism.dp, f"MindSpore cannot shard over {job.world_size} devices"
+    setting = job.parallelism.dp
+    message = f"MindSpore cannot shard over {job.world_size} devices"
     label = "it takes 1, 2, 4 or a multiple of 8"
     if job.ranks is None:
         others = job.degrees.size // job.degrees.dp

@@ -62,7 +62,8 @@ def make_cluster(
     if table:
         _refuse_disagreement(table, workers, place.nodes)
         place = _with_table(place, table, is_rank_flagged=flags.get("node_rank") is not None)
-    nodes, node_rank = place.nodes or 1, place.node_rank
+    nodes = place.nodes or 1
+    node_rank = place.node_rank
     if workers % nodes:
         raise SetupError(f"{workers} workers do not divide among {nodes} nodes; msrun needs equal nodes")
     if nodes > 1 and (node_rank is None or place.master_addr is None):
@@ -70,7 +71,8 @@ def make_cluster(
         raise SetupError(f"a job on {nodes} nodes needs {missing}")
     if (node_rank or 0) >= nodes:
         raise SetupError(f"--node-rank is {node_rank}, but the job has {nodes} node(s); set --nodes")
-    address, port = place.master_addr or LOOPBACK, place.master_port or DEFAULT_PORT
+    address = place.master_addr or LOOPBACK
+    port = place.master_port or DEFAULT_PORT
     cluster = Cluster(workers, nodes, node_rank or 0, address, port, names, place.scheduler, place.scheduler_is_apart)
     return cluster if nodes > 1 or place.scheduler_is_apart else _with_free_port(cluster, place.master_port)
 

@@ -61,10 +61,12 @@ class Narrator:
         witnesses = [self._witness(rank, order) for order, rank in enumerate(failed, 1)]
         own = [each for each in witnesses if each.evidence and each.evidence.signature.role != "echo"]
         rank = (own or witnesses)[0].rank
-        status, log = self.events.statuses[rank], self.logs[rank]
+        status = self.events.statuses[rank]
+        log = self.logs[rank]
         if absentees and (rank is None or not own):
             return self.never_joined(absentees, str(log.path))
-        details, exit_status = tuple(last_words(log.last_lines())), status if status > 0 else 128 - status
+        details = tuple(last_words(log.last_lines()))
+        exit_status = status if status > 0 else 128 - status
         if not own and rank is not None:
             return self._only_waited(rank, Outcome(exit_status, "", details, str(log.path), code="silent-ranks"))
         when = "in its shutdown, after its script had finished" if rank in self.events.finished else "first"
@@ -74,7 +76,8 @@ class Narrator:
             details += tuple(line for line in cause.failure.details if line.partition(": ")[2][:100] not in shown)
         if cause and not (cause.failure and cause.failure.exception) and (reason := log.why_incomplete()):
             details += (reason,)
-        details += (f"help: {cause.help}",) if cause and cause.failure and cause.failure.signature.phrases else ()
+        if cause and cause.failure and cause.failure.signature.phrases:
+            details += (f"help: {cause.help}",)
         headline = f"{self._name(rank)} failed {when}: it {describe_status(status)}"
         code, error = (cause.code, cause.failure.line) if cause and cause.failure else ("silent-ranks", "")
         return Outcome(exit_status, headline, details, str(log.path), code=code, error=error)

@@ -16,7 +16,9 @@ class HangWatch:
     """It takes stacks only after a third of the time has passed in silence, so a job that logs never feels it."""
 
     def __init__(self, launch: Launch, events: Events, take_stacks: Callable[[], Mapping[int, Stack]]) -> None:
-        self._timeout, self._events, self._take_stacks = launch.hang_timeout or 0, events, take_stacks
+        self._timeout = launch.hang_timeout or 0
+        self._events = events
+        self._take_stacks = take_stacks
         self._logs = [Log(launch.log(rank)) for rank in launch.cluster.ranks_of(launch.cluster.node_rank)]
         self._last_progress = self._last_look = time.monotonic()
         self._barriers: dict[int, int] = {}
@@ -46,9 +48,11 @@ class HangWatch:
 
     def _has_spoken(self) -> bool:
         lines = [line for log in self._logs for line in without_noise(log.new_lines())]
-        barriers, self._barriers = self._barriers, dict(self._events.barriers)
+        barriers = self._barriers
+        self._barriers = dict(self._events.barriers)
         return bool(lines) or barriers != self._barriers
 
     def _has_moved(self) -> bool:
-        earlier, self._stacks = self._stacks, self._take_stacks()
+        earlier = self._stacks
+        self._stacks = self._take_stacks()
         return any(rank in earlier and earlier[rank].own != stack.own for rank, stack in self._stacks.items())

@@ -95,7 +95,8 @@ class Hub:
                 self._accept()
         if not self.all_have_come.is_set() and present != set(self._nodes.values()):
             self._call_the_roll()
-        outbox, self._outbox = self._outbox, b""
+        outbox = self._outbox
+        self._outbox = b""
         for line in self._nodes if outbox else ():
             line.send(outbox)
 

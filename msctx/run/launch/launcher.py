@@ -207,7 +207,9 @@ class Launcher:
 
     def _first_launch(self, *, create: bool) -> Launch:
         """Its command is added with each attempt's config."""
-        job, cluster, table = self._job, self._cluster, self._table
+        job = self._job
+        cluster = self._cluster
+        table = self._table
         owner = self._job_with_a_folder or job
         output = JobFolder.of(owner).output if owner else Path("output").absolute()
         chosen = Path(self._hosts.log_dir) if self._hosts.log_dir else None

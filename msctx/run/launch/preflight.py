@@ -20,7 +20,8 @@ from msctx.sizing.cluster import memory_limit_mib
 
 Environ = Mapping[str, str]
 
-LARGE_JOB_RANKS, LARGE_JOB_SECONDS = 128, 900  # MindSpore's advice for MS_NODE_TIMEOUT without a rank table
+LARGE_JOB_RANKS = 128
+LARGE_JOB_SECONDS = 900  # MindSpore's advice for MS_NODE_TIMEOUT without a rank table
 
 # A scheduler may leave its address for TaskD, which msrun starts. By itself it starts no rank.
 _OF_ANOTHER_LAUNCHER = tuple(name for name in LAUNCHER_VARIABLES if name != "MS_SCHED_HOST")
@@ -79,7 +80,8 @@ def _wants_devices(needs: Needs, host: Host) -> bool:
 
 
 def _device_warnings(needs: Needs, host: Host, environ: Environ) -> Iterator[str]:
-    device, count = host.devices[0], len(host.devices)
+    device = host.devices[0]
+    count = len(host.devices)
     if device.is_first_generation and needs.local_workers not in (1, 2, 4, 8):
         yield f"a first-generation 910 host communicates among 1, 2, 4 or 8 devices, not {needs.local_workers}"
     if any(not each.isdecimal() or int(each) >= count for each in _listed_ids(environ)):
@@ -138,7 +140,8 @@ def _of_devices(needs: Needs, host: Host, environ: Environ) -> Iterator[str]:
     except SetupError as error:
         yield str(error)
         return
-    listed, right = environ.get(VISIBLE_VARIABLE), ",".join(str(device.id) for device in visible)
+    listed = environ.get(VISIBLE_VARIABLE)
+    right = ",".join(str(device.id) for device in visible)
     if listed and not f"{listed.rstrip()},".startswith(f"{right},"):
         yield f"{VISIBLE_VARIABLE} is {listed!r}, but CANN takes only ascending ids with no spaces: {right}"
     first = (lone_device(needs.job, environ) or 0) if workers == 1 else 0
@@ -169,7 +172,8 @@ def _of_device(device: Device, job: Job | None) -> str | None:
         users = f" by process {', '.join(map(str, device.processes))}" if device.processes else ""
         return f"{name} is busy: {device.used_mib} MiB in use{users}; wait, or set ASCEND_RT_VISIBLE_DEVICES"
     if job and limit_mib and 0 < device.memory_mib < limit_mib + device.used_mib:
-        free, limit = device.memory_mib - device.used_mib, job.device.max_memory
+        free = device.memory_mib - device.used_mib
+        limit = job.device.max_memory
         place = f" in {limit.origin}" if limit.origin.path else f", from its {limit.origin} of {limit.value}"
         return f"{name} has {free} MiB free, less than `max_device_memory`; lower that to {free // 1024}GB{place}"
     if device.health == "Critical":

@@ -76,7 +76,8 @@ def _final_outcome(
     attempts: Sequence[Attempt], peers: Peers | None, signals: Sequence[signal.Signals]
 ) -> Outcome | None:
     """None if every host restarts."""
-    launch, outcome = attempts[-1].launch, attempts[-1].outcome
+    launch = attempts[-1].launch
+    outcome = attempts[-1].outcome
     objection = f"{signals[0].name} has come" if signals else _objection(attempts)
     agreed: bool | None = None if launch.cluster.scheduler_is_apart else True
     if peers and agreed:

@@ -39,7 +39,8 @@ def _ascend_job(environ: Environ) -> Allocation | None:
     has_no_devices = environ.get("MS_ROLE") == "MS_SCHED" and environ.get("NPU_POD") == "false"
     if not has_no_devices and not {"MS_NODE_RANK", "MS_LOCAL_WORKER"} <= environ.keys():
         return None
-    workers, local = whole_variable(environ, "MS_WORKER_NUM"), whole_variable(environ, "MS_LOCAL_WORKER")
+    workers = whole_variable(environ, "MS_WORKER_NUM")
+    local = whole_variable(environ, "MS_LOCAL_WORKER")
     node_rank = whole_variable(environ, "MS_NODE_RANK") or 0
     inputs = ("MS_ROLE", "MS_SCHED_PORT", "MS_WORKER_NUM")  # TaskD looks for its manager at MS_SCHED_HOST
     if workers == 0 or (local == 0 and not has_no_devices):

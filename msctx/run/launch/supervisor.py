@@ -160,7 +160,9 @@ class _Watch:
             self.messenger.output(line)
         for rank, alarms in self.alarms.items():
             alarms.read(lines if rank == self.launch.shown_rank else self.logs[rank].new_lines(final=final))
-            for finding in (each for each in alarms.findings() if each.code not in self.alarms_given):
+            for finding in alarms.findings():
+                if finding.code in self.alarms_given:
+                    continue
                 self.alarms_given.add(finding.code)
                 self.messenger.note(f"warning[{finding.code}]: rank {rank}: {finding.message}")
 

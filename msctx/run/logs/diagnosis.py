@@ -36,7 +36,8 @@ def diagnose(paths: Iterable[Path]) -> Diagnosis:
 
 def diagnosis_of(found: Found, *, every_finding: bool = False) -> Diagnosis:
     """Without `every_finding`, a NaN that has passed is left out, and a cause spares the other logs."""
-    files, statuses = _files_by_rank(found), found.statuses()
+    files = _files_by_rank(found)
+    statuses = found.statuses()
     every = {file.text: file for _, its_files in files for file in its_files}
     if not statuses and not found.events and not any(each.stat().st_size for each in every):
         raise SetupError(
@@ -51,7 +52,8 @@ def diagnosis_of(found: Found, *, every_finding: bool = False) -> Diagnosis:
     if cause and not (cause.failure and cause.failure.signature.role == "first"):
         earlier = [_with_survived_cause(each, its_files) for each, (_, its_files) in zip(witnesses, files, strict=True)]
         if earlier != witnesses:
-            witnesses, cause = earlier, replace(first_cause(earlier, missing) or cause, is_certain=False)
+            witnesses = earlier
+            cause = replace(first_cause(earlier, missing) or cause, is_certain=False)
         else:
             cause = _recorded_cause(found) or cause
     cause = cause or _recorded_cause(found)
@@ -127,7 +129,8 @@ def _with_survived_cause(witness: Witness, files: list[LogFile]) -> Witness:
 
 def _findings(tails: list[Tail], *, passing_nan: bool) -> Iterator[Finding]:
     """Each names the rank that shows it first, unless all do."""
-    weights, nans = None, []
+    weights = None
+    nans = []
     for tail in reversed(tails):
         with Log(tail.file.text) as log:
             weights = weights or unloaded_weights(log, tail.rank)

@@ -11,7 +11,10 @@ from msctx.run.logs.progress import is_closing, last_steps
 from msctx.run.logs.reader import TRACEBACK, Log, time_of
 from msctx.run.logs.signatures import OTHER_JOB_WARNINGS, SIGNATURES, Signature
 
-_WINDOW_BYTES, _END_BYTES, _STRIDE_BYTES, _MOST_WINDOWS = 2**16, 2**13, 2**15, 128
+_WINDOW_BYTES = 2**16
+_END_BYTES = 2**13
+_STRIDE_BYTES = 2**15
+_MOST_WINDOWS = 128
 _MARKERS = (b"ERROR", b"Traceback (most")
 _PROGRESS = re.compile(r"\b(?:loss|step|epoch|iter)\w*\W{1,8}\d", re.IGNORECASE)
 _COUNT = re.compile(r"(?:step|epoch|iter)\w*\W{1,8}(\d+)", re.IGNORECASE)
@@ -117,11 +120,14 @@ def _with_other_job(log: Log, failure: Failure) -> Failure:
 
 def _after_progress(lines: Sequence[str]) -> int:
     """Any progress cancels a logged error. Only two different steps cancel a traceback."""
-    after_last, has_traceback, steps = 0, False, defaultdict(set)
+    after_last = 0
+    has_traceback = False
+    steps = defaultdict(set)
     for index in reversed(range(len(lines))):
         line = lines[index][:300]
         if TRACEBACK in line and not _is_ignored(lines, index):
-            after_last, has_traceback = 0, True
+            after_last = 0
+            has_traceback = True
         elif _shows_progress(line):
             after_last = after_last or index + 1
             steps[_form(line)].add(tuple(_COUNT.findall(line)))
@@ -152,7 +158,10 @@ def _earliest(lines: Sequence[str]) -> Failure | None:
     """Up to the end of the first traceback: a known cause there beats an echo, and an echo a plain exception."""
     found: dict[str, Failure] = {}
     errors: list[str] = []
-    time, source, awaits_exception, has_code = None, None, False, False
+    time = None
+    source = None
+    awaits_exception = False
+    has_code = False
     for line in _first_episode(lines):
         time = time_of(line) or time
         if line.startswith("- Python Call Stack"):  # of a dataset's function, which failed first
@@ -175,7 +184,8 @@ def _earliest(lines: Sequence[str]) -> Failure | None:
     if awaits_exception:  # the log was cut
         found.setdefault("exception", Failure(SIGNATURES["exception"], TRACEBACK, time))
     failure = _most_telling(found, lines)
-    exception, coded_line = found["exception"].line if "exception" in found else None, cann.telling_line(errors)
+    exception = found["exception"].line if "exception" in found else None
+    coded_line = cann.telling_line(errors)
     return failure and replace(
         failure, source=source, exception=exception, coded_line=coded_line, kernel=cann.kernel_in(errors)
     )
@@ -218,7 +228,8 @@ def _failed_bind(lines: Sequence[str]) -> str | None:
 
 def _first_episode(lines: Sequence[str]) -> Iterator[str]:
     """Without CANN's advice, which names other errors than the one that has occurred."""
-    tracebacks, in_advice = 0, False
+    tracebacks = 0
+    in_advice = False
     for line in _without_unknown_prefix(_without_ignored(lines)):
         tracebacks += (TRACEBACK in line) - bool(tracebacks and _CHAINED.search(line))
         if tracebacks > 1:

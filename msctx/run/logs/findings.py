@@ -13,9 +13,15 @@ from msctx.run.logs.reader import Log
 from msctx.run.logs.series import Curve, Series
 from msctx.run.logs.state import Tail
 
-_SPIKE_HISTORY, _SPIKE_STRIDE, _SPIKE_DEVIATIONS, _SPIKE_RATIO, _SPIKE_RISE = 100, 20, 12, 1.5, 0.25
-_OVERFLOWS, _OVERFLOWS_AT_THE_START = 10, 33  # a dynamic loss scale may have to halve from 2**32 down
-_DRIFT_LINES, _DRIFT_RATIO = 20, 1.15
+_SPIKE_HISTORY = 100
+_SPIKE_STRIDE = 20
+_SPIKE_DEVIATIONS = 12
+_SPIKE_RATIO = 1.5
+_SPIKE_RISE = 0.25
+_OVERFLOWS = 10
+_OVERFLOWS_AT_THE_START = 33  # a dynamic loss scale may have to halve from 2**32 down
+_DRIFT_LINES = 20
+_DRIFT_RATIO = 1.15
 _VERDICT = re.compile(r"Network parameters (are )?(not )?loaded|load checkpoint unified")
 _COUNTED = re.compile(r"(\d+) parameters in the 'net' are not loaded")
 _LISTED = re.compile(
@@ -95,7 +101,8 @@ class Alarms:
         if self._is_in_list and (item := re.search(r"  - (\S+)$", line)):
             names = [item[1]]
         elif (listed := _LISTED.search(line)) and (self._counted or listed["own"] != "] "):
-            self._counted, names = 0, re.findall(r"'([^']+)'", listed["names"])
+            self._counted = 0
+            names = re.findall(r"'([^']+)'", listed["names"])
             if listed["own"] == "] " and any(map(OPTIMIZER_STATE.search, names)):
                 names = []  # this loaded an optimizer, which holds the weights too
         elif counted := _COUNTED.search(line):
@@ -185,7 +192,8 @@ def _drift(series: Series) -> tuple[int, str] | None:
     lines = min(_DRIFT_LINES, len(times) // 3)
     if lines < 5:
         return None
-    before, now = median(times[:lines]), median(times[-lines:])
+    before = median(times[:lines])
+    now = median(times[-lines:])
     limit = before * _DRIFT_RATIO
     if now <= limit or now - before < 0.01:
         return None

@@ -15,7 +15,8 @@ from msctx.run.logs.reader import Log
 from msctx.run.logs.unpacking import OPENERS, by_source, plain
 from msctx.run.status_events import status_events
 
-_HEAD_BYTES, _TAIL_BYTES = 2**15, 2**20
+_HEAD_BYTES = 2**15
+_TAIL_BYTES = 2**20
 _ENDINGS = (".log", ".out", ".err", ".txt", ".jsonl", ".json")
 _RANK_IN_NAME = re.compile(r"(?:^|[_-])(?:worker|rank)[_-]?(\d+)\b")
 _NUMBERED = re.compile(r"(?!msrun_|slurm|plog|device)([a-z]\w*?)_(0|[1-9]\d{0,4})\.log")

@@ -34,10 +34,13 @@ def _chart(name: str, curve: Curve, series: Series) -> str:
     if not any(map(isfinite, curve.values)):
         return f"<p><strong>The {name} is NaN or infinite at every step.</strong></p>"
     finite = [0.0, *filter(isfinite, curve.values)]
-    bottom, top = min(finite), max(finite)
+    bottom = min(finite)
+    top = max(finite)
     chart = pygal.XY(width=1100, height=280, style=_STYLE, js=(), allow_interruptions=True, legend_at_bottom=True)
-    chart.x_title, chart.xrange = "step", (0, series.number)
-    chart.y_title, chart.range = name, (bottom, top * 1.05 or 1)
+    chart.x_title = "step"
+    chart.xrange = (0, series.number)
+    chart.y_title = name
+    chart.range = (bottom, top * 1.05 or 1)
     chart.show_legend = bool(series.restarts)
     chart.add(name, _points(curve), show_dots=len(curve.values) == 1)
     if series.restarts:
@@ -48,7 +51,8 @@ def _chart(name: str, curve: Curve, series: Series) -> str:
 
 def _points(curve: Curve) -> list[tuple[int, float | None]]:
     """A long curve keeps the highest point of each stretch, so that no spike is lost. NaN leaves a gap."""
-    stride, values = len(curve.values) // _MOST_POINTS + 1, curve.values
+    stride = len(curve.values) // _MOST_POINTS + 1
+    values = curve.values
     stretches = (range(start, min(start + stride, len(values))) for start in range(0, len(values), stride))
     kept = [max(stretch, key=values.__getitem__) for stretch in stretches]
     return [(curve.steps[n], values[n] if isfinite(values[n]) else None) for n in kept]

@@ -26,10 +26,12 @@ def without_prefix(line: str) -> str:
 
 def source_of(line: str) -> int | str | None:
     """The rank that printed it, or else the name of its container. The innermost tag says most."""
-    line, source = _without_colour(line), None
+    line = _without_colour(line)
+    source = None
     while tag := _TAG.match(line):
         rank = next(filter(None, tag.groups()), None)
-        source, line = int(rank) if rank else tag[0].strip(), line[tag.end() :]
+        source = int(rank) if rank else tag[0].strip()
+        line = line[tag.end() :]
     return source
 
 

@@ -54,10 +54,12 @@ def step_in(line: str) -> Step | None:
     text = line[:1000].lower()
     if not (step := _STEP.search(text)):
         return None
-    loss, seconds = _LOSS.search(text), _SECONDS.search(text)
+    loss = _LOSS.search(text)
+    seconds = _SECONDS.search(text)
     if not (loss or seconds) or _NO_STEP.search(text[: (loss or step).end()]):
         return None
-    epoch, norm = _EPOCH.search(text), _NORM.search(text)
+    epoch = _EPOCH.search(text)
+    norm = _NORM.search(text)
     return Step(
         in_epoch=int(step[1]),
         per_epoch=int(step[2]) if step[2] else None,

@@ -22,7 +22,10 @@ _NOISE = re.compile(
 )
 _LOG_LINE = re.compile(r"\[(DEBUG|INFO|WARNING|ERROR|CRITICAL)\] ")
 _STAMP = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)[- T](\d\d):(\d\d):(\d\d)(?:[.,](\d{3}))?")
-_TAIL_BYTES, _BLOCK_BYTES, _FIRST_BLOCK_BYTES, _LINE_BYTES = 2**20, 2**18, 2**12, 2**10
+_TAIL_BYTES = 2**20
+_BLOCK_BYTES = 2**18
+_FIRST_BLOCK_BYTES = 2**12
+_LINE_BYTES = 2**10
 
 
 def without_noise(lines: Iterable[str]) -> list[str]:
@@ -91,7 +94,8 @@ class Log:
         *lines, self._unfinished = re.split(rb"\r*\n|(?=\r)", self._unfinished + data)
         bar_has_paused = self._unfinished.startswith(b"\r") and len(self._unfinished) > 1 and not data
         if self._unfinished and (final or bar_has_paused):
-            lines, self._unfinished = [*lines, self._unfinished], b""
+            lines = [*lines, self._unfinished]
+            self._unfinished = b""
         following = [*lines[1:], self._unfinished]
         pairs = zip(lines, following, strict=False)
         return [decoded(line) for line, after in pairs if line.strip(b"\r") or not (line or after.startswith(b"\r"))]
@@ -127,7 +131,8 @@ class Log:
 
     def last_lines_with(self, phrase: bytes, start: int = 0, most: int = 64) -> Iterator[tuple[int, str]]:
         """The same from the end, and no more than `most` from each block."""
-        end, size = self.size(), _FIRST_BLOCK_BYTES
+        end = self.size()
+        size = _FIRST_BLOCK_BYTES
         while end > max(start, 0):
             offset = self.line_start(max(end - size, start, 0))
             block = self.read(offset, end - offset)
@@ -137,7 +142,8 @@ class Log:
                     break
                 first, last = _line_around(block, place)
                 yield offset + first, as_printed(block[first:last])
-            end, size = offset, min(8 * size, _BLOCK_BYTES)
+            end = offset
+            size = min(8 * size, _BLOCK_BYTES)
 
     def lacks(self, text: str) -> bool:
         """False where the log is too long to tell quickly."""
@@ -155,7 +161,8 @@ class Log:
 
     def _blocks(self, start: int, end: int | None) -> Iterator[tuple[int, bytes]]:
         """Of whole lines, unless a line is longer than a block. The first is small, since it is often enough."""
-        end, size = self.size() if end is None else end, _FIRST_BLOCK_BYTES
+        end = self.size() if end is None else end
+        size = _FIRST_BLOCK_BYTES
         while start < end and (block := self.read(start, min(size, end - start))):
             whole = len(block) if start + len(block) >= end else block.rfind(b"\n") + 1
             if whole or size == _BLOCK_BYTES:

@@ -57,7 +57,9 @@ class Series:
     """The curves hold the steps that were kept: a restart from an earlier save forgets those after it."""
 
     def __init__(self) -> None:
-        self.loss, self.gradient_norm, self.overflow = Curve(), Curve(), Curve()
+        self.loss = Curve()
+        self.gradient_norm = Curve()
+        self.overflow = Curve()
         self.seconds = Curve()  # of one step, without those that compile
         self.samples_per_second = Curve()  # of one device, as MindFormers prints it
         self.last: Step | None = None
@@ -80,7 +82,8 @@ class Series:
         for line in lines:
             now = time_of(line)
             if now and (self.ended is None or now >= self.ended):
-                self.began, self.ended = self.began or now, now
+                self.began = self.began or now
+                self.ended = now
             if step := step_in(line):
                 self._take(step, now)
             elif "samples/s/p" in line and not self._compiles and (rate := _RATE.search(line)):
@@ -117,7 +120,8 @@ class Series:
             self._start(number, now)
         elif number > self.number:
             self._advance(number, step, now)
-        self.last, self.number = step, number
+        self.last = step
+        self.number = number
         self.loss.add(number, step.loss)
         self.gradient_norm.add(number, step.gradient_norm)
         self.overflow.add(number, step.overflows)
@@ -136,7 +140,9 @@ class Series:
         if now and self.began:
             self._starts.append(_Start(number, max(now - (self._stepped_at or self.began), 0)))
         self._stepped_at = now or self._stepped_at
-        self._is_starting, self._has_saved, self._compiles = False, False, True
+        self._is_starting = False
+        self._has_saved = False
+        self._compiles = True
 
     def _advance(self, number: int, step: Step, now: float | None) -> None:
         steps = number - self.number

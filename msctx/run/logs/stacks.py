@@ -77,7 +77,8 @@ def take_stacks(folder: Path, wrappers: Mapping[int, int]) -> dict[int, Stack]:
     sizes = {}
     for rank, pid in wrappers.items():
         with suppress(psutil.Error, OSError, IndexError, AttributeError):
-            child, size = psutil.Process(pid).children()[0], stack_file(folder, rank).stat().st_size
+            child = psutil.Process(pid).children()[0]
+            size = stack_file(folder, rank).stat().st_size
             if _has_handler(child.pid):  # without one, the signal would end it
                 child.send_signal(stack_signal())
                 sizes[rank] = size

@@ -12,7 +12,9 @@ from msctx.run.logs.reader import Log, time_of
 from msctx.run.logs.stacks import running_wrappers
 
 _END_BYTES = 2**13
-_SILENT_SECONDS, _COMPILE_SECONDS, _SILENT_LINES = 600, 3600, 5
+_SILENT_SECONDS = 600
+_COMPILE_SECONDS = 3600
+_SILENT_LINES = 5
 _ORPHANS = ("main process disappeared", "has exited, summary process will exit")  # said by a dead rank's helpers
 
 

@@ -19,7 +19,8 @@ from msctx.run.logs.reader import Log, decoded
 from msctx.system.decoding import decode
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
-_SAMPLE_BYTES, _LINES_AT_ONCE = 2**16, 2**14
+_SAMPLE_BYTES = 2**16
+_LINES_AT_ONCE = 2**14
 
 
 def plain(path: Path, scratch: Path) -> Path:
@@ -49,7 +50,8 @@ def by_source(path: Path, scratch: Path) -> dict[int | str | None, Path]:
     # A script may print a numbered list, but it does not tag a traceback.
     if 2 * len(tagged) <= len(lines) and not any("Traceback" in line for line in tagged):
         return {None: path}
-    folder, parts = Path(mkdtemp(dir=scratch)), dict[int | str | None, Path]()
+    folder = Path(mkdtemp(dir=scratch))
+    parts = dict[int | str | None, Path]()
     with path.open("rb") as file:
         while batch := list(islice(file, _LINES_AT_ONCE)):
             sorted_out = defaultdict(list)

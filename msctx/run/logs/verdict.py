@@ -119,7 +119,8 @@ def _among_the_silent(silent: list[Witness], waiting: list[Witness]) -> Cause:
 
 def _among_the_waiting(waiting: list[Witness]) -> Cause:
     ranks = [each for each in waiting if each.rank is not None] or waiting
-    earliest, latest = ranks[0], ranks[-1]
+    earliest = ranks[0]
+    latest = ranks[-1]
     assert earliest.evidence
     code = earliest.evidence.signature.code
     if len(ranks) > 1 and _LATE_SECONDS < latest.time - ranks[-2].time < inf:

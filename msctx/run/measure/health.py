@@ -11,7 +11,10 @@ from msctx.sizing.calibration import WITHIN
 Rank = Mapping[str, Any]
 
 # Of its peers' median. Equal chips differ by a few percent; processes that share CPUs differ by more.
-_SLOW_CHIP, _SLOW_CPU, _SLOW_LINK, _LITTLE_MEMORY = 0.85, 0.6, 0.5, 0.9
+_SLOW_CHIP = 0.85
+_SLOW_CPU = 0.6
+_SLOW_LINK = 0.5
+_LITTLE_MEMORY = 0.9
 
 
 def collectives_of(ranks: Sequence[Rank]) -> list[dict[str, Any]]:
@@ -72,7 +75,9 @@ def _slow_ranks(ranks: Sequence[Rank]) -> Iterator[tuple[str, list[int], str]]:
 
 def _bad_links(ranks: Sequence[Rank]) -> Iterator[tuple[str, list[int], str]]:
     for (place, name), groups in _groups(ranks).items():
-        for group in (each for each in groups if not each["correct"]):
+        for group in groups:
+            if group["correct"]:
+                continue
             yield "wrong-result", group["ranks"], f"{name} among rank {format_list(group['ranks'])} gave wrong numbers"
         rates = [each["gigabytes_per_second"] for each in groups]
         for index, share in _below_peers(rates, _SLOW_LINK) if name == "all-reduce" else ():

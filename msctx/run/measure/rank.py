@@ -24,13 +24,16 @@ from msctx.sharding.collectives import gather_bytes
 from msctx.sizing.calibration import BETWEEN, WITHIN
 from msctx.system.files import write_json
 
-_MATRIX_SECONDS, _REPEATS = 3, 5
+_MATRIX_SECONDS = 3
+_REPEATS = 5
 _FLOAT32 = 4
 
 
 def main(output: str) -> None:
     ctx = msctx.build_context()
-    rank, size, local_size = ctx.rank_id, ctx.device_num, min(ctx.plan.process.local_size, ctx.device_num)
+    rank = ctx.rank_id
+    size = ctx.device_num
+    local_size = min(ctx.plan.process.local_size, ctx.device_num)
     found = _about_this_rank(ctx)
     ctx.barrier()
     found["tflops"] = _tflops()
@@ -62,11 +65,13 @@ def _about_this_rank(ctx: Any) -> dict[str, Any]:
     for thread in psutil.Process().threads():
         with suppress(ProcessLookupError):
             cpus |= os.sched_getaffinity(thread.id)
-    chip, free_mib = "CPU", psutil.virtual_memory().available // 2**20
+    chip = "CPU"
+    free_mib = psutil.virtual_memory().available // 2**20
     if not on_cpu():
         seen = visible_devices(discover().devices, os.environ)[ms.get_context("device_id") :]
         device = seen[0] if seen else Device(0, "Ascend")
-        chip, free_mib = device.name, device.memory_mib - device.used_mib
+        chip = device.name
+        free_mib = device.memory_mib - device.used_mib
     return {
         "rank": ctx.rank_id,
         "host": socket.gethostname(),
@@ -90,7 +95,8 @@ def _tflops() -> float:
 
 def _collectives(ctx: Any, axis: Axis, members: range) -> Iterator[dict[str, Any]]:
     """Each rank's tensor has one row for each rank, filled with a number that says whose and which it is."""
-    ranks, others = axis.size, np.arange(axis.size)
+    ranks = axis.size
+    others = np.arange(axis.size)
     share = (ranks - 1) / ranks
     # The call, the first column of its result, and the bytes that pass a link for each byte of the tensor.
     kinds: dict[str, tuple[Callable[[Tensor], Tensor], Any, float]] = {
@@ -100,7 +106,8 @@ def _collectives(ctx: Any, axis: Axis, members: range) -> Iterator[dict[str, Any
         "send": (lambda rows: _from_neighbour(axis, members, rows), ranks * _sender(axis) + others, 1),
     }
     for name, (call, expected, traffic) in kinds.items():
-        times, is_correct = [], True
+        times = []
+        is_correct = True
         width = (2**19 if on_cpu() else 2**25) // ranks // (ranks if on_cpu() else 1) + 1
         for columns in (1, width):
             rows = ms.Tensor(np.repeat(ranks * axis.index + others, columns).reshape(ranks, columns), ms.float32)

@@ -204,11 +204,14 @@ def _keep_global_batch(loading: Loading, job: Job, saved: int | None) -> None:
     at_once = job.micro_batch_size * job.mesh.dp
     passes, left_over = divmod(saved, at_once)
     if job.batch.global_size.key:
-        setting, value = job.batch.global_size, saved
+        setting = job.batch.global_size
+        value = saved
     elif job.mesh.pp > 1:
-        setting, value = job.batch.micro_batches, passes
+        setting = job.batch.micro_batches
+        value = passes
     else:
-        setting, value = job.batch.accumulation, passes
+        setting = job.batch.accumulation
+        value = passes
     if left_over or passes < job.mesh.pp or job.changed({setting: value}).global_batch != saved:
         raise SetupError(
             f"the save's global batch is {saved}, and this job cannot keep it: {job.mesh.dp} data ranks take {at_once} "

@@ -14,13 +14,15 @@ def binding_steps(job: Job, process: Process, environ: Mapping[str, str]) -> lis
     own_choice = job.device.affinity.value or job.device.cpu_lists.value
     if process.is_scheduler or process.launcher is Launcher.DRY_RUN or not _is_wanted(job, own_choice, environ):
         return []
-    local_rank, local_size = process.local_rank, process.local_size
+    local_rank = process.local_rank
+    local_size = process.local_size
     if process.launcher is not Launcher.DYNAMIC:
         # Outside a dynamic cluster the device need not be the one with the local rank's number.
         device = job.device.id.value if process.device_id is None else process.device_id
         local_rank = local_rank if process.launcher is Launcher.MPIRUN else device
     options = {"required": True} if job.own.bind_cpus.value == "required" else {}
-    options |= {"choice": thaw(own_choice)} if own_choice else {}
+    if own_choice:
+        options["choice"] = thaw(own_choice)
     return [step(BIND, local_rank, max(local_size, local_rank + 1), **options)]
 
 

@@ -99,9 +99,17 @@ def _dump_steps(context: values.Values, process: Process, environ: Mapping[str, 
         return []
     folder = os.path.abspath(context["save_dump_path"])
     path = os.path.join(folder, f"settings_{process.rank}_{process.local_rank}.json")
-    common = {"path": folder, "net_name": "net", "iteration": "0", "dump_mode": 0, "op_debug_mode": 0, "kernels": []}
-    common |= {"saved_data": "tensor" if context["device_target"] == "CPU" else "statistic"}
-    common |= {"input_output": 0, "support_device": list(range(16))}
+    common = {
+        "path": folder,
+        "net_name": "net",
+        "iteration": "0",
+        "dump_mode": 0,
+        "op_debug_mode": 0,
+        "kernels": [],
+        "saved_data": "tensor" if context["device_target"] == "CPU" else "statistic",
+        "input_output": 0,
+        "support_device": list(range(16)),
+    }
     settings = {"common_dump_settings": common, "e2e_dump_settings": {"enable": True, "trans_flag": True}}
     return [
         step("msctx.system.files.write_json", path, settings),

@@ -44,7 +44,8 @@ def steps_for(section: str, values: Mapping[str, Any]) -> list[Step]:
         if function.startswith("$"):
             variables[function[1:]] = str(int(value) if isinstance(value, bool) else value)
         elif keyword == "?":
-            calls |= {call: step(call)} if value else {}
+            if value:
+                calls[call] = step(call)
         elif keyword:
             name = key if keyword == "*" else keyword
             calls[call] = Step(call, (), nested({name: value}, onto=calls.get(call, step(call)).kwargs))

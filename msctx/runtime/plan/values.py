@@ -67,7 +67,8 @@ def output_folder(job: Job, environ: Mapping[str, str]) -> str:
 
 
 def device_notes(job: Job, process: Process) -> list[Diagnostic]:
-    wanted, used = job.device.id, _device_id(job, process)
+    wanted = job.device.id
+    used = _device_id(job, process)
     agrees = wanted.value == used or (used is None and not wanted.value)
     if not wanted.given or agrees or "device-id" in job.config.ignored:
         return []

@@ -10,7 +10,9 @@ class SaveState(Callback):  # type: ignore[misc]
     """Saves every `every` steps, when the job is asked to stop, and at the end."""
 
     def __init__(self, save: Callable[[dict[str, int]], None], every: int, should_stop: Callable[[], bool]) -> None:
-        self._save, self._every, self._should_stop = save, every, should_stop
+        self._save = save
+        self._every = every
+        self._should_stop = should_stop
         self._steps_before: int | None = None  # MindSpore counts from 0 again in a run that resumes
         self._saved_step = 0
 
@@ -22,7 +24,8 @@ class SaveState(Callback):  # type: ignore[misc]
             self._steps_before = self._saved_step - progress.cur_step_num
 
     def on_train_step_end(self, run_context: Any) -> None:
-        progress, stops = run_context.original_args(), self._should_stop()
+        progress = run_context.original_args()
+        stops = self._should_stop()
         if stops or self._step(progress) // self._every > self._saved_step // self._every:
             self._save_at(progress)
         if stops:
@@ -31,7 +34,8 @@ class SaveState(Callback):  # type: ignore[misc]
     def on_train_end(self, run_context: Any) -> None:
         if self._step(progress := run_context.original_args()) != self._saved_step:
             self._save_at(progress)
-        self._steps_before, self._saved_step = None, 0
+        self._steps_before = None
+        self._saved_step = 0
 
     def _step(self, progress: Any) -> int:
         return int(progress.cur_step_num + (self._steps_before or 0))

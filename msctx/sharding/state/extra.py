@@ -33,7 +33,8 @@ class Others:
     """`known` are the ids of what is saved already, to which these objects may refer."""
 
     def __init__(self, named: Mapping[str, Any], known: set[int], weights: list[Any]) -> None:
-        self._seen, self._weights = set(known), weights
+        self._seen = set(known)
+        self._weights = weights
         self._loaders: list[Callable[[], object]] = []
         self.leaves: list[Leaf] = []
         for name, each in named.items():

@@ -67,8 +67,10 @@ def save(folder: Path, subjects: Subjects, extra: Any, ranks: Ranks, *, trainabl
             entries, others = _entries(subjects, trainable_only=trainable_only)
             values = {each.key: as_json(each.value) for each in others.leaves if each.key not in entries}
             facts = {"extra": as_json(extra), "replicas": ranks.replicas}
-            facts |= {"values": values} if values else {}
-            facts |= {"trainable_only": True} if trainable_only else {}
+            if values:
+                facts["values"] = values
+            if trainable_only:
+                facts["trainable_only"] = True
         _refuse_unknown_slices(entries, ranks)
         with ranks.together():
             written = _write_own(folder / name, entries, ranks)
@@ -112,7 +114,9 @@ def load(folder: Path, subjects: Subjects, ranks: Ranks) -> Any:
     for key, entry in entries.items():
         part = tensor_files.read(pieces[key], entry.placement.held, entry.tensor.dtype)
         overwrite(entry.tensor, part)
-    for leaf in (each for each in others.leaves if each.key in wanted):
+    for leaf in others.leaves:
+        if leaf.key not in wanted:
+            continue
         if isinstance(leaf.value, np.ndarray):
             leaf.value[...] = entries[leaf.key].tensor.asnumpy()
         elif leaf.key in values:
@@ -138,7 +142,8 @@ def as_json(extra: Any) -> Any:
 
 
 def _entries(subjects: Subjects, *, trainable_only: bool) -> tuple[dict[str, _Entry], Others]:
-    net, optimizer = subjects.net, subjects.optimizer
+    net = subjects.net
+    optimizer = subjects.optimizer
     named = {f"model/{path}": parameter for path, parameter in net.parameters_and_names()}
     known = set(map(id, named.values()))
     if trainable_only:  # a layer may write to a frozen parameter, such as a running mean
@@ -176,7 +181,8 @@ def _refuse_unknown_slices(entries: dict[str, _Entry], ranks: Ranks) -> None:
 
 def _without_unsaved_schedulers(keys: list[str], saved: set[str]) -> set[str]:
     """A scheduler that nobody named may be new, or be made only after the load."""
-    here, there = ({key.split("/")[1] for key in each if key.startswith("schedulers/")} for each in (keys, saved))
+    here = {key.split("/")[1] for key in keys if key.startswith("schedulers/")}
+    there = {key.split("/")[1] for key in saved if key.startswith("schedulers/")}
     for name in here - there:
         logger.warning("the state holds no %s, so that scheduler starts from its beginning", name)
     for name in there - here if any(key.startswith("optimizer/") for key in keys) else ():
@@ -240,7 +246,8 @@ def _read_index(folder: Path) -> dict[str, Any]:
     path = folder / headers.STATE_INDEX
     try:
         index: dict[str, Any] = json.loads(path.read_bytes())
-        version, checksum = index["version"], index.pop("crc32", None)
+        version = index["version"]
+        checksum = index.pop("crc32", None)
     except (FileNotFoundError, NotADirectoryError):
         raise SetupError(f"{folder} holds no saved state: {headers.STATE_INDEX} is not there") from None
     except OSError as error:
@@ -257,9 +264,11 @@ def _read_index(folder: Path) -> dict[str, Any]:
 def _refuse_if_unlike(
     folder: Path, index: dict[str, Any], entries: dict[str, _Entry], wanted: set[str], subjects: Subjects
 ) -> None:
-    saved, values = index["tensors"], index.get("values", {})
+    saved = index["tensors"]
+    values = index.get("values", {})
     kinds = ["model/", *(f"others/{name}/" for name in subjects.others)]
-    kinds += ["optimizer/"] if subjects.optimizer is not None else []
+    if subjects.optimizer is not None:
+        kinds.append("optimizer/")
     problems = [
         f"{key} was saved, but is not used here" for key in {*saved, *values} - wanted if key.startswith(tuple(kinds))
     ]
@@ -277,12 +286,14 @@ def _refuse_if_unlike(
 
 class _Files:
     def __init__(self, folder: Path, tensors: dict[str, Any]) -> None:
-        self._folder, self._tensors = folder, tensors
+        self._folder = folder
+        self._tensors = tensors
         self._headers: dict[Path, dict[str, headers.TensorHeader]] = {}
 
     def pieces(self, key: str, placement: Placement) -> list[Piece]:
         """Those that hold some of this rank's elements, each found to be as it was saved."""
-        pieces, elements = [], 0
+        pieces = []
+        elements = 0
         for each in self._tensors[key]["pieces"]:
             blocks = [ours for ours, _ in overlaps(placement.held, each["held"])]
             if blocks or not prod(placement.shape):

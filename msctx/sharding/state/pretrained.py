@@ -27,12 +27,14 @@ def find_weights(net: Cell, path: Path) -> dict[int, Piece]:
     stored = _stored(path)
     prefix = getattr(net, "base_model_prefix", "")
     found: dict[int, Piece] = {}
-    used, problems = set(), []
+    used = set()
+    problems = []
     for tensor, names, is_needed in _wanted(net):
         spellings = (spelling for name in names for spelling in _spellings(name, prefix))
         matches = [spelling for spelling in spellings if spelling in stored]
         if not matches:
-            problems += [f"{names[0]} is not there"] if is_needed else []
+            if is_needed:
+                problems.append(f"{names[0]} is not there")
             continue
         used.update(matches)
         piece = found[id(tensor)] = stored[matches[0]]

@@ -51,17 +51,20 @@ class Piece:
 
     def mapped(self) -> Array:
         """Nothing is read until it is used."""
-        dtype, shape = DTYPES[self.header.dtype][1], self.header.shape
+        dtype = DTYPES[self.header.dtype][1]
+        shape = self.header.shape
         if not prod(shape):
             return np.empty(shape, dtype)
         return np.memmap(self.path, dtype, "r", self.header.start, (prod(shape),)).reshape(shape)
 
     def checksum(self) -> int:
-        checksum, left = 0, self.header.size
+        checksum = 0
+        left = self.header.size
         with self.path.open("rb") as file:
             file.seek(self.header.start)
             while chunk := file.read(min(left, _CHUNK_BYTES)):
-                checksum, left = zlib.crc32(chunk, checksum), left - len(chunk)
+                checksum = zlib.crc32(chunk, checksum)
+                left = left - len(chunk)
         return checksum
 
 

@@ -80,7 +80,9 @@ def _compiled_layouts() -> dict[str, Any]:
 
 
 def _merged(part: Tensor, layout: Any, stage_group: str) -> Tensor:
-    device_matrix, tensor_map, optimizer_group = layout[0], layout[1], layout[5]
+    device_matrix = layout[0]
+    tensor_map = layout[1]
+    optimizer_group = layout[5]
     if optimizer_group:
         part = ops.AllGather(group=optimizer_group)(part)
     if all(axis == -1 for axis in tensor_map):

@@ -90,7 +90,8 @@ def local_counts(cell: Cell, ranks: int) -> dict[str, Any]:
     """The attributes with which an attention cell's own code computes one rank's share of the heads."""
     heads = heads_of(cell)
     assert heads
-    query, key_value = heads.query // ranks, max(heads.key_value // ranks, 1)
+    query = heads.query // ranks
+    key_value = max(heads.key_value // ranks, 1)
     counts = dict.fromkeys(QUERY_HEADS, query) | dict.fromkeys(KEY_VALUE_HEADS, key_value)
     local: dict[str, Any] = counts | {"num_key_value_groups": query // key_value}
     for name in _WIDTHS:

@@ -91,7 +91,9 @@ class _Region:
     """The cell that has the style."""
 
     def __init__(self, style: SplitSequence, cell: Cell, axis: Axis) -> None:
-        self.style, self.axis, self._cell = style, axis, cell
+        self.style = style
+        self.axis = axis
+        self._cell = cell
         self.is_bypassed = False
         self._signature = inspect.signature(cell.construct)
         self._has_attention = bool(style.attentions(cell))
@@ -113,7 +115,8 @@ class _Region:
                 arguments[name] = value.narrow(-2, self.axis.index * share, share)
 
     def _split_call(self, construct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        axis, bound = self.axis, self._signature.bind(*args, **kwargs)
+        axis = self.axis
+        bound = self._signature.bind(*args, **kwargs)
         first, tokens = next(iter(bound.arguments.items()))
         dim = self.style.dim % tokens.ndim
         length = tokens.shape[dim]
@@ -169,7 +172,10 @@ class _Attention:
     """
 
     def __init__(self, region: _Region, cell: Cell, layers: list[Cell]) -> None:
-        self._region, self._cell, self._axis, self._dim = region, cell, region.axis, region.style.dim
+        self._region = region
+        self._cell = cell
+        self._axis = region.axis
+        self._dim = region.style.dim
         self._signature = inspect.signature(cell.construct)
         self._attends_to_itself = False
         heads = heads_of(cell)

@@ -93,7 +93,8 @@ class SplitGroups(Style):
 
     def graph(self, cell: Cell, mesh: Mesh) -> None:
         """MindSpore splits its own GroupNorm along the batch alone, so it is spelt out in operators that split."""
-        split, per_channel = (mesh.dp, mesh.mp, 1), (mesh.mp, 1)
+        split = (mesh.dp, mesh.mp, 1)
+        per_channel = (mesh.mp, 1)
         cell.split_mean = ops.ReduceMean(keep_dims=True).shard((split,))
         cell.split_sub = ops.Sub().shard((split, split))
         cell.split_mul = ops.Mul().shard((split, split))

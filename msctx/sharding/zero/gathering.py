@@ -28,7 +28,10 @@ class Gatherer:
     """One for a network. `dims` has, by id, each parameter that it serves and the dim of its slices, or None."""
 
     def __init__(self, axis: Axis, dims: Mapping[int, int | None], dtype: Any, *, frees: bool) -> None:
-        self._axis, self._dims, self._dtype, self._frees = axis, dict(dims), dtype, frees
+        self._axis = axis
+        self._dims = dict(dims)
+        self._dtype = dtype
+        self._frees = frees
         self._gathered: dict[int, Tensor] = {}
         self._running_cells = 0
         self._tags = Tags(axis)
@@ -163,7 +166,8 @@ class Gatherer:
 
     def _scatterer(self, parameters: list[Parameter]) -> Callable[..., tuple[Tensor, ...]]:
         def scatter(*gradients: Tensor) -> tuple[Tensor, ...]:
-            ranks, rows = self._axis.size, []
+            ranks = self._axis.size
+            rows = []
             for gradient, part in zip(gradients, parameters, strict=True):
                 dim = self._dims[id(part)] or 0
                 by_rank = ops.movedim(gradient.reshape(*part.shape[:dim], ranks, *part.shape[dim:]), dim, 0)
@@ -178,7 +182,8 @@ class _AsSeen(OrderedDict[str, Any]):
 
     def __init__(self, entries: Mapping[str, Any], gatherer: Gatherer, first: Mapping[str, Any]) -> None:
         super().__init__(entries.items())
-        self.gatherer, self._first = gatherer, first
+        self.gatherer = gatherer
+        self._first = first
 
     def __getitem__(self, name: str) -> Any:
         if name in self._first:  # a ParameterTuple may have the name of one of its members

@@ -39,7 +39,10 @@ class Reducer:
     def __init__(
         self, axes: Sequence[Axis], replicas: int, inspect: Callable[[], None], sliced_over: Sequence[Axis] = ()
     ) -> None:
-        self._axes, self._replicas, self._inspect, self._sliced_over = axes, replicas, inspect, sliced_over
+        self._axes = axes
+        self._replicas = replicas
+        self._inspect = inspect
+        self._sliced_over = sliced_over
         self._slots: list[_Slot] = []
         self._waiting: list[list[_Slot]] | None = None  # the buckets of the running pass that have not started
         self._started: list[tuple[list[Tensor], Tensor, Any]] = []
@@ -50,7 +53,9 @@ class Reducer:
             )
 
     def add(self, parameter: Parameter) -> None:
-        number, replicas, arrive = len(self._slots), self._replicas, self._arrive
+        number = len(self._slots)
+        replicas = self._replicas
+        arrive = self._arrive
         reducers = tuple(ops.AllReduce(group=axis.group) for axis in self._axes)
         weak_parameter = weakref.ref(parameter)
         self._slots.append(_Slot(weak_parameter))
@@ -86,7 +91,8 @@ class Reducer:
                 roll_call(Step.BACKWARD)
             self._waiting = list(_buckets(self._slots))
             _pynative_executor.queue_backward_final_callback(self._finish)
-        slot.arrived, slot.deferred = total, None
+        slot.arrived = total
+        slot.deferred = None
         while self._may_start_early() and all(each.arrived is not None for each in self._waiting[0]):
             self._start(self._waiting.pop(0))
         return total
@@ -104,8 +110,11 @@ class Reducer:
 
     def _finish(self) -> None:
         """MindSpore calls the hook of each weight that was asked for, used or not, so all ranks have the same ones."""
-        arrived, buckets = _arrived(self._slots), list(map(_arrived, self._waiting or ()))
-        started, self._started, self._waiting = self._started, [], None
+        arrived = _arrived(self._slots)
+        buckets = list(map(_arrived, self._waiting or ()))
+        started = self._started
+        self._started = []
+        self._waiting = None
         for slot in self._slots:
             slot.arrived = None
         self._inspect()
@@ -145,7 +154,8 @@ def _spread_overflow(slices: list[Tensor], axes: Sequence[Axis]) -> None:
 
 @contextmanager
 def deferring(enabled: bool) -> Iterator[None]:
-    before, Reducer.defers = Reducer.defers, enabled
+    before = Reducer.defers
+    Reducer.defers = enabled
     try:
         yield
     finally:
@@ -174,7 +184,8 @@ def global_norm(parameters: Sequence[Parameter], gradients: Sequence[Tensor], wo
 
 def add_hook(parameter: Parameter, hook: Callable[[Tensor], Tensor]) -> None:
     """A frozen parameter gets it too, since it may be unfrozen later."""
-    is_trained, parameter.requires_grad = parameter.requires_grad, True
+    is_trained = parameter.requires_grad
+    parameter.requires_grad = True
     parameter.register_hook(hook)
     parameter.requires_grad = is_trained
 
@@ -189,7 +200,8 @@ def _buckets(slots: list[_Slot]) -> Iterator[list[_Slot]]:
             continue
         if bucket and elements + parameter.size > BUCKET_ELEMENTS:
             yield bucket
-            bucket, elements = [], 0
+            bucket = []
+            elements = 0
         bucket.append(slot)
         elements += parameter.size
     yield bucket

@@ -55,7 +55,8 @@ class Tags:
 
     def compare(self) -> None:
         """Reading waits for the device, so it is done once for each call of the network."""
-        unread, self._unread = self._unread, []
+        unread = self._unread
+        self._unread = []
         for tags in ops.stack(unread).asnumpy() if unread else ():
             self._refuse_if_mixed(tags)
 
