@@ -10,10 +10,10 @@ from click.testing import CliRunner
 
 import msctx
 from msctx import api
-from msctx.api._measure import Measured
 from msctx.cli import main
 from msctx.rehearsal import evidence
-from msctx.rehearsal.runner import Result
+from msctx.rehearsal.result import RankResult
+from msctx.run.measure.command import MeasureResult
 
 ROOT = Path(__file__).resolve().parents[1]
 MADE_BY = "Made by `python scripts/make_reference.py`."
@@ -237,10 +237,10 @@ def outputs():
         for command, words in examples(Path(folder)).items():
             result = CliRunner().invoke(main, [*command.split(), "--format", "json", *map(str, words)])
             yield command, json.loads(result.stdout)
-    yield "measure", Measured().to_dict()
+    yield "measure", MeasureResult().to_dict()
     parts = (evidence.Weights(0, 0, [], [], []), evidence.Data(0, 0), evidence.Model("", 0, 0))
     shown = evidence.Evidence(*parts, evidence.Schedule(0, 0, True))
-    yield "rehearse", {"ranks": [asdict(Result(0, True).showing(shown))], "unproven": []}
+    yield "rehearse", {"ranks": [asdict(RankResult(0, True).showing(shown))], "unproven": []}
 
 
 def field_rows(command, value, prefix=""):

@@ -11,9 +11,9 @@ import click
 import pytest
 
 from msctx import check
-from msctx.api._explain import REFERENCES
 from msctx.cli import main
 from msctx.rules import reference
+from msctx.run.explain import REFERENCES
 from tests.host.hosts import A2, write_host
 from tests.support import ROOT, msctx, output_of, python, write_yaml
 

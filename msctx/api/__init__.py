@@ -8,22 +8,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from msctx.api._check import CheckResult as CheckResult
     from msctx.api._check import check as check
+    from msctx.api._diagnose import DiagnoseResult as DiagnoseResult
     from msctx.api._diagnose import diagnose as diagnose
+    from msctx.api._diff import DiffResult as DiffResult
     from msctx.api._diff import diff as diff
+    from msctx.api._doctor import DoctorResult as DoctorResult
     from msctx.api._doctor import doctor as doctor
+    from msctx.api._estimate import EstimateResult as EstimateResult
     from msctx.api._estimate import estimate as estimate
+    from msctx.api._explain import ExplainResult as ExplainResult
     from msctx.api._explain import explain as explain
+    from msctx.api._init import InitResult as InitResult
     from msctx.api._init import init as init
+    from msctx.api._launch import LaunchResult as LaunchResult
     from msctx.api._launch import launch as launch
     from msctx.api._measure import measure as measure
+    from msctx.api._migrate import MigrateResult as MigrateResult
     from msctx.api._migrate import migrate as migrate
     from msctx.api._rehearse import rehearse as rehearse
+    from msctx.api._report import ReportResult as ReportResult
     from msctx.api._report import report as report
+    from msctx.api._schema import SchemaResult as SchemaResult
     from msctx.api._schema import schema as schema
+    from msctx.api._search import SearchResult as SearchResult
     from msctx.api._search import search as search
+    from msctx.api._show import ShowResult as ShowResult
     from msctx.api._show import show as show
+    from msctx.api._topo import TopoResult as TopoResult
     from msctx.api._topo import topo as topo
+    from msctx.run.measure.command import MeasureResult as MeasureResult
     from msctx.system.messages import Message as Message
 
 # By the steps of a job's life.
@@ -37,15 +52,19 @@ STEPS = {
 }
 COMMANDS = tuple(name for names in STEPS.values() for name in names)
 
-__all__ = ["Message"]
-__all__ += COMMANDS
+_HOME_OF = {
+    **{name: f"msctx.api._{name}" for name in COMMANDS},
+    **{f"{name.capitalize()}Result": f"msctx.api._{name}" for name in COMMANDS},
+    "Message": "msctx.system.messages",
+}
+
+__all__ = list(_HOME_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOME_OF:
         raise AttributeError(f"module 'msctx.api' has no attribute {name!r}")
-    module = f"msctx.api._{name}" if name in COMMANDS else "msctx.system.messages"
-    return getattr(import_module(module), name)
+    return getattr(import_module(_HOME_OF[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,25 +1,33 @@
-"""What the functions share: results as JSON, and the checks of their arguments."""
+"""The checks of arguments that the functions share."""
 
-import json
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from msctx.config import UnknownValue
 from msctx.config.schema.kinds import MAX_RANKS
-from msctx.diagnostics import UsageError
+from msctx.diagnostics import MsctxError, SetupError, UsageError
 from msctx.system.files import Pathlike
 
 Overrides = Mapping[str, Any] | None
 
 
-def as_json(value: Mapping[str, object]) -> dict[str, Any]:
-    """Plain data, as a reader of the JSON gets it. JSON has no NaN, so that becomes text."""
-    text = json.dumps(value, default=lambda odd: dict(odd) if isinstance(odd, Mapping) else str(odd))
-    return dict(json.loads(text, parse_constant=str))
+@contextmanager
+def own_errors() -> Iterator[None]:
+    """A file that cannot be used, or a value that the config lacks, is bad input like any other."""
+    try:
+        yield
+    except UnknownValue as missing:
+        raise MsctxError(f"`{missing}` has no usable value; set it, or `pretrained_model_dir`") from missing
+    except BrokenPipeError:  # of the caller's own output
+        raise
+    except OSError as error:
+        raise SetupError(str(error)) from error
 
 
 def listed(items: Pathlike | Iterable[Pathlike]) -> list[str]:
-    """One, or several."""
+    """A caller may give one item, or several."""
     return [os.fspath(each) for each in ([items] if isinstance(items, str | os.PathLike) else items)]
 
 

@@ -1,37 +1,15 @@
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from msctx.api._common import Overrides, as_json, require_counts, rule_names
+from msctx.api._common import Overrides, own_errors, require_counts, rule_names
 from msctx.config import Source
-from msctx.diagnostics import SetupError
-from msctx.host.npu_smi import Device
-from msctx.host.process import DEVICES_PER_HOST
-from msctx.host.rank_table import inherited_table
-from msctx.host.topology import Host, discover, visible_devices
-from msctx.host.versions import installed_versions, version_problems
-from msctx.job import Job
 from msctx.rules.target import checked, job_of, read_target
-from msctx.run.launch import preflight
-from msctx.run.launch.prepare import environment_for_ranks, table_for, usable_inherited_table
-from msctx.run.launch.schedulers import detect_allocation
+from msctx.run.launch.doctor import DoctorResult, examine_host
 from msctx.system.messages import Messenger, Progress
 
-
-@dataclass(frozen=True)
-class Examined:
-    versions: Mapping[str, str | None]
-    devices: tuple[Device, ...]
-    problems: tuple[str, ...]
-    warnings: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return as_json(asdict(self))
+__all__ = ["DoctorResult", "doctor"]
 
 
+@own_errors()
 def doctor(
     file: Source | None = None,
     *,
@@ -41,38 +19,14 @@ def doctor(
     nodes: int | None = None,
     ignore: Iterable[str] = (),
     progress: Progress = None,
-) -> Examined:
+) -> DoctorResult:
     """Check this host. With a config, also that it has the job's devices and files."""
     require_counts(nodes=nodes, world_size=world_size)
     messenger = Messenger(progress)
     job = None
-    table = None
-    warnings = list[str]()
     if file is not None or script:
         target = read_target(file, script, overrides, messenger)
         job = checked(job_of(target, world_size, rule_names(ignore), on_its_host=True), messenger)
     elif overrides or ignore:
         messenger.warn("--set and --ignore have no effect without a FILE")
-    versions = installed_versions(os.environ)
-    host = discover()
-    allocation = detect_allocation(os.environ)
-    if job is None or job.parallelism.enabled.value:
-        table = usable_inherited_table(partial(inherited_table, os.environ), warnings.append)
-    table = table_for(job.world_size, table, warnings.append) if job else table
-    local_workers = _local_workers(job, nodes or allocation.nodes or (len(table.servers) if table else None), host)
-    needs = preflight.Needs(job, job.world_size if job else local_workers, local_workers, table)
-    environ = environment_for_ranks(allocation)
-    problems = (*version_problems(versions), *preflight.problems(needs, host, environ), allocation.refusal)
-    warnings += preflight.warnings(needs, host, environ)
-    return Examined(versions, host.devices, tuple(filter(None, problems)), tuple(warnings))
-
-
-def _local_workers(job: Job | None, nodes: int | None, host: Host) -> int:
-    """Unless the hosts are counted, the job is taken to fill hosts of the usual size, or of this one if larger."""
-    if job is None:
-        with suppress(SetupError):  # which is among the problems
-            return len(visible_devices(host.devices, os.environ))
-        return 0
-    if nodes := nodes or job.hardware.nodes.value:
-        return -(-job.world_size // nodes)
-    return min(job.world_size, max(len(host.devices), DEVICES_PER_HOST))
+    return examine_host(job, nodes)

@@ -1,43 +1,22 @@
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
 from functools import partial
 from math import inf
-from typing import Any
 
-from msctx.api._common import Overrides, as_json, require_counts, rule_names
+from msctx.api._common import Overrides, own_errors, require_counts, rule_names
 from msctx.config import Source
-from msctx.diagnostics import SetupError, UsageError
-from msctx.job import Job
-from msctx.rules.target import Target
+from msctx.diagnostics import UsageError
 from msctx.run.launch import launcher
-from msctx.run.launch.checked import USAGE, has_config
-from msctx.run.launch.msrun import OWN_FLAGS, scheduler_command
+from msctx.run.launch.checked import USAGE, Prove, has_config
+from msctx.run.launch.launcher import LaunchResult
+from msctx.run.launch.msrun import OWN_FLAGS
 from msctx.run.launch.options import GRACE_SECONDS, HostOptions, JobOptions, WatchOptions
 from msctx.system.files import Pathlike
 from msctx.system.messages import Messenger, Progress
 
-
-@dataclass(frozen=True)
-class Launched(launcher.LaunchResult):
-    @property
-    def status(self) -> int:
-        return self.outcome.status if self.outcome else 0
-
-    @property
-    def command(self) -> list[str]:
-        return self.launch.command_line() if self.launch and not self.is_scheduler_only else scheduler_command()
-
-    def to_dict(self) -> dict[str, Any]:
-        if (run := self.launch) is None:
-            return {"command": self.command}
-        names = ("scheduler", "nodes", "node_rank", "master_addr", "master_port", "workers", "local_workers")
-        place = {name: getattr(run.cluster, name) for name in names}
-        if self.is_scheduler_only:
-            place["local_workers"] = 0
-        resume = asdict(self.resume) if self.resume else None
-        return as_json({"command": self.command, "environment": run.variables(run.environ), **place, "resume": resume})
+__all__ = ["LaunchResult", "launch"]
 
 
+@own_errors()
 def launch(
     file: Source | None = None,
     *,
@@ -65,7 +44,7 @@ def launch(
     grace: float = GRACE_SECONDS,
     dry_run: bool = False,
     progress: Progress = None,
-) -> Launched:
+) -> LaunchResult:
     """Check a config, then run `script` on its cluster through msrun; without a script, MindFormers' trainer.
 
     A job that fails is a result, not an error.
@@ -89,14 +68,15 @@ def launch(
     watching = WatchOptions(msrun_flags, hang_timeout, tail, max_restarts, grace)
     _refuse_wrong_usage(job, watching, prove=prove)
     messenger = Messenger(progress)
-    proof = partial(_prove, options=job, messenger=messenger) if prove else None
-    return Launched(**vars(launcher.launch(job, hosts, watching, messenger, prove=proof, dry_run=dry_run)))
+    proof = _prover(job, messenger) if prove else None
+    return launcher.launch(job, hosts, watching, messenger, prove=proof, dry_run=dry_run)
 
 
 def _refuse_wrong_usage(job: JobOptions, watching: WatchOptions, *, prove: bool) -> None:
     if not isinstance(watching.grace, int | float) or not 0 <= watching.grace < inf:
         raise UsageError(f"grace is {watching.grace!r}; expected a number of seconds")
-    for name in (flag.partition("=")[0] for flag in watching.msrun_flags):
+    for flag in watching.msrun_flags:
+        name = flag.partition("=")[0]
         if name in OWN_FLAGS:
             raise UsageError(f"msctx sets {name} itself: {OWN_FLAGS[name]}")
     if isinstance(job.script, str) or not (has_config(job) or (job.script and job.world_size)):
@@ -105,29 +85,7 @@ def _refuse_wrong_usage(job: JobOptions, watching: WatchOptions, *, prove: bool)
         raise UsageError("--set, --ignore, --start-over and --prove need a FILE")
 
 
-def _prove(job: Job | None, target: Target, options: JobOptions, messenger: Messenger) -> None:
-    """Only run_mindformer.py is run in the rehearsal. Another script may do anything before it builds its trainer."""
-    from msctx.api._rehearse import run_rehearsal
+def _prover(options: JobOptions, messenger: Messenger) -> Prove:
+    from msctx.rehearsal.command import prove_launch
 
-    if not job or not job.task.is_whole:
-        raise UsageError("--prove needs a whole MindFormers config; for a script of your own, use `msctx rehearse`")
-    (result,) = run_rehearsal(
-        job,
-        messenger,
-        build_only=True,
-        ignored=(*job.config.ignored, *options.ignore),
-        script=options.script if target.command else (),
-        command=target.command,
-    )
-    if not result.passed:
-        lines = [
-            "the job fails in a rehearsal, so it was not started:",
-            result.error,
-            result.help,
-            f"log: {result.log}",
-        ]
-        raise SetupError("\n".join(filter(None, lines)))
-    for warning in result.warnings:
-        messenger.warn(warning)
-    unproven = f"; unproven: {', '.join(result.made_up)}" if result.made_up else ""
-    messenger.note(f"the trainer builds this job{unproven}")
+    return partial(prove_launch, options=options, messenger=messenger)

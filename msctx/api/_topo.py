@@ -1,25 +1,11 @@
-import os
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from msctx.api._common import own_errors, require_counts
+from msctx.host.survey import TopoResult, survey_host
+from msctx.system.files import Pathlike
 
-from msctx.api._common import as_json, require_counts
-from msctx.host.placement import Placement, place
-from msctx.host.topology import Host, Sysroot, discover, visible_devices
-from msctx.system.files import Pathlike, json_text
-from msctx.system.outputs import OutputFile
+__all__ = ["TopoResult", "topo"]
 
 
-@dataclass(frozen=True)
-class Topology:
-    host: Host
-    placement: Placement
-
-    def to_dict(self) -> dict[str, Any]:
-        seats = [asdict(seat) for seat in self.placement.seats]
-        return as_json({"ranks": seats, "notes": self.placement.notes, "warnings": self.placement.warnings})
-
-
+@own_errors()
 def topo(
     *,
     ranks: int | None = None,
@@ -27,17 +13,7 @@ def topo(
     save: Pathlike | None = None,
     bind_file: Pathlike | None = None,
     force: bool = False,
-) -> Topology:
-    """A host, and the cores that each rank gets."""
+) -> TopoResult:
+    """Describe a host, and the cores that each rank gets."""
     require_counts(ranks=ranks)
-    files = Sysroot(Path(sysroot) if sysroot else None)
-    host = discover(files)
-    visible = visible_devices(host.devices, os.environ)
-    placement = place(host, ranks or len(visible) or 1, visible)
-    inputs = [files.root / name for name in files.texts]
-    output = OutputFile(bind_file, "topo --bind-file", force, inputs) if bind_file else None
-    if save:
-        files.save(Path(save))
-    if output:
-        output.write_text(json_text(placement.bind_file()))
-    return Topology(host, placement)
+    return survey_host(ranks, sysroot, save, bind_file, force=force)

@@ -69,7 +69,8 @@ def facts_of(job: Job) -> dict[str, Fact]:
             facts[name] = Fact(find())
             covered |= {each if isinstance(each, str) else each.key for each in settings}
     for field in sorted(_model_fields(job)):
-        if (setting := job.model.field(field)).is_known and setting.key not in covered:
+        setting = job.model.field(field)
+        if setting.is_known and setting.key not in covered:
             facts[f"model.{field}"] = Fact(setting.value, setting.given)
             covered.add(setting.key)
     for key, fact in _other_keys(job):
@@ -167,8 +168,8 @@ def _name_of(job: Job, key: str) -> str:
     for part in job.components:
         if part.role == "callback" and key.startswith(f"{part.key}."):
             return f"callbacks.{part.class_name}{key.removeprefix(part.key)}"
-    for new, old in _AS_IN_GRAPH_MODE.items() if job.config.is_pynative_file else ():
-        if f"{key}.".startswith(f"{new}."):
+    for new, old in _AS_IN_GRAPH_MODE.items():
+        if job.config.is_pynative_file and f"{key}.".startswith(f"{new}."):
             return old + key.removeprefix(new)
     return key.replace("model.model_config.", "model.") if "pet_config" not in key else key
 

@@ -59,7 +59,8 @@ def _without_weights(
     changes: dict[str, Any] = {}
     if stored and (original := model_folder(config)):
         write_json(folder / "model/config.json", stored)
-        for file in original.absolute().iterdir() if keeps_tokenizer else ():
+        beside = original.absolute().iterdir() if keeps_tokenizer else ()
+        for file in beside:
             if file.name != "config.json" and "safetensors" not in file.name:
                 (folder / "model" / file.name).symlink_to(file)
         changes["pretrained_model_dir"] = str(folder / "model")

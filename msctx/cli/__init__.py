@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from msctx.api import COMMANDS, STEPS
-from msctx.api._common import as_json
 from msctx.cli.common import echo_diagnostics, echo_json
 from msctx.cli.progress import headed
 from msctx.diagnostics import ConfigError, MsctxError, UsageError, printable
+from msctx.system.files import as_json
 
 
 class _Commands(click.Group):

@@ -6,12 +6,12 @@ from typing import Any
 import click
 
 from msctx import api, rules
-from msctx.api._check import Checked, FixedFile
 from msctx.cli import common
 from msctx.cli.progress import working
 from msctx.config.schema.options import RELEASES
 from msctx.config.schema.releases import MINDFORMERS_RELEASES
-from msctx.diagnostics import Diagnostic, printable, printable_lines
+from msctx.diagnostics import Diagnostic, plural, printable, printable_lines
+from msctx.rules.checking import CheckResult, FixedFile
 from msctx.system.decoding import decode
 
 _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
@@ -49,7 +49,7 @@ def check(format: str, strict: bool, **options: Any) -> None:
         if options["diff"]:
             _echo_diff(file)
         else:
-            click.echo(printable(f"{file.path}: fixed {common.plural(file.mistakes, 'mistake')}"), err=True)
+            click.echo(printable(f"{file.path}: fixed {plural(file.mistakes, 'mistake')}"), err=True)
     if options["diff"]:
         raise SystemExit(1 if result.fixed or result.unfixable else 0)
     _echo_reports(result, format)
@@ -62,7 +62,7 @@ def _echo_diff(file: FixedFile) -> None:
         click.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[:1]))
 
 
-def _echo_reports(result: Checked, format: str) -> None:
+def _echo_reports(result: CheckResult, format: str) -> None:
     if format == "json":
         common.echo_json(result.to_dict())
     elif format == "github":
@@ -79,7 +79,7 @@ def _echo_reports(result: Checked, format: str) -> None:
 def _remarks(reports: Sequence[rules.Report]) -> Iterator[str]:
     guesses = Counter(report.suited for report in reports if report.suited)
     for suited, count in guesses.items():
-        files = "this file suits" if len(reports) == 1 else f"{common.plural(count, 'file')} checked for"
+        files = "this file suits" if len(reports) == 1 else f"{plural(count, 'file')} checked for"
         yield f"{files} MindFormers {suited}; give --mindformers to check for one release"
     fixes: Counter[str | None] = Counter(
         each.applicability for report in reports for each in report.diagnostics if each.severity != "note"
@@ -89,15 +89,15 @@ def _remarks(reports: Sequence[rules.Report]) -> Iterator[str]:
         yield f"can be fixed: {', '.join(offers)}"
 
 
-def _summary(result: Checked) -> str:
+def _summary(result: CheckResult) -> str:
     """It says "no mistakes found" only where every rule has run."""
     reports = result.reports
-    parts = [common.plural(count, severity) for severity, count in result.counts.items()]
+    parts = [plural(count, severity) for severity, count in result.counts.items()]
     if skipped := sum(len(report.not_checked) for report in reports):
-        parts.append(f"{common.plural(skipped, 'rule')} not checked")
+        parts.append(f"{plural(skipped, 'rule')} not checked")
     if unread := sum(any(each.code == "no-known-key" for each in report.diagnostics) for report in reports):
-        parts.append(f"no known key in {common.plural(unread, 'file')}")
-    return f"{common.plural(len(reports), 'file')} checked: {', '.join(parts) or 'no mistakes found'}"
+        parts.append(f"no known key in {plural(unread, 'file')}")
+    return f"{plural(len(reports), 'file')} checked: {', '.join(parts) or 'no mistakes found'}"
 
 
 def _echo_report(report: rules.Report, *, named: bool) -> None:

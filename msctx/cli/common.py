@@ -12,7 +12,7 @@ from msctx.cli.progress import styled
 from msctx.config.document import parse_value
 from msctx.config.schema.kinds import MAX_RANKS
 from msctx.config.schema.options import DEVICE_NAMES
-from msctx.diagnostics import ConfigError, Diagnostic
+from msctx.diagnostics import ConfigError, Diagnostic, printable
 from msctx.system.tables import format_table
 
 if TYPE_CHECKING:
@@ -129,6 +129,11 @@ register_option = click.option(
 )
 
 
+def echo_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        click.echo(printable(line))
+
+
 def echo_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
@@ -144,7 +149,3 @@ def print_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Non
         headers, rows, get_terminal_size().columns if sys.stdout.isatty() else 1000
     ).partition("\n")
     click.echo(f"{click.style(heading, bold=True)}\n{body}")
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

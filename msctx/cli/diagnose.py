@@ -6,10 +6,9 @@ from typing import Any
 import click
 
 from msctx import api
-from msctx.api._diagnose import Diagnosed
+from msctx.api import DiagnoseResult
 from msctx.cli import common
 from msctx.cli.progress import working
-from msctx.diagnostics import printable
 from msctx.host.cpulist import format_list
 from msctx.run.logs import stacks
 
@@ -38,12 +37,11 @@ def diagnose(format: str, **options: Any) -> None:
     if format == "json":
         common.echo_json(result.to_dict())
     else:
-        for line in stacks.describe(result.stacks) if result.stacks else _lines(result):
-            click.echo(printable(line))
+        common.echo_lines(stacks.describe(result.stacks) if result.stacks else _lines(result))
     raise SystemExit(1 if result.cause else 0)
 
 
-def _lines(result: Diagnosed) -> Iterator[str]:
+def _lines(result: DiagnoseResult) -> Iterator[str]:
     cause = result.cause
     if cause:
         yield f"{'cause' if cause['certain'] else 'likely cause'}[{cause['code']}]: {cause['message']}"

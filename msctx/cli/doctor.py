@@ -5,7 +5,6 @@ import click
 from msctx import api
 from msctx.cli import common
 from msctx.cli.progress import Terminal
-from msctx.diagnostics import printable
 
 
 @click.command(cls=common.CommandWithScript)
@@ -27,6 +26,9 @@ def doctor(format: str, **options: Any) -> None:
         names = "/".join(dict.fromkeys(device.name for device in result.devices))
         rows = [(name, version or "not found") for name, version in result.versions.items()]
         common.print_table(("component", "version"), [*rows, ("devices", f"{len(result.devices)} {names}")])
-        lines = [*(f"warning: {each}" for each in result.warnings), *(f"problem: {each}" for each in result.problems)]
-        click.echo("\n".join(["", *map(printable, lines), *([] if result.problems else ["no problems found"])]))
+        click.echo()
+        common.echo_lines(f"warning: {each}" for each in result.warnings)
+        common.echo_lines(f"problem: {each}" for each in result.problems)
+        if not result.problems:
+            click.echo("no problems found")
     raise SystemExit(1 if result.problems else 0)

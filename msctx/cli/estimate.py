@@ -8,7 +8,7 @@ from msctx import api
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
 from msctx.cli.progress import working
-from msctx.diagnostics import printable
+from msctx.diagnostics import plural, printable
 from msctx.job import Job
 from msctx.sizing import estimate as sizing
 
@@ -33,7 +33,7 @@ def estimate(format: str, **options: Any) -> None:
         common.echo_json(result.to_dict())
     else:
         _echo(result.job, result.estimate, result.stages)
-        click.echo("".join(f"{note}\n" for note in result.measured), nl=False)
+        common.echo_lines(result.measured)
     raise SystemExit(0 if result.fits else 1)
 
 
@@ -55,13 +55,14 @@ def _echo(job: Job, result: sizing.Estimate, stages: list[dict[str, int]]) -> No
     span = f"between {_gib(result.least_mib)} and {_gib(result.most_mib)}"
     click.secho(result.verdict, fg=colour, bold=True, nl=False)
     click.echo(f": it needs about {_gib(result.needed_mib)} GiB ({span}), and the cap is {_gib(result.cap_mib)}")
-    click.echo(f"estimates of this kind have {'' if result.is_compared else 'not '}been compared with the dry run")
+    have = "have" if result.is_compared else "have not"
+    click.echo(f"estimates of this kind {have} been compared with the dry run")
     for assumption in result.assumptions:
         click.echo(printable(f"note: {assumption}"))
     if serving := result.serving:
         click.echo(
             f"the KV cache holds {serving.cache_tokens:,} tokens; {serving.tokens_that_fit:,} would fit, "
-            f"or {common.plural(serving.requests_that_fit, 'request')} of {result.shape.sequence:,}"
+            f"or {plural(serving.requests_that_fit, 'request')} of {result.shape.sequence:,}"
         )
         click.echo(f"a token takes at least {result.time.total * 1000:.1f} ms")
         return

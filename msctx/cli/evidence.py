@@ -10,10 +10,10 @@ from msctx.diagnostics import printable, some_of, to_yaml
 from msctx.rehearsal.evidence import Data, Model, Schedule, Weights
 
 if TYPE_CHECKING:
-    from msctx.api._rehearse import Rehearsed
+    from msctx.api import RehearseResult
 
 
-def echo_evidence(rehearsed: "Rehearsed") -> None:
+def echo_evidence(rehearsed: "RehearseResult") -> None:
     """The ranks agree on it, unless one has failed on its own weights."""
     result = next((each for each in rehearsed.ranks if not each.passed), rehearsed.ranks[0])
     parts = {

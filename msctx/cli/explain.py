@@ -1,8 +1,8 @@
 import click
 
 from msctx import api
-from msctx.api._explain import REFERENCES
 from msctx.cli import common
+from msctx.run.explain import REFERENCES
 
 
 @click.command()

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from msctx import api
-from msctx.api._cluster import STARTER_RELEASES
+from msctx.authoring.sized_job import STARTER_RELEASES
 from msctx.cli import common
 from msctx.cli.cluster import measured_option, task_options
 from msctx.cli.progress import working
@@ -53,12 +53,9 @@ def init(format: str, **options: Any) -> None:
     estimate = result.best.estimate
     click.echo(printable(f"wrote {result.output}: {result.best.layout.mesh}"))
     if result.left_out:
-        click.echo(
-            printable(
-                f"left out, since MindFormers has no use for these keys of config.json: {', '.join(result.left_out)}"
-            )
-        )
-    click.echo("".join(f"{note}\n" for note in result.measured), nl=False)
+        keys = ", ".join(result.left_out)
+        click.echo(printable(f"left out, since MindFormers has no use for these keys of config.json: {keys}"))
+    common.echo_lines(result.measured)
     click.echo(f"a rank needs about {estimate.needed_mib / 1024:.1f} of {estimate.cap_mib / 1024:.1f} GiB\n")
     common.echo_diagnostics(result.diagnostics)
     click.echo("\n  ".join(map(printable, ["next:", *result.next])))

@@ -1,4 +1,5 @@
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -8,6 +9,8 @@ from msctx.cli import common
 from msctx.cli.hosts import host_options
 from msctx.cli.progress import Terminal, headed
 from msctx.diagnostics import printable
+from msctx.run.launch.ending import Outcome
+from msctx.run.launch.restarts import Attempt
 from msctx.system.messages import Message
 
 
@@ -67,22 +70,27 @@ def launch(words: tuple[str, ...], format: str, **options: Any) -> None:
     file, flags = _file_and_flags(words)
     terminal = Terminal("msctx: ")
     result = api.launch(file, msrun_flags=flags, progress=terminal, **options)
-    if (outcome := result.outcome) and outcome.status:
-        details = [*outcome.details, *outcome.stacks, *([f"log: {outcome.log}"] if outcome.log else [])]
-        lines = [
-            "",
-            headed("error", printable(outcome.headline)),
-            *(f"  {printable(line.expandtabs())}" for line in details),
-        ]
-        terminal.say("\n".join(lines))
-    elif not outcome and format == "json":
+    if result.outcome:
+        _echo_ending(result.outcome, result.attempts, terminal)
+    elif format == "json":
         common.echo_json(result.to_dict())
-    elif not outcome and result.launch:
+    elif result.launch:
         terminal(Message("note", result.launch.cluster.place))
         click.echo(shlex.join(result.command))
-    for number, attempt in enumerate(result.attempts if len(result.attempts) > 1 else (), 1):
-        terminal(Message("note", f"attempt {number}: {attempt.outcome.summary}; logs are in {attempt.launch.folder}"))
     raise SystemExit(result.status)
+
+
+def _echo_ending(outcome: Outcome, attempts: Sequence[Attempt], terminal: Terminal) -> None:
+    if outcome.status:
+        details = [*outcome.details, *outcome.stacks]
+        if outcome.log:
+            details.append(f"log: {outcome.log}")
+        indented = (f"  {printable(line.expandtabs())}" for line in details)
+        terminal.say("\n".join(["", headed("error", printable(outcome.headline)), *indented]))
+    if len(attempts) > 1:
+        for number, attempt in enumerate(attempts, 1):
+            text = f"attempt {number}: {attempt.outcome.summary}; logs are in {attempt.launch.folder}"
+            terminal(Message("note", text))
 
 
 def _file_and_flags(words: tuple[str, ...]) -> tuple[str | None, list[str]]:

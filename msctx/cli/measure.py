@@ -1,3 +1,4 @@
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
@@ -6,7 +7,6 @@ from msctx import api
 from msctx.cli import common
 from msctx.cli.hosts import host_options
 from msctx.cli.progress import Terminal
-from msctx.diagnostics import printable
 from msctx.system.messages import Message
 
 _RANKS_SHOWN = 16
@@ -34,35 +34,32 @@ def measure(format: str, **options: Any) -> None:
     if format == "json":
         common.echo_json(result.to_dict())
     elif result.ranks:
-        click.echo(
-            printable(", ".join(f"{name} {version}" for name, version in result.versions.items() if version)) + "\n"
-        )
-        slowest = sorted(result.ranks, key=lambda each: each["tflops"])[:_RANKS_SHOWN]
-        rows = (
-            (
-                each["rank"],
-                each["host"],
-                each["chip"],
-                f"{each['tflops']:.3g}",
-                f"{each['free_mib'] / 1024:.1f}",
-                each["cpus"],
-            )
-            for each in sorted(slowest, key=lambda each: each["rank"])
-        )
-        common.print_table([">rank", "host", "chip", ">TFLOPS", ">free GiB", "CPUs"], rows)
-        click.echo(f"these are the slowest of {len(result.ranks):,}\n" if len(result.ranks) > _RANKS_SHOWN else "")
-        links = (
-            (
-                each["name"],
-                each["place"],
-                len(each["ranks"]),
-                f"{each['latency_seconds'] * 1e6:,.0f}",
-                f"{each['gigabytes_per_second']:.3g}",
-                "right" if each["correct"] else "WRONG",
-            )
-            for each in result.collectives
-        )
-        common.print_table(["collective", "place", ">ranks", ">microseconds", ">GB/s", "result"], links)
+        versions = ", ".join(f"{name} {version}" for name, version in result.versions.items() if version)
+        common.echo_lines([versions, ""])
+        _echo_ranks(result.ranks)
+        header = ["collective", "place", ">ranks", ">microseconds", ">GB/s", "result"]
+        common.print_table(header, map(_link_row, result.collectives))
         findings = [f"finding[{each['code']}]: {each['message']}" for each in result.findings]
-        click.echo("\n".join(map(printable, ["", *findings, f"wrote {options['output']}"])))
+        common.echo_lines(["", *findings, f"wrote {options['output']}"])
     raise SystemExit(1 if result.findings else 0)
+
+
+def _echo_ranks(ranks: Sequence[Mapping[str, Any]]) -> None:
+    slowest = sorted(ranks, key=lambda each: each["tflops"])[:_RANKS_SHOWN]
+    slowest.sort(key=lambda each: each["rank"])
+    common.print_table([">rank", "host", "chip", ">TFLOPS", ">free GiB", "CPUs"], map(_rank_row, slowest))
+    if len(ranks) > _RANKS_SHOWN:
+        click.echo(f"these are the slowest of {len(ranks):,}")
+    click.echo()
+
+
+def _rank_row(rank: Mapping[str, Any]) -> list[object]:
+    free = f"{rank['free_mib'] / 1024:.1f}"
+    return [rank["rank"], rank["host"], rank["chip"], f"{rank['tflops']:.3g}", free, rank["cpus"]]
+
+
+def _link_row(link: Mapping[str, Any]) -> list[object]:
+    latency = f"{link['latency_seconds'] * 1e6:,.0f}"
+    bandwidth = f"{link['gigabytes_per_second']:.3g}"
+    result = "right" if link["correct"] else "WRONG"
+    return [link["name"], link["place"], len(link["ranks"]), latency, bandwidth, result]

@@ -7,7 +7,7 @@ from msctx import api
 from msctx.authoring.migration import TARGETS
 from msctx.cli import common
 from msctx.cli.diff import echo_changes
-from msctx.diagnostics import printable
+from msctx.diagnostics import plural, printable
 
 
 @click.command()
@@ -25,7 +25,7 @@ def migrate(format: str, **options: Any) -> None:
     if format == "json":
         common.echo_json(result.to_dict())
         return
-    click.echo(printable(f"wrote {result.output}, for {common.plural(result.world_size, 'rank')}") + "\n")
+    click.echo(printable(f"wrote {result.output}, for {plural(result.world_size, 'rank')}") + "\n")
     echo_changes(result.changes)
     keys = defaultdict(list)
     for key, reason in result.dropped.items():

@@ -13,7 +13,7 @@ from msctx.cli.progress import working
 from msctx.diagnostics import ConfigError, printable
 from msctx.job import Job
 from msctx.job.parameters import COUNTER, OPTIMIZER_STATE
-from msctx.rehearsal.runner import Result
+from msctx.rehearsal.result import RankResult
 from msctx.sizing.cluster import memory_cap_mib
 
 _SLICE_ROWS = 16
@@ -62,14 +62,14 @@ def rehearse(format: str, **options: Any) -> None:
     """Build and compile ranks of the job, with no Ascend device.
 
     It runs SCRIPT, or else MindFormers' trainer, in MindSpore's dry run, and shows the weights, the data and the
-    model that the trainer got. If the config's data is not on this
-    machine, the data is made up. With run_mindformer.py as SCRIPT, leave FILE out.
+    model that the trainer got. If the config's data is not on this machine, the data is made up.
+    With run_mindformer.py as SCRIPT, leave FILE out.
     """
     try:
         with working() as terminal:
             result = api.rehearse(progress=terminal, **options)
     except ConfigError as error:
-        refused = [asdict(Result(rank, False, str(error))) for rank in options["ranks"] or [0]]
+        refused = [asdict(RankResult(rank, False, str(error))) for rank in options["ranks"] or [0]]
         click.get_current_context().meta["json"] = {"ranks": refused}
         raise
     if format == "json":
@@ -81,8 +81,9 @@ def rehearse(format: str, **options: Any) -> None:
     raise SystemExit(0 if result.passed else 1)
 
 
-def _echo_result(result: Result, job: Job, *, compiles: bool) -> None:
-    verdict = "passed" if result.passed else "crashed" if result.crashed else "failed"
+def _echo_result(result: RankResult, job: Job, *, compiles: bool) -> None:
+    failure = "crashed" if result.crashed else "failed"
+    verdict = "passed" if result.passed else failure
     stage = f" (stage {job.mesh.index('pp', result.rank)})" if job.mesh.pp > 1 else ""
     heading = f"rank {result.rank} of {job.world_size}{stage} {verdict} in {result.seconds:.0f} s"
     click.secho(f"\n{heading}", fg="green" if result.passed else "red", bold=True)
@@ -111,7 +112,7 @@ def _echo_result(result: Result, job: Job, *, compiles: bool) -> None:
     _echo_slices(result)
 
 
-def _echo_slices(result: Result) -> None:
+def _echo_slices(result: RankResult) -> None:
     """Layers that are sliced alike share a row. The JSON has every parameter."""
     rows = Counter(
         (re.sub(r"\.\d+\.", ".*.", name), " x ".join(map(str, whole)), " x ".join(map(str, local)))

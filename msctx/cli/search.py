@@ -4,13 +4,13 @@ from typing import Any
 import click
 
 from msctx import api
-from msctx.api._search import VERIFIED
+from msctx.authoring.search.command import VERIFIED
 from msctx.authoring.search.space import DIMENSIONS
 from msctx.authoring.search.wording import failure_text, table_of
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
 from msctx.cli.progress import working
-from msctx.diagnostics import printable, printable_lines
+from msctx.diagnostics import printable_lines
 
 
 @click.command()
@@ -50,33 +50,29 @@ def search(format: str, pin: tuple[str, ...], **options: Any) -> None:
     pinned = common.parse_overrides(pair if "=" in pair else f"{pair}=" for pair in pin)
     with working() as terminal:
         result = api.search(pin=pinned, progress=terminal, **options)
-    ranking = result.ranking
-    write = options["write"]
     if format == "json":
         common.echo_json(result.to_dict())
-    elif ranking.candidates:
-        cluster = f"{result.world_size} devices, batch {result.global_batch}"
-        click.secho(f"the best of {ranking.considered:,} layouts ({cluster})\n", bold=True)
-        common.print_table(*table_of(ranking.candidates))
-        if result.equally_fast > 1 and not ranking.candidates[0].estimate.serving:
-            click.echo(
-                f"\nthe first {result.equally_fast} are within the model's error of one another, so the simplest "
-                f"is first"
-            )
-        if result.comparison:
-            click.echo(f"\n{result.comparison}")
-        click.echo(
-            "\n" + printable(f"wrote the first to {write}" if write else "--write OUT saves the first as a config")
-        )
-        for change in result.changed:
-            click.echo(printable(f"  {change}"))
     else:
-        click.echo(
-            printable_lines(failure_text(ranking, result.smallest_cluster, result.world_size, result.global_batch))
-        )
-    if format != "json":
-        commands = ["", "run the probes, then search again:", *(f"  {each}" for each in result.next)] * bool(
-            result.next
-        )
-        click.echo("".join(f"{printable(line)}\n" for line in (*result.measured, *commands)), nl=False)
-    raise SystemExit(0 if ranking.candidates else 1)
+        _echo_ranking(result, options["write"])
+        common.echo_lines(result.measured)
+        if result.next:
+            common.echo_lines(["", "run the probes, then search again:", *(f"  {each}" for each in result.next)])
+    raise SystemExit(0 if result.ranking.candidates else 1)
+
+
+def _echo_ranking(result: api.SearchResult, written: Path | None) -> None:
+    ranking = result.ranking
+    if not ranking.candidates:
+        text = failure_text(ranking, result.smallest_cluster, result.world_size, result.global_batch)
+        click.echo(printable_lines(text))
+        return
+    cluster = f"{result.world_size} devices, batch {result.global_batch}"
+    click.secho(f"the best of {ranking.considered:,} layouts ({cluster})\n", bold=True)
+    common.print_table(*table_of(ranking.candidates))
+    if result.equally_fast > 1 and not ranking.candidates[0].estimate.serving:
+        tie = f"the first {result.equally_fast} are within the model's error of one another"
+        click.echo(f"\n{tie}, so the simplest is first")
+    if result.comparison:
+        click.echo(f"\n{result.comparison}")
+    saving = f"wrote the first to {written}" if written else "--write OUT saves the first as a config"
+    common.echo_lines(["", saving, *(f"  {change}" for change in result.changed)])

@@ -8,6 +8,7 @@ import click
 
 from msctx import api
 from msctx.cli import common
+from msctx.diagnostics import plural
 from msctx.host.cpulist import format_list
 from msctx.host.placement import Placement
 from msctx.host.topology import Host
@@ -60,7 +61,7 @@ def _picture(host: Host, placement: Placement) -> Iterator[str]:
         marks |= {cpu: "*" if cpu in marks else _MARKS[seat.local_rank % len(_MARKS)] for cpu in seat.cpus}
     cores = sum(len(node.cores) for node in host.nodes)
     names = "/".join(dict.fromkeys(device.name for device in host.devices))
-    yield f"{common.plural(cores, 'core')}, {common.plural(len(host.devices), f'{names} device'.strip())}"
+    yield f"{plural(cores, 'core')}, {plural(len(host.devices), f'{names} device'.strip())}"
     yield "each mark is a core: its rank, . if free, * if shared"
     width = min(max(len(node.cores) for node in host.nodes), _CORES_A_LINE)
     nodes = sorted(host.nodes, key=lambda node: (node.socket is None, node.socket or 0))

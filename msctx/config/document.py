@@ -219,7 +219,8 @@ class _Reader:
             self.origins[key] = self.origin(at.line, (value_node.start_mark if beside else at).column)
             if name in own:
                 self._report_duplicate(key, first_lines[name], own[name], value)
-            own[name], first_lines[name] = value, at.line + 1
+            own[name] = value
+            first_lines[name] = at.line + 1
         return inherited | own
 
     def _report_duplicate(self, key: str, first_line: int, first: Any, second: Any) -> None:

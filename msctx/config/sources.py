@@ -25,7 +25,9 @@ def from_file(path: Path) -> Document:
         at = own.origins.get("base_config", FROM_DICT)
         chain = (*parents, os.path.realpath(path))
         bases = Document()
-        for name in names if isinstance(names, list) else [names]:
+        if not isinstance(names, list):
+            names = [names]
+        for name in names:
             if not isinstance(name, str) or not os.path.isfile(path.parent / name):
                 help = f"name a file, relative to {path.parent}/"
                 raise refusal("unreadable-file", f"no base file {to_yaml(name)}", help, at, "base_config")

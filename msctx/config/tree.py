@@ -105,7 +105,8 @@ def leaves(tree: Mapping[Any, Any], section: str = "") -> Iterator[tuple[str, An
 def entries(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Every value that is neither a mapping nor a list."""
     if isinstance(tree, Mapping | list | tuple):
-        for name, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        children = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        for name, value in children:
             yield from entries(value, join(key, name))
     else:
         yield key, tree

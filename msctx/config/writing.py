@@ -124,7 +124,9 @@ def _with_line_endings_of(original: str, edited: str) -> str:
     endings: list[str] = []
     for _, start, end, new_start, new_end in SequenceMatcher(None, [line for line, _ in old], lines).get_opcodes():
         known = [ending or usual for _, ending in old[start:end]][: new_end - new_start]
-        endings += known + [(known or endings or [usual])[-1]] * (new_end - new_start - len(known))
+        latest = (known or endings or [usual])[-1]
+        added_lines = new_end - new_start - len(known)
+        endings += known + [latest] * added_lines
     endings[-1] = endings[-1] if old[-1][1] else ""
     return "".join(line + ending for line, ending in zip(lines, endings, strict=True))
 

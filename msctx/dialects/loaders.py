@@ -132,7 +132,9 @@ def _with_mask(
 ) -> Loader:
     compressed = dialect.read(f"{section}.create_compressed_eod_mask", FLAG, False)
     is_square = always or dialect.read(f"{section}.create_attention_mask", FLAG, by_default).if_known()
-    mask = "actual_seq_len" if compressed.if_known() else "attention_mask" if is_square else None
+    mask = "attention_mask" if is_square else None
+    if compressed.if_known():
+        mask = "actual_seq_len"
     columns = (*TOKEN_COLUMNS, mask) if mask else TOKEN_COLUMNS
     return replace(found, columns=columns, mask_column=mask, compressed_mask=compressed, splits_batch=bool(mask))
 

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import Any, TypeVar
 
 from msctx.config import UnknownValue
@@ -88,7 +89,8 @@ class ModelReader(ABC):
         self, names: tuple[str, ...], field: str, kind: Kind[T], fallback: T | None, *, reports: bool
     ) -> Setting[T]:
         config = self.reader.config
-        for key in (f"{section}.{name}" for section in self.sections for name in names):
+        for section, name in product(self.sections, names):
+            key = f"{section}.{name}"
             if key in config:
                 given = self.reader.read(key, ANYTHING)
                 if kind is COUNT and not self.family.is_known and isinstance(given.if_known(), tuple):
@@ -99,11 +101,11 @@ class ModelReader(ABC):
         key = f"{self.config.key}.{own_name}"
         value = self.class_defaults.get(own_name)
         is_nulled = self.config.is_section and own_name in self.config.whole.value
-        for name in names if not is_nulled else ():
-            if (stored := self.stored.tree.get(name)) is not None:
-                return self.reader.parsed(
-                    f"{self.config.key}.{name}", kind, stored, self._origin(name), reports=reports
-                )
+        for name in names:
+            stored = self.stored.tree.get(name)
+            if stored is not None and not is_nulled:
+                stored_key = f"{self.config.key}.{name}"
+                return self.reader.parsed(stored_key, kind, stored, self._origin(name), reports=reports)
         if is_nulled or own_name in self.stored.tree:  # null replaces the default
             value = None
         elif self._lacks_folder and own_name in self.class_defaults and not isinstance(value, bool | str):

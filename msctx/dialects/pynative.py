@@ -221,7 +221,8 @@ class PyNative(Dialect):
             each.value for each in (*job.model.compressed_masks, job.data.loader.compressed_mask)
         ):
             changes[job.model.compressed_masks[1]] = True
-        if (dense_shards := self.field("parallelism.dense_fsdp_shard_size")).given:
+        dense_shards = self.field("parallelism.dense_fsdp_shard_size")
+        if dense_shards.given:
             changes[dense_shards] = None
         return changes
 

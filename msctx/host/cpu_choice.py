@@ -53,5 +53,7 @@ def _entry(by_device: Mapping[str, Any], number: int) -> Any:
 
 
 def _numbers(lists: Any) -> tuple[int, ...]:
-    parts = lists if isinstance(lists, list) else [] if lists is None else [lists]
+    if lists is None:
+        lists = []
+    parts = lists if isinstance(lists, list) else [lists]
     return tuple(parse_list(",".join(map(str, parts))))

@@ -1,6 +1,6 @@
 """Linux's two notations for a set of CPUs."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import groupby
 
 
@@ -20,3 +20,9 @@ def parse_mask(text: str) -> list[int]:
     """`00000001,00000002` is [1, 32]."""
     mask = int(text.replace(",", "").strip() or "0", 16)
     return [cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1]
+
+
+def named_ranks(ranks: Collection[int]) -> str:
+    """Returns `rank 3`, or `ranks 0-2,5`."""
+    noun = "rank" if len(ranks) == 1 else "ranks"
+    return f"{noun} {format_list(ranks)}"

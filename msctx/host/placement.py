@@ -149,5 +149,6 @@ def _near_devices(host: Host, devices: list[Device]) -> dict[int, list[Core]]:
 
 def _split(items: Sequence[T], parts: int) -> list[list[T]]:
     """Runs whose lengths differ by one at most, the longer ones first."""
-    lengths = (len(items) // parts + (part < len(items) % parts) for part in range(parts))
+    share, left_over = divmod(len(items), parts)
+    lengths = (share + 1 if part < left_over else share for part in range(parts))
     return [list(items[start:end]) for start, end in pairwise(accumulate(lengths, initial=0))]

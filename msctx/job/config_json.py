@@ -43,7 +43,8 @@ _IN_ROPE_PARAMETERS = ("rope_theta", "partial_rotary_factor")
 def in_older_form(stored: Stored) -> dict[str, Any]:
     """With the keys of transformers 4, which are those that MindFormers reads."""
     model = {_RENAMED.get(name, name): value for name, value in stored.items()}
-    if isinstance(rope := model.get("rope_parameters") or model.get("rope_scaling"), Mapping):
+    rope = model.get("rope_parameters") or model.get("rope_scaling")
+    if isinstance(rope, Mapping):
         scaling = {name: value for name, value in rope.items() if name not in _IN_ROPE_PARAMETERS}
         is_scaled = (scaling.get("rope_type") or scaling.get("type") or "default") != "default"
         model |= {name: rope[name] for name in _IN_ROPE_PARAMETERS if name in rope}

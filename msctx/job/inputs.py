@@ -67,7 +67,9 @@ def _located(name: str, content: Content, beside: str | None) -> Path | None:
         if content == "corpus":
             found = [f"{place}.idx"] if os.path.exists(f"{place}.idx") and os.path.exists(f"{place}.bin") else []
         else:
-            found = [place] if os.path.exists(place) else glob(place) if content == "data" else []
+            found = [place] if os.path.exists(place) else []
+        if not found and content == "data":
+            found = glob(place)
         if found:
             return Path(found[0])
     return None

@@ -130,7 +130,8 @@ def _classes(source: str) -> Classes:
 
 def _modules(source: str) -> Iterator[ast.Module]:
     is_folder = os.path.isdir(source)
-    for path in islice(Path(source).rglob("*.py"), _MOST_FILES) if is_folder else [Path(source)]:
+    paths = islice(Path(source).rglob("*.py"), _MOST_FILES) if is_folder else [Path(source)]
+    for path in paths:
         with suppress(OSError, SyntaxError, ValueError, RecursionError):
             text = path.read_bytes() if path.is_file() else b""
             if not is_folder or b"MindFormerRegister" in text:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
+from msctx.diagnostics import plural
+
 Chunks = list[list[int]]  # [chunk][stage]
 
 
@@ -36,7 +38,7 @@ def balanced_chunks(layers: int, stages: int, interleave: int = 1) -> Chunks:
     chunks = stages * interleave
     share, spare = divmod(layers, chunks)
     favoured = set([*range(1, chunks - 1), 0][:spare])
-    flat = [share + (chunk in favoured) for chunk in range(chunks)]
+    flat = [share + 1 if chunk in favoured else share for chunk in range(chunks)]
     return [flat[start : start + stages] for start in range(0, chunks, stages)]
 
 
@@ -84,7 +86,7 @@ def chunks_of_ranges(texts: Any, layers: int, stages: int, interleave: int) -> C
         raise ValueError(f"this needs one text for each of the {stages} stages")
     by_stage = [list(map(layer_range, text.split(","))) for text in texts]
     if any(len(ranges) != interleave for ranges in by_stage):
-        raise ValueError(f"each stage needs {interleave} range{'s' * (interleave > 1)}, one for each chunk")
+        raise ValueError(f"each stage needs {plural(interleave, 'range')}, one for each chunk")
     rows = list(zip(*by_stage, strict=True))
     listed = [layer for row in rows for span in row for layer in span]
     if lacking := sorted(set(range(layers)) - set(listed)):

@@ -6,8 +6,8 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from math import prod
 from pathlib import Path
@@ -15,14 +15,14 @@ from typing import Any
 
 from msctx.authoring.stand_ins import DATASET
 from msctx.config import read_config
-from msctx.dialects.script import ScriptCommand
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
-from msctx.job import Job
 from msctx.job.parameters import ADAM_MOMENTS
-from msctx.rehearsal.evidence import Data, Evidence, Model, Schedule, Weights, evidence_in
+from msctx.rehearsal.evidence import evidence_in
 from msctx.rehearsal.guard import refused_paths
 from msctx.rehearsal.keys import config_key
-from msctx.rehearsal.parts import Parts, for_pynative_trainer, parts_of, trainer_config
+from msctx.rehearsal.options import Rehearsal, has_stand_ins
+from msctx.rehearsal.parts import Parts, for_pynative_trainer, trainer_config
+from msctx.rehearsal.result import RankResult
 from msctx.run.logs.exception import source_line, summarise
 from msctx.run.logs.failure import failure_in
 from msctx.run.logs.reader import last_lines, last_words
@@ -37,68 +37,7 @@ _QUANTISER = "mindspore_gs"
 _FASTER_MALLOC = "glibc.malloc.tcache_count=60000:glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
 
 
-@dataclass(frozen=True)
-class Result:
-    rank: int
-    passed: bool
-    error: str | None = None
-    peak_mib: int | None = None  # without fragments
-    reserved_mib: int | None = None  # with them
-    crashed: bool = False
-    key: str | None = None
-    source: str | None = None
-    note: str | None = None
-    graphs: int = 0
-    seconds: float = 0
-    slices: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # whole and local shapes
-    log: str | None = None
-    strategy_file: str | None = None
-    code: str | None = None  # of a failure that `msctx diagnose` knows
-    help: str | None = None
-    real: Sequence[str] = ()  # the parts of a MindFormers job that were its own
-    made_up: Mapping[str, str] = field(default_factory=dict)  # the others, each with the reason
-    weights: Weights | None = None  # the evidence; each part is None where it was not real
-    data: Data | None = None
-    model: Model | None = None
-    schedule: Schedule | None = None
-    warnings: Sequence[str] = ()
-
-    @property
-    def evidence(self) -> Evidence:
-        return Evidence(self.weights, self.data, self.model, self.schedule)
-
-    def showing(self, evidence: Evidence) -> "Result":
-        return replace(self, **vars(evidence), warnings=tuple(evidence.warnings()))
-
-
-@dataclass(frozen=True)
-class Rehearsal:
-    job: Job
-    folder: Path
-    script: Sequence[str] = ()
-    memory: bool = False
-    steps: int = 2
-    time_limit: float = 3600
-    build_only: bool = False
-    whole_job: Job | None = None  # where `job` has been cut to fewer layers
-    ignored: Sequence[str] = ()  # the codes of faults that do not fail it
-    keep_builder: bool = False
-    command: ScriptCommand | None = None  # `script`, where that is run_mindformer.py
-
-    @property
-    def depth(self) -> dict[str, bool]:
-        return {"plans_memory": self.memory, "is_cut": bool(self.whole_job), "compiles": not self.build_only}
-
-    @property
-    def runs_trainer(self) -> bool:
-        return has_stand_ins(self.job) and (not self.script or bool(self.command))
-
-    @property
-    def runs_pynative_trainer(self) -> bool:
-        return self.job.config.is_pynative_file and (not self.script or bool(self.command))
-
-
-class Rank:
+class RankProcess:
     def __init__(self, rehearsal: Rehearsal, rank: int, script: list[str], environ: Mapping[str, str]) -> None:
         self.rehearsal = rehearsal
         self.rank = rank
@@ -107,7 +46,7 @@ class Rank:
         self.log = self.folder / "rehearsal.log"
         self.report_path = self.folder / "report.json"
         variables = {
-            "MS_SIMULATION_LEVEL": str(int(rehearsal.memory or rehearsal.runs_pynative_trainer)),
+            "MS_SIMULATION_LEVEL": str(int(rehearsal.options.memory or rehearsal.runs_pynative_trainer)),
             "RANK_SIZE": str(rehearsal.job.world_size),
             "RANK_ID": str(rank),
             "GLOG_v": "2",
@@ -123,7 +62,7 @@ class Rank:
         script = self._with_stand_ins(script)
         imports = [environ.get("PYTHONPATH"), *self._import_folders()]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, imports))
-        steps = 0 if rehearsal.build_only and not rehearsal.runs_pynative_trainer else rehearsal.steps
+        steps = 0 if rehearsal.options.build_only and not rehearsal.runs_pynative_trainer else rehearsal.options.steps
         arguments = [str(self.report_path), cluster_of(rehearsal.job).device, str(steps), *script]
         self.started = time.monotonic()
         with self.log.open("w") as log:
@@ -140,7 +79,7 @@ class Rank:
         """Writes the config that MindFormers' trainer gets. run_mindformer.py can take no made-up dataset."""
         rehearsal = self.rehearsal
         job = self.rehearsal.job
-        command = self.rehearsal.command
+        command = self.rehearsal.options.command
         self.parts = Parts()
         if script and not command:
             return script
@@ -148,12 +87,12 @@ class Rank:
             return self._for_pynative_trainer()
         if command and not has_stand_ins(job):
             return user_command(command.with_config(str(rehearsal.folder / "config.yaml")))
-        self.parts = parts_of(job, self.rank, **rehearsal.depth)
-        write_json(self.folder / OBSERVED, {"real": self.parts.real, "ignored": list(rehearsal.ignored)})
+        self.parts = rehearsal.parts(self.rank)
+        write_json(self.folder / OBSERVED, {"real": self.parts.real, "ignored": list(rehearsal.options.ignored)})
         path = self.folder / TRAINER_CONFIG
         write_text(path, read_config(trainer_config(job, self.parts, self.folder)).to_yaml())
         has_input = command and (job.task.trains or command.flags.predict_data)
-        if command and has_input and DATASET in self.parts.real and not rehearsal.memory:
+        if command and has_input and DATASET in self.parts.real and not rehearsal.options.memory:
             return user_command(command.with_config(str(path)))
         if command:
             self.parts.made_up["script"] = "its trainer was called directly, to give it the made-up parts"
@@ -161,10 +100,14 @@ class Rank:
 
     def _for_pynative_trainer(self) -> list[str]:
         job = self.rehearsal.job
-        steps = 0 if self.rehearsal.build_only else self.rehearsal.steps
+        steps = 0 if self.rehearsal.options.build_only else self.rehearsal.options.steps
         path = self.folder / TRAINER_CONFIG
         write_text(path, read_config(for_pynative_trainer(job.config, self.folder, steps)).to_yaml())
-        parts = ["model", "layout", "dataset", *["checkpoint"] * bool(job.weights), *["step"] * bool(steps)]
+        parts = ["model", "layout", "dataset"]
+        if job.weights:
+            parts.append("checkpoint")
+        if steps:
+            parts.append("step")
         if find_spec("hyper_parallel"):
             self.parts = Parts(
                 ["loader", *parts], {"weights": "which of them were loaded is not counted"} if job.weights else {}
@@ -177,7 +120,7 @@ class Rank:
 
     def _import_folders(self) -> Iterator[str]:
         """A registered model imports from beside the script. MindFormers wants all that its files name installed."""
-        if command := self.rehearsal.command:
+        if command := self.rehearsal.options.command:
             yield os.path.dirname(os.path.abspath(command.words[-1]))
         sources = (file for folder in self.rehearsal.job.registry.sources for file in Path(folder).glob("*.py"))
         if not find_spec(_QUANTISER) and any(_QUANTISER.encode() in file.read_bytes() for file in sources):
@@ -188,17 +131,17 @@ class Rank:
     def report(self) -> dict[str, Any]:
         return dict(json.loads(self.report_path.read_text())) if self.report_path.exists() else {}
 
-    def result(self) -> Result | None:
+    def result(self) -> RankResult | None:
         seconds = time.monotonic() - self.started
         status = self.process.poll()
-        if status is None and seconds < self.rehearsal.time_limit:
+        if status is None and seconds < self.rehearsal.options.time_limit:
             return None
         self.process.kill()
         self.process.wait()
         report = self.report()
         log = last_lines(self.log)
         strategies = map(str, self.folder.glob("strategy/*.ckpt"))
-        result = Result(
+        result = RankResult(
             self.rank,
             passed=False,
             note=report.get("note"),
@@ -206,7 +149,7 @@ class Rank:
             seconds=round(seconds, 1),
             slices=report.get("slices", {}),
             log=str(self.log),
-            strategy_file=None if self.rehearsal.build_only else next(strategies, None),
+            strategy_file=None if self.rehearsal.options.build_only else next(strategies, None),
             real=self.parts.real,
             made_up=self.parts.made_up,
         )
@@ -216,7 +159,7 @@ class Rank:
         if refused := refused_paths(self.folder):
             text = f"it tried to change {refused[0]}, which belongs to the real job; write under `ctx.output_dir`"
             return replace(result, error=text, source=source_line("", report.get("frames", ())))
-        if faults := [each for each in evidence.faults() if each[0] not in self.rehearsal.ignored]:
+        if faults := [each for each in evidence.faults() if each[0] not in self.rehearsal.options.ignored]:
             code = faults[0][0]
             help = f"see `msctx explain {code}`; if this is meant, add `--ignore {code}`"
             return replace(result, error="\n".join(message for _, message in faults), code=code, help=help)
@@ -229,13 +172,15 @@ class Rank:
                 result = replace(result, code=known.signature.code, help=known.signature.help)
             return replace(result, error=text, source=source, key=config_key(text, self.rehearsal.job))
         if phase == "done":
-            return self._with_memory(result, log) if self.rehearsal.memory else replace(result, passed=True)
+            return self._with_memory(result, log) if self.rehearsal.options.memory else replace(result, passed=True)
         if status is None:
-            return replace(result, error=f"the time limit of {self.rehearsal.time_limit:g} s ended while {phase}")
+            return replace(
+                result, error=f"the time limit of {self.rehearsal.options.time_limit:g} s ended while {phase}"
+            )
         lines = [f"the process crashed while {phase}: it {describe_status(status)}", *last_words(log, most=12)]
         return replace(result, error="\n".join(lines), crashed=True)
 
-    def _with_memory(self, result: Result, log: list[str]) -> Result:
+    def _with_memory(self, result: RankResult, log: list[str]) -> RankResult:
         figures = dict(re.findall(r"peak memory usage \((with|without) fragments\): (\d+)M", "\n".join(log)))
         if len(figures) < 2:
             return replace(result, error="MindSpore reported no peak: nothing ran on the simulated device")
@@ -246,11 +191,8 @@ class Rank:
         if moments := sum(map(prod, states)) * 4 // 2**20:
             note = f"a dry run holds Adam's moments only while it updates them: expect up to {moments:,} MiB more"
             result = replace(result, note=note)
-        if reserved <= (cap := memory_cap_mib(self.rehearsal.job)):
+        cap = memory_cap_mib(self.rehearsal.job)
+        if reserved <= cap:
             return replace(result, passed=True)
         error = f"out of memory: the peak with fragments is {reserved:,} MiB, and the limit {cap:,.0f} MiB"
         return replace(result, error=error, key=self.rehearsal.job.device.max_memory.key)
-
-
-def has_stand_ins(job: Job) -> bool:
-    return job.is_mindformers and (job.task.trains or job.task.run_mode.value == "predict")

@@ -17,10 +17,9 @@ from msctx.host.process import LAUNCHER_VARIABLES
 from msctx.job import Job
 from msctx.job.registry import installed_release
 from msctx.rehearsal.guard import guard_variables
-from msctx.rehearsal.parts import parts_of
-from msctx.rehearsal.rank import Rank, has_stand_ins
-from msctx.rehearsal.rank import Rehearsal as Rehearsal
-from msctx.rehearsal.rank import Result as Result
+from msctx.rehearsal.options import Rehearsal, has_stand_ins
+from msctx.rehearsal.rank import RankProcess
+from msctx.rehearsal.result import RankResult
 from msctx.rehearsal.standin import cann_variables
 from msctx.run.launch.rank_wrapper import KEEP_BUILDER_VARIABLE
 from msctx.system.files import write_text
@@ -34,7 +33,7 @@ def default_ranks(job: Job, *, build_only: bool = False) -> list[int]:
     return [0] if build_only else sorted({0, job.mesh.group("pp", 0)[-1]})
 
 
-def rehearse(rehearsal: Rehearsal, ranks: Sequence[int], progress: Callable[[str], None]) -> list[Result]:
+def rehearse(rehearsal: Rehearsal, ranks: Sequence[int], progress: Callable[[str], None]) -> list[RankResult]:
     """Raises Interrupted on a signal."""
     script = _script(rehearsal)
     with owning_descendants(grace_seconds=0.5):
@@ -61,16 +60,15 @@ def _separate_build(rehearsal: Rehearsal, ranks: Sequence[int]) -> Rehearsal | N
     if not rehearsal.runs_trainer:
         return None
     whole = rehearsal.whole_job or rehearsal.job
-    build = replace(
-        rehearsal, job=whole, whole_job=None, build_only=True, memory=False, folder=rehearsal.folder / "build"
-    )
-    is_loaded = [CHECKPOINT in parts_of(rehearsal.job, rank, **rehearsal.depth).real for rank in ranks]
-    loads_more = CHECKPOINT in parts_of(whole, 0, **build.depth).real and not all(is_loaded)
-    reads_more = 0 not in ranks and DATASET in parts_of(whole, 0, **build.depth).real
+    options = replace(rehearsal.options, build_only=True, memory=False)
+    build = Rehearsal(whole, rehearsal.folder / "build", options)
+    is_loaded = [CHECKPOINT in rehearsal.parts(rank).real for rank in ranks]
+    loads_more = CHECKPOINT in build.parts(0).real and not all(is_loaded)
+    reads_more = 0 not in ranks and DATASET in build.parts(0).real
     return build if rehearsal.whole_job or loads_more or reads_more else None
 
 
-def _joined(result: Result, built: Result) -> Result:
+def _joined(result: RankResult, built: RankResult) -> RankResult:
     """A rank that has loaded its own slices has seen more of the weights."""
     real = list(dict.fromkeys([*result.real, *(part for part in built.real if part == CHECKPOINT)]))
     made_up = {part: built.made_up.get(part, reason) for part, reason in result.made_up.items() if part not in real}
@@ -88,7 +86,7 @@ def _environment(rehearsal: Rehearsal) -> dict[str, str]:
     environ = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
     environ |= cann_variables(environ)
     environ |= guard_variables(owned_paths(rehearsal.job.config.tree), environ)
-    if rehearsal.keep_builder:
+    if rehearsal.options.keep_builder:
         environ[KEEP_BUILDER_VARIABLE] = "1"
     folders = [os.path.abspath(source) for source in rehearsal.job.registry.sources if os.path.isdir(source)]
     if folders:
@@ -105,16 +103,16 @@ def _run(
     progress: Callable[[str], None],
     *,
     stops_with_first: bool,
-) -> list[Result]:
+) -> list[RankResult]:
     """As many at once as cores and memory allow."""
     room = max(1, min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // _BYTES_A_CHILD))
     waiting = list(enumerate(tasks))
-    running = dict[int, Rank]()
-    results = dict[int, Result]()
+    running = dict[int, RankProcess]()
+    results = dict[int, RankResult]()
     while waiting or running:
         while waiting and len(running) < room:
             place, (rehearsal, rank) = waiting.pop(0)
-            running[place] = Rank(rehearsal, rank, script, environ)
+            running[place] = RankProcess(rehearsal, rank, script, environ)
         progress("; ".join(f"rank {each.rank}: {each.report().get('phase', 'starting')}" for each in running.values()))
         time.sleep(0.2)
         results |= {place: result for place, each in running.items() if (result := each.result())}
@@ -126,7 +124,7 @@ def _run(
 
 def _script(rehearsal: Rehearsal) -> list[str]:
     job = rehearsal.job
-    if rehearsal.memory and rehearsal.runs_trainer and job.task.predicts:
+    if rehearsal.options.memory and rehearsal.runs_trainer and job.task.predicts:
         raise SetupError(
             "a dry run cannot plan a prediction's memory: its shapes depend on values that are never computed; "
             "rehearse it without --memory"
@@ -134,13 +132,15 @@ def _script(rehearsal: Rehearsal) -> list[str]:
     if rehearsal.runs_pynative_trainer:
         if not RELEASES[installed_release() or TESTED_RELEASE].since("2.0"):
             raise SetupError("this PyNative file needs MindFormers 2: `pip install --no-deps 'mindformers>=2'`")
-        if rehearsal.memory and not find_spec("hyper_parallel"):
+        if rehearsal.options.memory and not find_spec("hyper_parallel"):
             raise SetupError("--memory needs the trainer, and that needs hyper-parallel; `msctx estimate` does not")
         return []
-    if rehearsal.script:
-        words = user_command(rehearsal.script)
+    if rehearsal.options.script:
+        words = user_command(rehearsal.options.script)
         if not words[0].endswith(".py"):
-            raise SetupError(f"a rehearsal runs a Python script, not {rehearsal.script[0]}: write `-- train.py ARGS`")
+            raise SetupError(
+                f"a rehearsal runs a Python script, not {rehearsal.options.script[0]}: write `-- train.py ARGS`"
+            )
         return words
     if not has_stand_ins(job):
         raise SetupError(

@@ -1,7 +1,7 @@
 """Finds the mistakes in a job. The engine is here, and the rules are in `topics`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -61,6 +61,23 @@ for _topic in TOPICS:
 BESIDE_THE_LAYOUT = tuple(code for code, rule in RULES.items() if not TOPICS[rule.topic].depends_on_layout)
 
 
+@dataclass(frozen=True)
+class CheckOptions:
+    """What is known of a job beside its config."""
+
+    overrides: Mapping[str, Any] | None = None
+    world_size: int | None = None
+    mindspore: str | None = None
+    mindformers: str | None = None
+    device: str | None = None
+    ignore: Sequence[str] = ()
+    register_paths: Sequence[str | os.PathLike[str]] = ()
+
+    def job_of(self, source: Source) -> Job:
+        config = with_own_settings(read_config(source, self.overrides), ignore=self.ignore, device=self.device)
+        return whole_job(config, self.world_size, self.mindspore, self.mindformers, self.register_paths)
+
+
 def check(
     source: Source,
     *,
@@ -77,11 +94,16 @@ def check(
     `mindspore` and `mindformers` are releases such as "2.9" and "1.9", `device` a chip such as "910B3", and `ignore`
     names rules. `register_paths` are the folders and scripts in which your own classes are registered.
     """
+    options = CheckOptions(overrides, world_size, mindspore, mindformers, device, tuple(ignore), tuple(register_paths))
+    return report_on(source, options)
+
+
+def report_on(source: Source, options: CheckOptions, judge: Callable[[Job], Report] = check_job) -> Report:
     try:
-        config = with_own_settings(read_config(source, overrides), ignore=ignore, device=device)
+        job = options.job_of(source)
     except ConfigError as error:
         return Report(os.fspath(source) if isinstance(source, str | os.PathLike) else None, error.diagnostics)
-    return check_job(whole_job(config, world_size, mindspore, mindformers, register_paths))
+    return judge(job)
 
 
 def whole_job(

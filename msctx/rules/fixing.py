@@ -18,14 +18,14 @@ _UNCOVERING = ("bad-value", "wrong-value", "unknown-class", "section-form")
 
 
 @dataclass(frozen=True)
-class Mended:
+class FixResult:
     job: Job
     fixed: tuple[Diagnostic, ...]
     data: bytes | None  # of the job's own file, where anything was fixed; its bases are never edited
     refusals: tuple[str, ...] = ()  # of fixes that cannot be written into this file
 
 
-def mend(job: Job, *, unsafe: bool = False) -> Mended:
+def apply_fixes(job: Job, *, unsafe: bool = False) -> FixResult:
     """Fix in rounds, since each fix changes what is found next."""
     fixed: list[Diagnostic] = []
     refusals: dict[str, None] = {}
@@ -46,11 +46,11 @@ def mend(job: Job, *, unsafe: bool = False) -> Mended:
             break
         else:
             break
-    return Mended(job, tuple(fixed), data, tuple(refusals))
+    return FixResult(job, tuple(fixed), data, tuple(refusals))
 
 
 def bases_among(paths: list[str]) -> dict[str, str]:
-    """Of these files, those that another of them, or a config in one of their folders, is built on; with that one."""
+    """Maps each of these files that is the base of a config beside them to that config."""
     folders = {os.path.dirname(path) or os.curdir for path in paths}
     others = {*paths, *(str(file) for folder in folders for file in Path(folder).glob("*.y*ml"))}
     users: dict[str, str] = {}
@@ -67,10 +67,14 @@ def _improvements(job: Job, report: Report, unsafe: bool) -> Iterator[tuple[list
         each for each in report.diagnostics if each.fix and each.severity != "note" and (unsafe or each.fix.safe)
     ]
     respellings = list({each.key: each for each in offered if each.fix.safe and [*each.fix] == [each.key]}.values())
-    for diagnostics in ([respellings] if len(respellings) > 1 else []) + [[each] for each in offered]:
+    batches = [[each] for each in offered]
+    if len(respellings) > 1:
+        batches.insert(0, respellings)
+    for diagnostics in batches:
         with suppress(ConfigError):
             after = job.with_values(_together(diagnostics))
-            if _is_better(report, found := check_job(after), diagnostics):
+            found = check_job(after)
+            if _is_better(report, found, diagnostics):
                 yield diagnostics, after, found
 
 

@@ -87,17 +87,15 @@ def checked(job: Job, messenger: Messenger) -> Job:
     diagnostics = check_job(job).diagnostics
     raise_errors(diagnostics)
     for warning in diagnostics:
-        if warning.severity != "warning":
-            continue
-        messenger.warn(warning)
+        if warning.severity == "warning":
+            messenger.warn(warning)
     return job
 
 
 def require_ranks(job: Job, ranks: Iterable[int]) -> None:
     for rank in ranks:
-        if rank in range(job.world_size):
-            continue
-        raise UsageError(f"--rank is {rank!r}, but the job has ranks 0 to {job.world_size - 1}")
+        if rank not in range(job.world_size):
+            raise UsageError(f"--rank is {rank!r}, but the job has ranks 0 to {job.world_size - 1}")
 
 
 def _takes_launched_config(script: str) -> bool:

@@ -97,7 +97,9 @@ def _saved_states(folder: Path, depth: int) -> Iterator[Path]:
     if (folder / STATE_INDEX).exists():
         yield folder / STATE_INDEX
         yield from sorted(folder.glob("rank_*-*.safetensors"))
-    for inner in sorted(folder.glob("*/")) if depth else ():
+    if not depth:
+        return
+    for inner in sorted(folder.glob("*/")):
         if inner.is_dir() and inner.name != _EARLIER and not (inner / RECORD).exists():
             yield from _saved_states(inner, depth - 1)
 

@@ -112,7 +112,8 @@ def _refuse_contradictions(record: Record) -> None:
             raise ValueError(f"start {index} goes on from start {start.parent}")
         if start.layout is not None and _typed(int, start.layout.get("ranks"), "`ranks`") < 1:
             raise ValueError("a layout has no ranks")
-    for name, pair in record.job.settings.items() if record.job else ():
+    settings = record.job.settings if record.job else {}
+    for name, pair in settings.items():
         if len(pair) != 2:
             raise ValueError(f"`{name}` is no pair")
 

@@ -9,7 +9,7 @@ from msctx.config import Config
 from msctx.config.schema.options import OPTIONS, SHARED_OPTIONS, SHARED_SECTIONS
 from msctx.config.tree import leaves, thaw
 from msctx.diagnostics import SetupError, to_yaml
-from msctx.host.cpulist import format_list
+from msctx.host.cpulist import named_ranks
 from msctx.runtime.plan import Plan
 from msctx.sharding.collectives import gather_bytes, sum_over_ranks
 
@@ -54,6 +54,6 @@ def differences(settings_by_rank: list[dict[str, str]]) -> list[str]:
         for rank, settings in enumerate(settings_by_rank):
             ranks_by_value.setdefault(settings.get(key, "unset"), []).append(rank)
         if len(ranks_by_value) > 1:
-            sides = (f"{value} on rank{'s' * (len(r) > 1)} {format_list(r)}" for value, r in ranks_by_value.items())
+            sides = (f"{value} on {named_ranks(ranks)}" for value, ranks in ranks_by_value.items())
             lines.append(f"  {key}: {'; '.join(sides)}")
     return lines

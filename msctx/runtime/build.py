@@ -140,8 +140,10 @@ def _checked_plan(config: Config, process: Process, *, quiet: bool = False) -> P
     if process.is_scheduler and not _has_device(job):  # it computes nothing, and may have a host to itself
         job = job.with_values({job.device.target.key: "CPU"})
     plan = make_plan(job, process, os.environ)
-    for diagnostic in (*(diagnostics if process.rank == 0 else ()), *plan.notes) if not quiet else ():
-        report(diagnostic)
+    if not quiet:
+        for_all_ranks = diagnostics if process.rank == 0 else ()
+        for diagnostic in (*for_all_ranks, *plan.notes):
+            report(diagnostic)
     return plan
 
 

@@ -36,7 +36,9 @@ def _watch_trainer(module: Any) -> None:
         from msctx.runtime.agreement import compare_configs
 
         join(*args, **kwargs)
-        for job in jobs if not os.environ.get("MS_SIMULATION_LEVEL") else ():
+        if os.environ.get("MS_SIMULATION_LEVEL"):
+            return
+        for job in jobs:
             if job.own.compare_ranks.value:
                 compare_configs(job.config, job.world_size)
 

@@ -37,14 +37,12 @@ def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, Cell
 
     def selected(selector: Selector) -> list[str]:
         paths = selector.select(cells)
-        problems.extend([] if paths or selector.may_match_nothing(cells) else [_no_match(selector, cells)])
+        if not paths and not selector.may_match_nothing(cells):
+            problems.append(_no_match(selector, cells))
         return paths
 
     for selector, style in policy.styles:
-        for path in selected(selector):
-            styles = plans[path].styles
-            if style not in styles:
-                styles.append(style)
+        _add_style(style, [plans[path] for path in selected(selector)])
     for selector in policy.recompute:
         for path in selected(selector):
             plans[path].recomputed = True
@@ -64,6 +62,12 @@ def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, Cell
     if problems:
         raise PolicyError("\n  ".join(["the policy cannot be applied:", *dict.fromkeys(problems)]))
     return plans
+
+
+def _add_style(style: Style, plans: list[CellPlan]) -> None:
+    for plan in plans:
+        if style not in plan.styles:
+            plan.styles.append(style)
 
 
 def _lend_tensor_ranks(plans: Mapping[str, CellPlan], mesh: Mesh, engine: str) -> None:
@@ -101,7 +105,8 @@ def _no_match(selector: Selector, cells: Mapping[str, Cell]) -> str:
 
 
 def _style_problems(plan: CellPlan, mesh: Mesh, engine: str) -> Iterator[str]:
-    if len(exclusive := [style for style in plan.styles if style.exclusive]) > 1:
+    exclusive = [style for style in plan.styles if style.exclusive]
+    if len(exclusive) > 1:
         yield f"it has two styles, {exclusive[0].name} and {exclusive[1].name}; narrow one pattern"
         return
     is_sliced = any(placement_of(each).cuts for each in own_parameters(plan.cell).values())

@@ -112,7 +112,9 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
 def tensors_in(value: Any) -> list[Any]:
     if isinstance(value, ms.Tensor):
         return [value]
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    if isinstance(value, dict):
+        value = list(value.values())
+    items = value if isinstance(value, tuple | list) else ()
     return [tensor for item in items for tensor in tensors_in(item)]
 
 

@@ -38,7 +38,7 @@ def part_of(data: Any, ranks: Ranks, drop_remainder: bool) -> Any:
         raise SetupError(f"a {type(data).__name__} cannot be read by index; make a dataset with `**ctx.data_shard`")
     length, left_over = divmod(len(data), ranks.replicas)
     if not length or (left_over and not drop_remainder):  # a rank with a step more would wait for ever
-        fix = "pad them" + ", or pass drop_remainder=True" * bool(length)
+        fix = "pad them, or pass drop_remainder=True" if length else "pad them"
         raise SetupError(f"{len(data)} samples do not divide among {ranks.replicas} data-parallel ranks; {fix}")
     start = ranks.replica * length
     if isinstance(data, list | tuple | range | np.ndarray | ms.Tensor):
@@ -73,14 +73,18 @@ def _by_member(combine: Callable[[list[Any]], Any], parts: list[Any]) -> Any:
     first = parts[0]
     if not any(isinstance(each, dict | tuple) for each in parts):
         return combine(parts)
-    members = [
-        set(each) if isinstance(each, dict) else len(each) if isinstance(each, tuple) else None for each in parts
-    ]
+    members = [_members_of(each) for each in parts]
     if any(each != members[0] for each in members):
         raise SetupError(f"the ranks' values have different members: {', '.join(map(str, members))}")
     if isinstance(first, dict):
         return {key: _by_member(combine, [each[key] for each in parts]) for key in first}
     return tuple(_by_member(combine, list(each)) for each in zip(*parts, strict=True))
+
+
+def _members_of(value: Any) -> object:
+    if isinstance(value, dict):
+        return set(value)
+    return len(value) if isinstance(value, tuple) else None
 
 
 def _joined(parts: list[Any], total: int | None) -> Any:
@@ -102,7 +106,8 @@ def _joined(parts: list[Any], total: int | None) -> Any:
 
 def _regular(samples: Any) -> Any:
     with suppress(ValueError):  # they differ in shape
-        if (array := np.array(samples)).dtype.kind in "biufc":
+        array = np.array(samples)
+        if array.dtype.kind in "biufc":
             return array
     return None
 

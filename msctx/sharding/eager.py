@@ -53,8 +53,9 @@ def decide(plans: Mapping[str, CellPlan], policy: Policy, place: Place) -> list[
     for cell, style in _active_styles(plans, place):
         for name, cut in style.cuts(cell, place.mesh.degree(style.axis)).items():
             weights[id(getattr(cell, name))].cuts[style.axis] = cut
-        for parameter in cell.get_parameters() if style.sums_gradients else ():
-            weights[id(parameter)].summed_over.add(style.axis)
+        if style.sums_gradients:
+            for parameter in cell.get_parameters():
+                weights[id(parameter)].summed_over.add(style.axis)
     shards_state = policy.shards_state and place.mesh.dp > 1
     for weight in weights.values():
         if placement_of(weight.parameter).cuts:

@@ -61,11 +61,15 @@ def hidden_parameters(cell: Cell) -> Iterator[tuple[str, Parameter]]:
             yield from ((name, each) for each in _hidden_in(value, _MOST_DEPTH, is_hidden=False))
 
 
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
 def _in(value: Any) -> Iterator[Parameter]:
     if isinstance(value, ms.Parameter):
         yield value
     elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+        for item in _items(value):
             yield from _in(item)
 
 
@@ -73,7 +77,7 @@ def _hidden_in(value: Any, depth: int, *, is_hidden: bool) -> Iterator[Parameter
     if isinstance(value, ms.Parameter) and is_hidden:
         yield value
     elif isinstance(value, tuple | list | dict) and depth:
-        for item in value.values() if isinstance(value, dict) else value:
+        for item in _items(value):
             yield from _hidden_in(item, depth - 1, is_hidden=is_hidden)
     elif depth:
         for item in _referents(value):

@@ -90,7 +90,9 @@ def refuse_if_whole(net: Cell) -> None:
 
 def refuse_unsuited_optimizers(net: Cell) -> None:
     sliced = {id(each) for each in net.get_parameters() if placement_of(each).cuts}
-    for optimizer, weight in _optimizers_of(sliced) if sliced else ():
+    if not sliced:
+        return
+    for optimizer, weight in _optimizers_of(sliced):
         if any(kind.__name__.lower() in _NEED_WHOLE_WEIGHTS for kind in type(optimizer).__mro__):
             raise SetupError(
                 f"{type(optimizer).__name__} needs whole weights, but {weight.name} is split; "

@@ -72,9 +72,10 @@ def _find_stored(net: Cell, plans: Mapping[str, CellPlan], weights: list[eager.W
     stored = pretrained.find_weights(net, Path(source))
     for weight in weights:
         weight.stored = stored.get(id(weight.parameter))
-    for buffer in (buffer for plan in plans.values() for buffer in plan.cell._buffers.values()):
-        if piece := stored.get(id(buffer)):
-            overwrite(buffer, tensor_files.read([piece], piece.held, buffer.dtype))
+    for plan in plans.values():
+        for buffer in plan.cell._buffers.values():
+            if piece := stored.get(id(buffer)):
+                overwrite(buffer, tensor_files.read([piece], piece.held, buffer.dtype))
 
 
 def _send_buffers(plans: Mapping[str, CellPlan], place: Place) -> None:

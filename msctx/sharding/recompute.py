@@ -41,7 +41,8 @@ def recompute(cell: Cell) -> None:
     def run(*args: Any, **kwargs: Any) -> Any:
         call = _OneCall(cell, (args, kwargs))
         results = ms.recompute(call, *_floats((args, kwargs)))
-        output, call.outputs[0] = call.outputs[0], None
+        output = call.outputs[0]
+        call.outputs[0] = None
         return _with_floats(output, results)
 
     cell.recompute()  # for `ms.jit`

@@ -24,7 +24,10 @@ def summary(plans: Mapping[str, CellPlan], shapes: Mapping[str, str], mesh: Mesh
     rows = []
     for path, plan in plans.items():
         done = [style.name for style in plan.styles if style.acts_in(mesh)]
-        done += ["recomputed"] * plan.recomputed + ["unit"] * plan.is_unit
+        if plan.recomputed:
+            done.append("recomputed")
+        if plan.is_unit:
+            done.append("unit")
         if plan.stage is not None:
             done.append(f"stage {plan.stage}")
         if done:

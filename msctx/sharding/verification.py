@@ -40,7 +40,8 @@ class Reference:
         self._place = place
         self._moment = Moment()
         self._kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
-        self._args = () if self._kwargs else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+        positional = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+        self._args = () if self._kwargs else positional
         self._running: list[str] = []
         self._calls = self._record()
         if not self._calls["", 0].outputs:

@@ -54,7 +54,7 @@ class Activations:
             return 0
         inputs = {
             ("query key value", "query", "key", "value", "latent"): shape.hidden,
-            ("output",): shape.heads * shape.head_size / self.mp * (self.layout.mesh.cp == 1),
+            ("output",): shape.heads * shape.head_size / self.mp if self.layout.mesh.cp == 1 else 0,
             ("gate", "up"): shape.hidden,
             ("down",): shape.ffn / self.mp,
         }
@@ -62,7 +62,7 @@ class Activations:
         change = 0.0
         for readers, width in inputs.items():
             adapters = len(roles.intersection(readers))
-            kept = adapters * (self.size + 1 / 8) if training.lora_dropout else bool(adapters) * self.size
+            kept = adapters * (self.size + 1 / 8) if training.lora_dropout else min(adapters, 1) * self.size
             change += self.tokens * width * (kept - self.size)
         return change
 
@@ -72,12 +72,15 @@ class Activations:
         wide = self.tokens * shape.ffn / self.mp * (FLOAT32 if shape.float32_residual else self.size)
         gathers = 2 * (self.tokens - self.own_tokens) * shape.hidden * self.size
         if shape.mcore:
-            return wide * (not shape.fused_activation), gathers
+            return (0 if shape.fused_activation else wide), gathers
         return (2 * wide, gathers) if shape.as_published else (0, 0)
 
     def loss(self) -> float:
         """The log-softmax, the one-hot labels and two products of them; an MTP layer keeps three more."""
-        copies = (2 if self.shape.as_published else 3.5 if self.shape.pynative else 4) + 3 * self.shape.mtp_layers
+        copies = 3.5 if self.shape.pynative else 4
+        if self.shape.as_published:
+            copies = 2
+        copies += 3 * self.shape.mtp_layers
         mesh = self.layout.mesh
         if self.shape.mcore and mesh.cp > 1 and mesh.dp * self.layout.micro_batch_size > 1:
             copies += 3 if self.mp > 1 else 1.5  # buffers of the collectives that lay the logits out anew
@@ -136,7 +139,8 @@ class Activations:
             return SavedActivations(attention + kept, self.residual, wide, wide + 2 * buffers * shape.hidden)
         dispatched = routed * shape.hidden
         norm_and_router = 2 * self.own_tokens * shape.hidden * FLOAT32
-        shared = self.own_tokens * self.size * (4 * experts.shared_ffn + bool(experts.shared_ffn) * shape.hidden)
+        shared_width = 4 * experts.shared_ffn + shape.hidden if experts.shared_ffn else 0
+        shared = self.own_tokens * self.size * shared_width
         # Tokens as they go to the experts and as they come back, and the first product of each expert.
         kept = attention + norm_and_router + shared + 2 * dispatched + 2 * routed * experts.ffn
         if shape.pynative:  # which keeps the experts' activation, and their product, too

@@ -92,8 +92,11 @@ def _least(job: Job, shape: Shape, memory: Memory) -> float:
         return memory.static + memory.passes / _WORST_EXCESS
     if memory.published is None:
         return max(memory.static + memory.passes / _WORST_EXCESS, memory.peak / _WORST_EXCESS)
-    is_known = job.model.family.is_tested and not shape.mcore
-    return memory.static + memory.published / (1 if is_known else _WORST_EXCESS if shape.mcore else _UNCOMPARED_EXCESS)
+    if shape.mcore:
+        return memory.static + memory.published / _WORST_EXCESS
+    if job.model.family.is_tested:
+        return memory.static + memory.published
+    return memory.static + memory.published / _UNCOMPARED_EXCESS
 
 
 def _of_prediction(job: Job, shape: Shape) -> Estimate:

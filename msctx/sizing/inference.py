@@ -56,7 +56,11 @@ class InferenceModel:
     def token_time(self, stages: list[Stage], cluster: Cluster) -> StepTime:
         """Generating one token reads each weight that it uses once."""
         seconds = sum(self._weights(stage, used_only=True) for stage in stages) / MEMORY_BANDWIDTH / EFFICIENCY
-        hops = (self.mesh.mp - 1) * (1 if self.mesh.mp <= cluster.devices_per_node else 2) + (self.mesh.ep > 1)
+        hops = self.mesh.mp - 1
+        if self.mesh.mp > cluster.devices_per_node:
+            hops *= 2
+        if self.mesh.ep > 1:
+            hops += 1
         return StepTime(seconds, 2 * self.shape.layers * _COLLECTIVE_SECONDS * hops**0.5, 0)
 
     def _weights(self, stage: Stage, *, used_only: bool = False) -> float:
@@ -67,7 +71,7 @@ class InferenceModel:
             for count, has_experts in ((stage.dense, False), (stage.with_experts, True))
             for weight in shape.layer_weights(has_experts)
         )
-        copies_of_kv = max(mesh.mp / shape.kv_heads - 1, 0) * (shape.latent is None)
+        copies_of_kv = 0 if shape.latent else max(mesh.mp / shape.kv_heads - 1, 0)
         layers += (
             stage.layers
             * copies_of_kv

@@ -78,16 +78,15 @@ class MemoryModel:
         return self._stage_weights[key]
 
     def _weights(self, stage: Stage) -> WeightShare:
-        shape = self.shape
         is_first = stage.index == 0
         is_last = self._is_last(stage)
-        extra_layers = is_last * shape.mtp_layers
+        extra_layers = self._mtp_layers(stage)
         return total(
             [
                 (self.layer_weights[0], stage.dense),
                 (self.layer_weights[1], stage.with_experts + extra_layers),
                 (self.embedding, is_first or extra_layers > 0),
-                (self.head, is_last and not (shape.tied and is_first)),
+                (self.head, self._has_own_head(stage)),
                 (self.extra_weights, is_last),
             ]
         )
@@ -103,13 +102,19 @@ class MemoryModel:
         trained = self.trained(stage)
         if self.shape.pynative:
             return self._under_fsdp(stage, weights, trained)
-        accumulator = (trained.bytes if layout.optimizer_level > 1 else trained.local_bytes) * layout.accumulates
+        accumulator = 0.0
+        if layout.accumulates:
+            accumulator = trained.bytes if layout.optimizer_level > 1 else trained.local_bytes
         passes = self._accumulating_passes if layout.accumulates else self._single_pass
         loss, backward = passes(stage, weights)
         phases = {"loss": loss, "backward": backward, "update": self._update(trained)}
         constants = self.activations.constants()
         phases = {name: (size + constants) * self.shape.memory_factor for name, size in phases.items()}
-        return Memory(weights.bytes + trained.bytes * self.is_lora, accumulator, self._moments(stage, trained), phases)
+        return Memory(self._own_bytes(weights, trained), accumulator, self._moments(stage, trained), phases)
+
+    def _own_bytes(self, weights: WeightShare, trained: WeightShare) -> float:
+        """Adapters come on top of the model's weights."""
+        return weights.bytes + trained.bytes if self.is_lora else weights.bytes
 
     def _under_fsdp(self, stage: Stage, weights: WeightShare, trained: WeightShare) -> Memory:
         """Gradients are float32, and each 16-bit weight has a float32 master copy. The update goes weight by weight."""
@@ -119,36 +124,56 @@ class MemoryModel:
         one_pass = sum(
             count * (self.kept[kind].recomputed if again else self.kept[kind].whole) for count, kind, again in runs
         )
-        working = max((self.kept[kind].backward + self.kept[kind].whole * again for _, kind, again in runs), default=0)
-        units = (
-            [self.layer_weights[kind] for _, kind, _ in runs]
-            + [self.embedding] * (stage.index == 0)
-            + [self.head] * is_last
-        )
+        working = 0.0
+        for _, kind, again in runs:
+            recomputed = self.kept[kind].whole if again else 0
+            working = max(working, self.kept[kind].backward + recomputed)
+        units = [self.layer_weights[kind] for _, kind, _ in runs]
+        if stage.index == 0:
+            units.append(self.embedding)
+        if is_last:
+            units.append(self.head)
         unit = max((each.gathered_values for each in units), default=0)
         # In a pipeline gathered weights stay. Otherwise the head does, one unit runs, and the next is fetched.
         gathered = weights.gathered_values if layout.mesh.pp > 1 else self.head.gathered_values + 2 * unit
         alive = layout.in_flight(stage.index) * one_pass + gathered * self.shape.compute_bytes + self.activations.mask()
+        loss = self.activations.loss() if is_last else 0
+        unit_gradients = 0 if self.is_lora else unit * FLOAT32
         phases = {
-            "loss": alive + self.activations.loss() * is_last,
-            "backward": alive + working + unit * FLOAT32 * (not self.is_lora),
+            "loss": alive + loss,
+            "backward": alive + working + unit_gradients,
             "update": 4 * FLOAT32 * trained.largest_values,
         }
-        copies = 1 if self.shape.training.muon else 2
-        masters = trained.values - (self.embedding.values * (stage.index == 0) * (not self.is_lora))
-        moments = FLOAT32 * (copies * trained.values + masters * (self.shape.parameter_bytes != FLOAT32))
         phases = {name: size * self.shape.memory_factor for name, size in phases.items()}
-        own = weights.bytes + trained.bytes * self.is_lora
+        copies = 1 if self.shape.training.muon else 2
+        moments = FLOAT32 * (copies * trained.values + self._master_values(stage, trained))
+        own = self._own_bytes(weights, trained)
         return Memory(own, FLOAT32 * trained.values, moments, phases, dry_run_holds_moments=True)
+
+    def _master_values(self, stage: Stage, trained: WeightShare) -> float:
+        """The embedding is float32 already, and needs no master copy."""
+        if self.shape.parameter_bytes == FLOAT32:
+            return 0
+        if stage.index == 0 and not self.is_lora:
+            return trained.values - self.embedding.values
+        return trained.values
 
     def _moments(self, stage: Stage, trained: WeightShare) -> float:
         """Muon keeps one copy of each matrix, in its own type, and two of the embedding and the head."""
         training = self.shape.training
-        is_first = stage.index == 0
-        if training.muon:
-            head = self.head.bytes * (self._is_last(stage) and not (self.shape.tied and is_first))
-            return trained.bytes + (self.embedding.bytes * is_first + head) * (not self.is_lora)
-        return 0 if training.swaps_optimizer else 2 * FLOAT32 * trained.values
+        if not training.muon:
+            return 0 if training.swaps_optimizer else 2 * FLOAT32 * trained.values
+        if self.is_lora:
+            return trained.bytes
+        embedding = self.embedding.bytes if stage.index == 0 else 0
+        head = self.head.bytes if self._has_own_head(stage) else 0
+        return trained.bytes + (embedding + head)
+
+    def _has_own_head(self, stage: Stage) -> bool:
+        return self._is_last(stage) and not (self.shape.tied and stage.index == 0)
+
+    def _mtp_layers(self, stage: Stage) -> int:
+        return self.shape.mtp_layers if self._is_last(stage) else 0
 
     def _is_last(self, stage: Stage) -> bool:
         return stage.index == self.layout.mesh.pp - 1
@@ -157,7 +182,7 @@ class MemoryModel:
         """The stage's layers in order, as runs of (count, kind, is recomputed)."""
         dense = min(stage.recomputed, stage.dense)
         experts = stage.recomputed - dense
-        rest = stage.with_experts - experts + self._is_last(stage) * self.shape.mtp_layers
+        rest = stage.with_experts - experts + self._mtp_layers(stage)
         runs = [(dense, 0, True), (stage.dense - dense, 0, False), (experts, 1, True), (rest, 1, False)]
         return [run for run in runs if run[0]]
 
@@ -168,7 +193,9 @@ class MemoryModel:
     def _cast(self, weights: WeightShare) -> float:
         """A layer computes on a copy of its weights, unless they are of the compute type and in one graph."""
         copies = self.shape.parameter_bytes != self.shape.compute_bytes or self.layout.accumulates
-        return weights.cast_values * self.shape.compute_bytes * (copies and not self.shape.as_published)
+        if not copies or self.shape.as_published:
+            return 0
+        return weights.cast_values * self.shape.compute_bytes
 
     def _gathered(self, weights: WeightShare) -> float:
         return weights.gathered_values * self.shape.compute_bytes
@@ -192,7 +219,8 @@ class MemoryModel:
         if self.shape.training.swaps_optimizer:  # the graph fetches the moments before anything else
             alive += 2 * FLOAT32 * self.trained(stage).values
         loss = alive + self.activations.loss() + self._gathered(self.head) + self._cast(self.head)
-        alive += 0 if self.is_lora else gradients(self.head)
+        if not self.is_lora:
+            alive += gradients(self.head)
         backward = gradients(self.trained(stage))
         if stage.recomputed and self.embedding.gathered_values and not self.is_lora:
             backward -= self.embedding.shared_bytes  # it comes last, when a recomputed layer's gathers have let go
@@ -215,7 +243,8 @@ class MemoryModel:
         def kept(kind: int) -> float:
             own = self.layer_weights[kind]
             shards = own.bytes if level == 3 else 0
-            return self.kept[kind].whole + max(self._cast(own), own.expert_values * size * self.shape.mcore) + shards
+            experts = own.expert_values * size if self.shape.mcore else 0
+            return self.kept[kind].whole + max(self._cast(own), experts) + shards
 
         one_pass = sum(count * (self.kept[kind].recomputed if again else kept(kind)) for count, kind, again in runs)
         one_pass -= self._saved(stage)
@@ -223,7 +252,8 @@ class MemoryModel:
         masks = self.activations.mask() * (in_flight * layout.interleave + 1)
         gathered = self._gathered(weights) if level < 3 else 0
         if stage.index == 0 and level < 3:  # the embedding is gathered in its own type, until the last forward pass
-            table_size = self.shape.embedding_bytes * (layout.micro_batches > in_flight or is_last)
+            is_alive = layout.micro_batches > in_flight or is_last
+            table_size = self.shape.embedding_bytes if is_alive else 0
             gathered += self.embedding.gathered_values * (table_size - size)
         alive = in_flight * one_pass + masks + gathered
         loss = alive + self.activations.loss() + self._cast(self.head) if is_last else 0
@@ -234,11 +264,13 @@ class MemoryModel:
             own = self.kept[kind]
             working = max(working, (own.backward_again + kept(kind) if again else own.backward) - freed)
             freed += count * (own.recomputed if again else kept(kind))
-        working = max(working, largest * (size + FLOAT32) * (level == 3)) + 2 * self.activations.residual
+        if level == 3:
+            working = max(working, largest * (size + FLOAT32))
+        working += 2 * self.activations.residual
         # The embedding's gradient is dense, and comes when this micro batch's activations have gone.
         ends = [
             self.embedding.local_bytes - one_pass if stage.index == 0 else 0,
-            self.head.local_bytes * (1 + size / self.shape.parameter_bytes) * is_last,
+            self.head.local_bytes * (1 + size / self.shape.parameter_bytes) if is_last else 0,
         ]
         if level == 2:
             ends.append(weights.local_bytes + weights.bytes - one_pass)

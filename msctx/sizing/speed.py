@@ -76,21 +76,23 @@ class TimeModel:
 
     def micro_batch(self, stage: Stage) -> tuple[float, float]:
         is_last = stage.index == self.mesh.pp - 1
-        extra = is_last * self.shape.mtp_layers
+        extra = self.shape.mtp_layers if is_last else 0
         again = min(stage.recomputed, stage.dense)
         passes = (_PASSES * stage.dense + again, _PASSES * (stage.with_experts + extra) + stage.recomputed - again)
         compute = sum(count * cost[0] for count, cost in zip(passes, self.forward, strict=True))
         # A backward pass communicates as much as a forward pass, not twice.
         exchanges = (passes[0] - stage.dense, passes[1] - stage.with_experts - extra)
         communication = sum(count * cost[1] for count, cost in zip(exchanges, self.forward, strict=True))
-        return compute + is_last * (1 + extra) * self.head, communication + self._beside_the_layers(stage)
+        if is_last:
+            compute += (1 + extra) * self.head
+        return compute, communication + self._beside_the_layers(stage)
 
     def _beside_the_layers(self, stage: Stage) -> float:
         """A micro batch goes to the next stage; above level 1, its gradients are scattered."""
         seconds = self._hand_over
         level = self.layout.optimizer_level
         if level > 1:
-            regathered = 2 * self.memory.weights(stage).gathered_values * self.shape.compute_bytes * (level == 3)
+            regathered = 2 * self.memory.weights(stage).gathered_values * self.shape.compute_bytes if level == 3 else 0
             seconds += self._over_holders(self.memory.trained(stage).shared_bytes + regathered)
         return seconds
 
@@ -149,7 +151,9 @@ class TimeModel:
             at_peak += routed * _expert_operations(shape) / rates.experts
             seconds += self._all_to_all(2 * routed * experts.chosen * shape.hidden * shape.compute_bytes)
         moved = rates.touches * self.memory.kept[kind].whole + weights.expert_values * shape.compute_bytes
-        fixed = rates.layer_seconds * self.cluster.overhead_factor * (1 + kind * bool(shape.experts))
+        fixed = rates.layer_seconds * self.cluster.overhead_factor
+        if kind and shape.experts:
+            fixed *= 2
         return at_peak / self._peak + moved / self._memory_bandwidth + fixed, seconds
 
     def _over_holders(self, size: float) -> float:

@@ -5,10 +5,11 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 from msctx.diagnostics import SetupError
@@ -166,3 +167,9 @@ def claim(paths: Sequence[Path]) -> bool:
                 f"cannot write logs to {paths[0].parent}: {error.strerror}; choose another folder"
             ) from error
     return len(created) == len(paths)
+
+
+def as_json(value: Mapping[str, object]) -> dict[str, Any]:
+    """Returns plain data, as a reader of the JSON gets it. JSON has no NaN, so that becomes text."""
+    text = json.dumps(value, default=lambda odd: dict(odd) if isinstance(odd, Mapping) else str(odd))
+    return dict(json.loads(text, parse_constant=str))

@@ -33,6 +33,7 @@ def test_a_result_is_its_commands_json(name, arguments, options, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     result = getattr(api, name)(*arguments, **options)
     assert capfd.readouterr() == ("", "")
+    assert type(result) is getattr(api, f"{name.capitalize()}Result")
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.changed = True
     flags = [
@@ -68,6 +69,7 @@ def test_a_result_is_its_commands_json(name, arguments, options, tmp_path, monke
         lambda: api.diagnose(["absent"]),
         lambda: api.topo(sysroot="absent"),
         lambda: api.explain("no-such-rule"),
+        lambda: api.rehearse(EIGHT, output=f"{EIGHT}/logs"),
     ],
 )
 def test_bad_input_raises_only_our_error(call):
@@ -83,7 +85,7 @@ def test_warnings_go_to_the_callback():
 
 @pytest.mark.parametrize("name", api.COMMANDS)
 def test_each_flag_is_a_keyword(name):
-    only_printing = {"format", "strict", "words"} | ({"fix"} if name == "search" else set())
+    only_printing = {"format", "strict", "words"}
     flags = {each.name for each in main.get_command(None, name).params} - only_printing
     assert flags <= set(inspect.signature(getattr(api, name)).parameters)
 

@@ -13,7 +13,7 @@ from msctx.config import read_config
 from msctx.config.json_schema import json_schema
 from msctx.dialects import make_job
 from msctx.rules import check_job, whole_job
-from msctx.rules.fixing import mend
+from msctx.rules.fixing import apply_fixes
 from msctx.rules.topics.examples import CORPUS
 from tests.support import MODEL, SHARED, needs_shared, python, small_job, write_yaml
 from tests.support import msctx as command
@@ -146,10 +146,10 @@ def test_each_fix_of_a_slip_clears_it_and_brings_no_new_error(case, tmp_path):
     path, facts = tmp_path / "job.yaml", {"world_size": int(case["world_size"]), "mindformers": "1.9"}
     path.write_bytes((SLIPS / f"{case['name']}.yaml").read_bytes())
     without_fix = {each.code for each in msctx.check(path, **facts).errors if not each.fix}
-    if data := mend(whole_job(read_config(path), **facts), unsafe=True).data:
+    if data := apply_fixes(whole_job(read_config(path), **facts), unsafe=True).data:
         path.write_bytes(data)
     assert {each.code for each in msctx.check(path, **facts).errors} <= without_fix
-    assert mend(whole_job(read_config(path), **facts), unsafe=True).data is None
+    assert apply_fixes(whole_job(read_config(path), **facts), unsafe=True).data is None
 
 
 @pytest.mark.parametrize(("targets", "codes"), [(".*q_proj", ["lora"]), (".*linear_qkv", [])])

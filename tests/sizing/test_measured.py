@@ -13,11 +13,11 @@ import psutil
 import pytest
 
 from msctx import api
-from msctx.api._measure import SCRIPT, config_for
 from msctx.diagnostics import SetupError
 from msctx.host.npu_smi import Device
 from msctx.run.launch.rank_wrapper import RANK_SCRIPT
 from msctx.run.measure import health
+from msctx.run.measure.command import SCRIPT, config_for
 from msctx.sizing.cluster import detected_settings
 from msctx.sizing.estimate import estimate
 from tests.authoring.folders import QWEN3_32B, write_folder

@@ -111,8 +111,9 @@ def _drop_switches(move: Move) -> None:
         f"{MODEL}.use_fused_rope": job.model.latent.enabled.value,
         job.parallelism.sequence_parallel.key: job.mesh.mp == 1,
     }
-    for key in (key for key, is_refused in refused.items() if is_refused):
-        move.drop(key, "mcore refuses it for this job; only the speed or the memory changes")
+    for key, is_refused in refused.items():
+        if is_refused:
+            move.drop(key, "mcore refuses it for this job; only the speed or the memory changes")
     if job.model.expert_count % (job.config["moe_config.n_group"] or 1):
         for name in ("n_group", "topk_group"):
             move.drop(f"moe_config.{name}", "the experts do not form such groups, so a token now chooses among all")
@@ -135,11 +136,10 @@ def _successor(move: Move) -> Family:
     )
     if not model.family.in_mcore or has_other_layers:
         known = ", ".join(each.architecture for each in FAMILIES.values() if each.training_keys)
-        raise MsctxError(
-            f"mcore cannot train "
-            f"{model.code.name or to_yaml(model.family.name)}{' with these layers' * bool(has_other_layers)}; it "
-            f"trains only {known}"
-        )
+        subject = model.code.name or to_yaml(model.family.name)
+        if has_other_layers:
+            subject += " with these layers"
+        raise MsctxError(f"mcore cannot train {subject}; it trains only {known}")
     return FAMILIES[model.family.in_mcore]
 
 

@@ -127,7 +127,9 @@ def _training(move: Move) -> None:
     move.values |= {"training.global_batch_size": job.global_batch, "training.max_norm": norm if clips else NO_CLIPPING}
     stated = move.take("lr_schedule.total_steps", -1)
     samples = _samples(job)
-    steps = job.task.epochs.value * (samples // job.global_batch) if samples else stated if stated > 0 else None
+    steps = stated if stated > 0 else None
+    if samples:
+        steps = job.task.epochs.value * (samples // job.global_batch)
     if steps is None:
         move.drop(
             "runner_config.epochs", f"that trainer counts steps: set `training.steps`, which is now {_DEFAULT_STEPS}"
@@ -180,10 +182,11 @@ def _parallelism(move: Move) -> None:
         "pipeline_parallel_interleave_num": chunks,
     }
     takes_size = 0 < shards < dp and dp % shards == 0 and shards * mesh.mp * mesh.cp % mesh.ep == 0
-    new["data_parallel_shard"] = 1 if not is_sharded else shards if takes_size else -1
-    new["pipeline_parallel_schedule"] = (
-        "interleaved_1f1b" if chunks > 1 else "gpipe" if job.layout.scheduler == "gpipe" else "1f1b"
-    )
+    new["data_parallel_shard"] = 1
+    if is_sharded:
+        new["data_parallel_shard"] = shards if takes_size else -1
+    schedule = "gpipe" if job.layout.scheduler == "gpipe" else "1f1b"
+    new["pipeline_parallel_schedule"] = "interleaved_1f1b" if chunks > 1 else schedule
     if mesh.cp > 1:
         new["context_parallel_method"] = CP_METHODS.get(parallelism.cp_algorithm.value, "colossal")
         if "hybrid" in new.values():
@@ -232,7 +235,8 @@ def _model(move: Move) -> None:
         move.drop(f"{MODEL}.pet_config", "LoRA freezes every other weight there")
     if not model.flash_attention.value:
         move.drop(f"{MODEL}.use_flash_attention", "flash attention always runs there")
-    if (deviation := model.field("init_method_std")).if_known() != _DEVIATION:
+    deviation = model.field("init_method_std")
+    if deviation.if_known() != _DEVIATION:
         move.drop(deviation.key, f"new weights always have a deviation of {_DEVIATION} there")
     move.carry_section(MODEL, "model")
     move.values["model.initializer_range"] = _DEVIATION
@@ -252,8 +256,9 @@ def _optimizer(move: Move) -> None:
     name = move.job.optimizer.name.value
     move.carry("optimizer.type", default=name)
     defaults = move.job.registry.release.signature("optimizer", name).defaults
-    for argument in ("betas", "eps") if name == "AdamW" else ():
-        move.carry(f"optimizer.{argument}", default=defaults[argument])
+    if name == "AdamW":
+        move.carry("optimizer.betas", default=defaults["betas"])
+        move.carry("optimizer.eps", default=defaults["eps"])
     move.values["optimizer.weight_decay"] = float(move.take("optimizer.weight_decay", defaults.get("weight_decay", 0)))
     move.drop("optimizer.learning_rate", "the schedule gives the learning rate, as it did before")
     if name != "AdamW":

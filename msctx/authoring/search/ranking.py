@@ -95,7 +95,8 @@ def _holds_the_weights(space: Space, mesh: Mesh) -> bool:
     with_experts = sum(shape.experts.in_layer) if shape.experts else 0
     stage = Stage(-1, (shape.layers - with_experts) // mesh.pp, with_experts // mesh.pp)
     memory = MemoryModel(shape, Layout(mesh, optimizer_level=3, shard_threshold_kb=0)).memory(stage)
-    return memory.static + memory.phases["update"] * (mesh.pp > 1) <= cap_mib(space.job, mesh) * MIB
+    update = memory.phases["update"] if mesh.pp > 1 else 0
+    return memory.static + update <= cap_mib(space.job, mesh) * MIB
 
 
 def _simplest(space: Space, near: list[TimeModel], seconds: float, than: Layout) -> Candidate | None:

@@ -66,14 +66,16 @@ def _dealt(layers: int, layout: Layout, first_load: float, last_load: float) -> 
     stages = layout.mesh.pp
     chunks = layout.interleave
     counts = [chunks] * stages
-    ends = [first_load * (stage == 0) + last_load * (stage == stages - 1) for stage in range(stages)]
+    ends = [0.0] * stages
+    ends[0] += first_load
+    ends[-1] += last_load
     loads = [(load + chunks, stage in (0, stages - 1), stage) for stage, load in enumerate(ends)]
     heapify(loads)
     for _ in range(layers - chunks * stages):
         load, is_end, stage = loads[0]
         heapreplace(loads, (load + 1, is_end, stage))
         counts[stage] += 1
-    return [[count // chunks + (chunk < count % chunks) for count in counts] for chunk in range(chunks)]
+    return [[len(range(chunk, count, chunks)) for count in counts] for chunk in range(chunks)]  # dealt out in turn
 
 
 def _fitted(space: Space, times: TimeModel, chunks: Chunks, stages: list[Stage], cap: float) -> Tuned:
@@ -83,7 +85,8 @@ def _fitted(space: Space, times: TimeModel, chunks: Chunks, stages: list[Stage],
     def with_enough_recomputed(stage: Stage) -> Stage:
         if space.job.recompute.layers in space.fixed or needed(stage) <= cap:
             return stage
-        if needed(everything := replace(stage, recomputed=stage.layers)) > cap:
+        everything = replace(stage, recomputed=stage.layers)
+        if needed(everything) > cap:
             return everything
         count = bisect_left(range(stage.layers), True, key=lambda n: needed(replace(stage, recomputed=n)) <= cap)
         return replace(stage, recomputed=count)

@@ -84,8 +84,10 @@ class Starter:
                 "convert them with its `toolkit/weight_convert`, and name a folder that has the result and config.json"
             )
         carried = set(models.mcore_keys(stored, family, self.release))
-        carried -= set() if family.has_only_qkv_bias else {"attention_bias"}  # which the output layer has too
-        carried -= set() if self.task == "predict" else {"partial_rotary_factor"}
+        if not family.has_only_qkv_bias:
+            carried.discard("attention_bias")  # which the output layer has too
+        if self.task != "predict":
+            carried.discard("partial_rotary_factor")
         return models.unknown_keys(stored, list(carried), self._architecture)
 
     @cached_property
@@ -184,7 +186,7 @@ class Starter:
             "type": "AdamW",
             "betas": [0.9, 0.95],
             "eps": 1e-8,
-            "weight_decay": 0.1 * (self.task == "pretrain"),
+            "weight_decay": 0.1 if self.task == "pretrain" else 0.0,
         }
         schedule = {"type": "CosineWithWarmUpLR", "learning_rate": _LEARNING_RATES[self.task], "warmup_ratio": 0.03}
         saving = {

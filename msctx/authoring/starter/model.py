@@ -102,6 +102,8 @@ def _legacy_scaling(scaling: Any) -> Tree:
 def unknown_keys(stored: Stored, carried: list[str], builder: str) -> list[str]:
     """Those that mean nothing to transformers. Raises MsctxError for one that changes the model, and is not carried."""
     verdicts = {name: is_plain(name, stored) for name in stored if name not in carried}
-    for name in (name for name, verdict in verdicts.items() if verdict is False):
-        raise MsctxError(f"this model has `{name}: {to_yaml(stored[name])[:120]}`, which init cannot give to {builder}")
+    for name, verdict in verdicts.items():
+        if verdict is False:
+            value = to_yaml(stored[name])[:120]
+            raise MsctxError(f"this model has `{name}: {value}`, which init cannot give to {builder}")
     return [name for name, verdict in verdicts.items() if verdict is None]

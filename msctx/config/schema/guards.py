@@ -133,7 +133,9 @@ def _reasons(tree: Tree, holds: bool, arguments: Arguments, called: Callable[[st
     elif kind == "if":
         yield from _reasons(parts[1] if _value(parts[0], arguments) else parts[2], holds, arguments, called)
     elif kind in ("and", "or"):
-        for each in parts if holds == (kind == "and") else [_deciding(tree, arguments)]:
+        all_count = holds == (kind == "and")
+        deciding = parts if all_count else [_deciding(tree, arguments)]
+        for each in deciding:
             yield from _reasons(each, holds, arguments, called)
     elif not any(_names(tree)):
         return

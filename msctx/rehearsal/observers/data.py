@@ -79,12 +79,15 @@ def _marked(tokens: Any, counts: Any, decode: Callable[[list[int]], str]) -> str
     for is_counted, pairs in stretches:
         text = _shortened([token for token, _ in pairs], decode)
         texts.append(f"[[{text}]]" if is_counted else text)
-    return " ".join(texts[:_MOST_STRETCHES] + ["..."] * (len(texts) > _MOST_STRETCHES))
+    if len(texts) > _MOST_STRETCHES:
+        texts = [*texts[:_MOST_STRETCHES], "..."]
+    return " ".join(texts)
 
 
 def _shortened(tokens: list[int], decode: Callable[[list[int]], str]) -> str:
     if len(tokens) > 3 and len(set(tokens[1:])) == 1:  # padding
-        return f"{decode(tokens[:2])} (x {len(tokens) - (tokens[0] != tokens[1])})"
+        repeats = len(tokens) if tokens[0] == tokens[1] else len(tokens) - 1
+        return f"{decode(tokens[:2])} (x {repeats})"
     if len(tokens) <= _MOST_TOKENS_SHOWN:
         return decode(tokens)
     half = _MOST_TOKENS_SHOWN // 2

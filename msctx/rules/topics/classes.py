@@ -97,9 +97,8 @@ def _unknown(job: Job, part: Component) -> Finding:
         return Finding(setting, message, advice=f"write the `model_type` of {job.model.code.architecture.class_name}")
     if part.role == "mcore_config" and family_called(name).is_known:
         return Finding(setting, message, advice="this family has no mcore model; use its legacy config")
-    if part.class_key == "architectures" and release.has(
-        part.role, headed := name.removesuffix("Model") + "ForCausalLM"
-    ):
+    headed = name.removesuffix("Model") + "ForCausalLM"
+    if part.class_key == "architectures" and release.has(part.role, headed):
         return Finding(setting, message, {setting: headed}, f"did you mean {headed}?", confirmed=release.is_strict)
     advice = "if it is your own, name the folder that registers it with `--register-path`"
     return Finding(setting, message, advice=advice, confirmed=False)

@@ -280,8 +280,10 @@ def too_few_samples(job: Job) -> Findings:
 )
 def compressed_mask(job: Job) -> Findings:
     """A compressed attention mask is 2048 x 2048, so the sequence must be at least as long."""
+    if not job.model.code.is_tested or not job.task.trains:
+        return
     _, *masks = job.model.compressed_masks
-    for mask in (*masks, job.data.loader.compressed_mask) if job.model.code.is_tested and job.task.trains else ():
+    for mask in (*masks, job.data.loader.compressed_mask):
         if mask.if_known() and job.model.sequence.value < 2048:
             message = f"`{mask.name}` needs a sequence of 2048 or more, not {job.model.sequence.value}"
             yield Finding(mask, message, {mask: False})

@@ -129,12 +129,13 @@ def expert_layers(job: Job) -> Findings:
     pattern = job.model.experts.layer_pattern
     if model.mtp_layers.value > 1:
         yield Finding(model.mtp_layers, "MindFormers takes at most one MTP layer", {model.mtp_layers: 1})
-    if dense.value > 0 and dense.value > (layers := model.layers.value):
-        message = f"the model has {layers} layers, fewer than {dense.value} dense ones"
-        yield Finding(dense, message, {dense: layers - 1})
+    if dense.value > 0 and dense.value > model.layers.value:
+        message = f"the model has {model.layers.value} layers, fewer than {dense.value} dense ones"
+        yield Finding(dense, message, {dense: model.layers.value - 1})
     if dense.value < 0 and model.code.is_built_in and model.family.has_experts:
         yield Finding(dense, f"an mcore model cannot have {dense.value} dense layers; for none, write 0", {dense: 0})
-    if isinstance(pattern.value, tuple) and len(pattern.value) != (layers := model.layers.value):
+    if isinstance(pattern.value, tuple) and len(pattern.value) != model.layers.value:
+        layers = model.layers.value
         message = f"`moe_layer_freq` lists {len(pattern.value)} layers, but the model has {layers}"
         yield Finding(pattern, message, {pattern: [*pattern.value, *[1] * layers][:layers]})
 

@@ -84,8 +84,10 @@ def feature_not_built(job: Job) -> Findings:
 def _unbuilt_features(job: Job, stored: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     conversion = job.model.code.conversion
     built = {*(conversion.fields if conversion else stored), "head_dim"}
-    built -= {"partial_rotary_factor"} if job.task.trains else set()
-    built -= set() if job.model.family.has_only_qkv_bias else {"attention_bias"}  # which the output layer has too
+    if job.task.trains:
+        built.discard("partial_rotary_factor")
+    if not job.model.family.has_only_qkv_bias:
+        built.discard("attention_bias")  # which the output layer has too
     return ((name, value) for name, value in stored.items() if name not in built and is_plain(name, stored) is False)
 
 

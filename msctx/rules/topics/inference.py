@@ -29,7 +29,8 @@ def training_only_degree(job: Job) -> Findings:
     """
     if not job.task.infers or not job.compiler_shards:
         return
-    for axis in ("pp",) if job.task.predicts else ("pp", "cp"):
+    axes = ("pp",) if job.task.predicts else ("pp", "cp")
+    for axis in axes:
         setting = job.parallelism.degrees[axis]
         degree = job.mesh.degree(axis)
         if degree > 1:

@@ -47,9 +47,10 @@ def hccl_buffers(job: Job) -> Findings:
         )
         most = int(free - needed) // 1024
         fix = {job.device.max_memory: f"{most}GB"} if most > 0 else {}
-        yield Finding(
-            job.device.max_memory, message, fix, "lower HCCL_BUFFSIZE" + f", or the limit to {most}GB" * (most > 0)
-        )
+        advice = "lower HCCL_BUFFSIZE"
+        if most > 0:
+            advice += f", or the limit to {most}GB"
+        yield Finding(job.device.max_memory, message, fix, advice)
 
 
 @rule("warning", bad={"runner_config.batch_size": 4096}, good={"runner_config.batch_size": 1})

@@ -238,5 +238,6 @@ def muon_needs_latent(job: Job) -> Findings:
     if job.task.trains and name.if_known() == "Muon" and _is_built_in(job):
         if not job.model.code.conversion or not job.model.latent.enabled.value:
             yield Finding(name, "Muon needs a model with latent attention (MLA)", advice="use AdamW")
-        elif (dtype := job.model.parameter_dtype).value in ("bfloat16", "bf16") and job.model.code.is_compiled:
+        elif job.model.parameter_dtype.value in ("bfloat16", "bf16") and job.model.code.is_compiled:
+            dtype = job.model.parameter_dtype
             yield Finding(dtype, "Muon cannot update bfloat16 weights", {dtype: "float32"})

@@ -53,8 +53,10 @@ def recompute_pattern(job: Job) -> Findings:
 
     One that matches no cell of an mcore layer is a warning: nothing is recomputed for it.
     """
+    if not job.task.trains:
+        return
     is_mcore = job.model.code.conversion and job.model.code.is_built_in
-    for setting in (job.recompute.select, job.recompute.communication) if job.task.trains else ():
+    for setting in (job.recompute.select, job.recompute.communication):
         for pattern in _texts(setting):
             parts = pattern.split(r"\.")
             if problem := next(filter(None, map(why_no_expression, parts)), None):
@@ -77,7 +79,9 @@ def grouped_rates(job: Job) -> Findings:
 
     At least one of them must match a weight, by mcore's names and not Hugging Face's.
     """
-    for group in job.schedule.groups if job.task.trains else ():
+    if not job.task.trains:
+        return
+    for group in job.schedule.groups:
         setting = group["params"]
         if not isinstance(setting.otherwise(None), tuple) or not setting.value:
             place = setting if setting.given else group.whole

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from msctx.config.schema.pynative import CP_METHODS, DISPATCHERS
-from msctx.diagnostics import to_yaml
+from msctx.diagnostics import plural, to_yaml
 from msctx.dialects import PyNative
 from msctx.job import Job
 from msctx.job.families import PYNATIVE_QKV
@@ -57,7 +57,8 @@ def pynative_world_size(job: Job) -> Findings:
 def pynative_sequence_parallel(job: Job) -> Findings:
     """Since MindFormers 2.1, tensor parallelism needs sequence parallelism. That is no key of the model."""
     setting = job.parallelism.sequence_parallel
-    if (misplaced := job.field("model", setting.name)).given:
+    misplaced = job.field("model", setting.name)
+    if misplaced.given:
         yield Finding(
             misplaced, f"`{setting.name}` does not belong to the model", {misplaced: None, setting: misplaced.value}
         )
@@ -83,14 +84,23 @@ def pynative_batch(job: Job) -> Findings:
     if setting.value and setting.value % step:
         message = f"a global batch of {setting.value} is no multiple of {step}: dp {job.mesh.dp} x the local batch"
         yield Finding(setting, message, {setting: round_up(setting.value, step)})
-    elif len((ramp := typed(job, "training", "rampup_batch_size")).value or ()) == 3 and min(ramp.value[:2]) > 0:
-        sizes = range(ramp.value[0], job.global_batch + 1, ramp.value[1])
-        if job.global_batch not in sizes or any(size % step for size in sizes[:2]):
-            message = f"a ramp-up must go in multiples of {step}, and end on the global batch of {job.global_batch}"
-            yield Finding(ramp, message, {ramp: [step, step, ramp.value[2]]})
-    if (count := typed(job, "parallelism", "pipeline_parallel_microbatch_size")).value not in (1, job.micro_batches):
+    else:
+        yield from _ramp_up(job, step)
+    count = typed(job, "parallelism", "pipeline_parallel_microbatch_size")
+    if count.value not in (1, job.micro_batches):
         message = f"the trainer replaces it with {job.micro_batches}, which follows from the global batch"
         yield Finding(count, message, {count: None}, "remove it", confirmed=False)
+
+
+def _ramp_up(job: Job, step: int) -> Findings:
+    ramp = typed(job, "training", "rampup_batch_size")
+    if len(ramp.value or ()) != 3 or min(ramp.value[:2]) <= 0:
+        return
+    first, increment, samples = ramp.value
+    sizes = range(first, job.global_batch + 1, increment)
+    if job.global_batch not in sizes or any(size % step for size in sizes[:2]):
+        message = f"a ramp-up must go in multiples of {step}, and end on the global batch of {job.global_batch}"
+        yield Finding(ramp, message, {ramp: [step, step, samples]})
 
 
 @rule(
@@ -133,10 +143,11 @@ def pynative_pipeline(job: Job) -> Findings:
         yield Finding(job.parallelism.pp, message, {job.parallelism.pp: 1})
     elif job.recompute.swap.value:
         yield Finding(job.recompute.swap, "swap does not go with a pipeline", {job.recompute.swap: False})
-    if schedule.value.lower() not in ("", "gpipe", "1f1b", *["interleaved_1f1b"] * (chunks > 1)):
-        message = (
-            f"the schedule cannot be {to_yaml(schedule.value)} with {chunks} chunk{'s' * (chunks > 1)} on each stage"
-        )
+    schedules = ["", "gpipe", "1f1b"]
+    if chunks > 1:
+        schedules.append("interleaved_1f1b")
+    if schedule.value.lower() not in schedules:
+        message = f"the schedule cannot be {to_yaml(schedule.value)} with {plural(chunks, 'chunk')} on each stage"
         yield Finding(schedule, message, {schedule: "1f1b"})
 
 
@@ -171,7 +182,8 @@ def pynative_context(job: Job) -> Findings:
         yield Finding(job.parallelism.cp, "context parallelism needs a compressed mask", {plain_mask: True})
     if model.rope.fused.value and not has_eod_mask:
         yield Finding(model.rope.fused, "with context parallelism it needs the EOD mask", {model.rope.fused: False})
-    if (mask := typed(job, "parallelism", "context_parallel_mask_type")).value.lower() != "causal":
+    mask = typed(job, "parallelism", "context_parallel_mask_type")
+    if mask.value.lower() != "causal":
         yield Finding(mask, "context parallelism has only the causal mask", {mask: "causal"})
     if message := uneven_sequence(job, is_split_by_mp=True):
         yield Finding(model.sequence, message, advice="change `seq_length`, or the degrees")
@@ -227,10 +239,8 @@ def pynative_tensor(job: Job) -> Findings:
     if adapts_qkv and not model.latent.enabled.value:
         message = "LoRA on `linear_qkv` does not go with tensor parallelism"
         yield Finding(targets, message, {job.parallelism.mp: 1}, confirmed=job.registry.release.since("2.1"))
-    if (
-        model.expert_count
-        and (balancing := model.field("moe_router_load_balancing_type")).if_known() == "global_aux_loss"
-    ):
+    balancing = model.field("moe_router_load_balancing_type")
+    if model.expert_count and balancing.if_known() == "global_aux_loss":
         yield Finding(balancing, "`global_aux_loss` does not go with tensor parallelism", {balancing: "seq_aux_loss"})
 
 

@@ -127,5 +127,6 @@ def pynative_unread(job: Job) -> Findings:
             yield renaming(
                 setting, near, f"`{name}` is not read in a PyNative file", confirmed=not job.field(near).given
             )
-    if (tuning := job.field("model", "pet_config")).given:
+    tuning = job.field("model", "pet_config")
+    if tuning.given:
         yield Finding(tuning, "`pet_config` is not read, so every weight would be trained", advice="use `lora_config`")

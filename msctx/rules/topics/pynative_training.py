@@ -54,12 +54,15 @@ def pynative_optimizer(job: Job) -> Findings:
     """
     if not job.task.trains:
         return
-    if (norm := typed(job, "training", "max_norm")).value <= 0:
+    norm = typed(job, "training", "max_norm")
+    if norm.value <= 0:
         advice = "write 1.0; to clip nothing, write a large number such as 1.0e+9"
         yield Finding(norm, f"every gradient would be multiplied by {to_yaml(norm.value)}", {norm: 1.0}, advice)
-    if (rate := job.field("optimizer", "learning_rate")).given:
+    rate = job.field("optimizer", "learning_rate")
+    if rate.given:
         yield Finding(rate, "the optimizer takes no `learning_rate`", {rate: None}, "give it to `lr_scheduler` alone")
-    if type((decay := typed(job, "optimizer", "weight_decay")).value) is int and job.optimizer.name.value == "AdamW":
+    decay = typed(job, "optimizer", "weight_decay")
+    if type(decay.value) is int and job.optimizer.name.value == "AdamW":
         yield Finding(decay, "`weight_decay` must be written with a point", {decay: float(decay.value)}, safe=True)
     betas = typed(job, "optimizer", "betas")
     if job.optimizer.name.value == "AdamW" and (len(betas.value) != 2 or not all(0 < each < 1 for each in betas.value)):
@@ -107,7 +110,9 @@ def pynative_weights(job: Job) -> Findings:
     model = job.model
     release = job.registry.release
     resume = job.checkpoints.resume
-    for weights in job.inputs if model.code.is_built_in else ():
+    if not model.code.is_built_in:
+        return
+    for weights in job.inputs:
         if weights.content != "weights" or not weights.path or not any(weights.path.glob("*model.safetensors*")):
             continue
         if not (model.family.pynative_converts_weights and release.since("2.1")):
@@ -160,20 +165,19 @@ def pynative_recompute(job: Job) -> Findings:
     if mode.value not in ("full", "select"):
         if (whole.value or modules.value) and not mode.given:
             message = "without `mode`, nothing is recomputed"
-            yield Finding(
-                whole if whole.value else modules, message, {mode: "full" if whole.value else "select"}, confirmed=False
-            )
-    elif not (needed := whole if mode.value == "full" else modules).value:
-        fix = {whole: [f"0-{job.model.layers.value - 1}"]} if needed is whole else {}
-        yield Finding(
-            mode, f"the mode `{mode.value}` needs `{needed.name}`", fix, "" if fix else "add it, as in `mlp: [0-3]`"
-        )
+            written = whole if whole.value else modules
+            yield Finding(written, message, {mode: "full" if whole.value else "select"}, confirmed=False)
+    elif mode.value == "full" and not whole.value:
+        yield Finding(mode, f"the mode `full` needs `{whole.name}`", {whole: [f"0-{job.model.layers.value - 1}"]})
+    elif mode.value == "select" and not modules.value:
+        yield Finding(mode, f"the mode `select` needs `{modules.name}`", advice="add it, as in `mlp: [0-3]`")
     else:
         yield from _ranges(job, whole, whole.value or ())
         yield from _modules(job, modules)
         yield from _on_one_rank(job, mode)
     communication = typed(job, "recompute_comm", "enable")
-    if communication.value and not (modules := typed(job, "recompute_comm", "select_module")).value:
+    modules = typed(job, "recompute_comm", "select_module")
+    if communication.value and not modules.value:
         yield Finding(communication, f"it needs `{modules.name}`", {communication: False})
 
 

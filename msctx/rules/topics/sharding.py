@@ -69,7 +69,8 @@ def _policy_findings(policy: Mapping[Any, Any], key: str, job: Job) -> Findings:
     places = {f"{key}.{name}": style for name, style in policy.items() if name not in _SETTINGS}
     places |= {f"{key}.styles.{name}": style for name, style in styles.items()}
     for place, style in places.items():
-        for each in style if isinstance(style, tuple) else [style]:
+        stacked = style if isinstance(style, tuple) else [style]
+        for each in stacked:
             yield from _style_findings(job, each, place)
 
 

@@ -49,9 +49,8 @@ def unknown_setting(job: Job) -> Findings:
         if known is None or part.role == "parallel_config":  # whose keys are checked as they are read
             continue
         for name in part.settings:
-            if name in known:
-                continue
-            yield _unknown_in_section(job, part, name, [other for other in known if other not in part.settings])
+            if name not in known:
+                yield _unknown_in_section(job, part, name, [other for other in known if other not in part.settings])
     sections = {part.role: part for part in job.components}
     yield from _misspelt_sections(sections["top_level"])
     unread = job.model.experts.unread_section
@@ -59,9 +58,11 @@ def unknown_setting(job: Job) -> Findings:
     if unread.given and code.is_built_in and job.model.family.has_experts:
         advice = f"write its settings into `{code.config.key}`, under the names that {code.name} has for them"
         yield Finding(unread, f"an mcore model does not read `{unread.key}`", advice=advice, confirmed=False)
-    for part in (job.model.code.config, job.model.code.architecture) if "model" in sections else ():
+    if "model" not in sections:
+        return
+    model = sections["model"]
+    for part in (code.config, code.architecture):
         name = part.key.rpartition(".")[2]
-        model = sections["model"]
         if not part.whole.given and (near := nearest(name, model.settings, cutoff=0.75)):
             yield renaming(model[near], name, f"`model` has no `{name}`", among=[name])
             return
@@ -332,6 +333,7 @@ def swap_entries(job: Job) -> Findings:
         numbers = [
             n for entry in entries if isinstance(entry["layers"], tuple) for n in entry["layers"] if type(n) is int
         ]
-        if numbers and max(numbers) >= (layers := job.model.layers.value):
+        if numbers and max(numbers) >= job.model.layers.value:
+            layers = job.model.layers.value
             message = f"`{name}` names layer {max(numbers)}, but the model has {layers}"
             yield Finding(setting, message, advice=f"count the layers from 0 to {layers - 1}", confirmed=False)

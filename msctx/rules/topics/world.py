@@ -19,7 +19,8 @@ from msctx.sizing.cluster import cluster_size
 def auto_degree(job: Job) -> Findings:
     """`auto` is for inference: a training job's layout must not change with the devices that it finds."""
     automatic = [setting for setting in (job.parallelism.mp, job.parallelism.cp) if setting.value == "auto"]
-    for setting in automatic if job.task.trains_explicitly else automatic[1:]:
+    refused = automatic if job.task.trains_explicitly else automatic[1:]
+    for setting in refused:
         message = "a degree cannot be `auto` in training" if job.task.trains else "only one degree can be `auto`"
         yield Finding(setting, message, {setting: 1}, "give a number")
 

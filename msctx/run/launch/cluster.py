@@ -49,7 +49,9 @@ class Cluster:
         return range(node * self.local_workers, (node + 1) * self.local_workers)
 
     def name_of(self, node: int) -> str:
-        name = self.host_names[node] if self.host_names else self.master_addr if node == 0 else None
+        name = self.master_addr if node == 0 else None
+        if self.host_names:
+            name = self.host_names[node]
         return f"node {node}" + (f" ({name})" if name else "")
 
 

@@ -97,8 +97,9 @@ class Hub:
             self._call_the_roll()
         outbox = self._outbox
         self._outbox = b""
-        for line in self._nodes if outbox else ():
-            line.send(outbox)
+        if outbox:
+            for line in self._nodes:
+                line.send(outbox)
 
     def _accept(self) -> None:
         with suppress(OSError):

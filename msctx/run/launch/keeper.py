@@ -73,8 +73,9 @@ class FolderKeeper:
 
     def take(self, mode: Mode, stack: ExitStack, *, resumes: bool) -> None:
         """Hold the folder until the stack closes, and learn what the hosts share."""
+        folders = self._folder.to_hold if self._keeps_a_record else ()
         try:
-            for folder in self._folder.to_hold if self._keeps_a_record else ():
+            for folder in folders:
                 stack.enter_context(closing(FolderLock(folder, _ADVICE)))
         except SetupError as error:
             self._refuse_for_all(_MARK, error)

@@ -4,9 +4,10 @@ import os
 import subprocess
 import time
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msctx.config.writing import snapshot
 from msctx.diagnostics import MsctxError, SetupError, UsageError
@@ -38,18 +39,38 @@ from msctx.run.launch.schedulers import Allocation, detect_allocation
 from msctx.run.launch.size import unimplied_size, with_node_count
 from msctx.run.logs.folders import restart_folder
 from msctx.run.resume.choice import Mode, choose
-from msctx.system.files import keep_private, write_text
+from msctx.system.files import as_json, keep_private, write_text
 from msctx.system.messages import Messenger
 from msctx.system.processes import owning_descendants
 
 
 @dataclass(frozen=True)
 class LaunchResult:
+    """How each attempt ended. After a dry run it holds only the command."""
+
     launch: Launch | None  # None: this pod ran only MindSpore's scheduler
     outcome: Outcome | None = None  # None in a dry run
     is_scheduler_only: bool = False
     resume: Resumed | None = None  # of the first attempt
     attempts: tuple[Attempt, ...] = ()
+
+    @property
+    def status(self) -> int:
+        return self.outcome.status if self.outcome else 0
+
+    @property
+    def command(self) -> list[str]:
+        return self.launch.command_line() if self.launch and not self.is_scheduler_only else scheduler_command()
+
+    def to_dict(self) -> dict[str, Any]:
+        if (run := self.launch) is None:
+            return {"command": self.command}
+        names = ("scheduler", "nodes", "node_rank", "master_addr", "master_port", "workers", "local_workers")
+        place = {name: getattr(run.cluster, name) for name in names}
+        if self.is_scheduler_only:
+            place["local_workers"] = 0
+        resume = asdict(self.resume) if self.resume else None
+        return as_json({"command": self.command, "environment": run.variables(run.environ), **place, "resume": resume})
 
 
 class Launcher:

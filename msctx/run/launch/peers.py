@@ -55,10 +55,13 @@ class Peers:
     def wait_for(self, topic: str, is_enough: Callable[[dict[int, Any]], object], seconds: float) -> dict[int, Any]:
         """The posts, once they are enough, a node has gone without posting, or the time is over."""
         deadline = time.monotonic() + seconds
-        while not is_enough(posts := self.posts(topic)) and time.monotonic() < deadline:
-            if self._line is None or (self._lost | set(self._posts[_LEAVING])) - set(posts):
+        posts = self.posts(topic)
+        while not is_enough(posts) and time.monotonic() < deadline:
+            gone = self._lost | set(self._posts[_LEAVING])
+            if self._line is None or gone - set(posts):
                 break
             self._listen(_POLL_SECONDS)
+            posts = self.posts(topic)
         return posts
 
     def are_all(self, posts: dict[int, Any]) -> bool:

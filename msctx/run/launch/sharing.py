@@ -45,7 +45,8 @@ def sees_mark(folders: list[Path], name: str) -> list[bool]:
         seen = [os.path.exists(folder / name) for folder in folders]
         if all(seen) or time.monotonic() >= deadline:
             return seen
-        for path in (parent for folder in folders for parent in (folder, *folder.parents[:3])):
+        paths = [parent for folder in folders for parent in (folder, *folder.parents[:3])]
+        for path in paths:
             with suppress(OSError):  # NFS remembers that a name was missing, until its folder is opened again
                 os.close(os.open(path, os.O_RDONLY))
         time.sleep(0.2)

@@ -16,7 +16,8 @@ from msctx.run.launch.schedulers import Allocation
 def unimplied_size(config: Config, table: RankTable | None, allocation: Allocation, nodes: int | None) -> int | None:
     """A parallel config whose degrees are all 1 takes the ranks that it is given."""
     with suppress(LookupError):
-        if (job := make_job(config)).world_size > 1:
+        job = make_job(config)
+        if job.world_size > 1:
             return None
         if table or not job.parallelism.enabled.value or not (nodes or allocation.nodes):
             return table.size if table else None

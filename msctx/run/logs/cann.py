@@ -50,7 +50,7 @@ def family_of(code: str) -> str:
 def telling_line(lines: Iterable[str]) -> str | None:
     """The first line with a code. "Inner Error!" only announces the line after it."""
     heading = None
-    for line in (line.strip() for line in lines):
+    for line in map(str.strip, lines):
         if code_in(line) and "Inner Error" in line:
             heading = heading or line
         elif code_in(line) or (heading and re.search(r"\[FUNC:|failed", line) and "Error: " not in line):

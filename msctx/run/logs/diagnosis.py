@@ -40,9 +40,10 @@ def diagnosis_of(found: Found, *, every_finding: bool = False) -> Diagnosis:
     statuses = found.statuses()
     every = {file.text: file for _, its_files in files for file in its_files}
     if not statuses and not found.events and not any(each.stat().st_size for each in every):
-        raise SetupError(
-            f"{next(iter(every.values())).path} is empty" + ", and so are the other logs" * (len(every) > 1)
-        )
+        message = f"{next(iter(every.values())).path} is empty"
+        if len(every) > 1:
+            message += ", and so are the other logs"
+        raise SetupError(message)
     witnesses = [
         _witness(rank, its_files, *statuses.get(-1 if rank is None else rank, (None, None)))
         for rank, its_files in files
@@ -120,7 +121,9 @@ def _witness(rank: int | None, files: list[LogFile], status: int | None, ended: 
 
 
 def _with_survived_cause(witness: Witness, files: list[LogFile]) -> Witness:
-    for file in files if witness.rank is not None and witness.status != 0 else ():
+    if witness.rank is None or witness.status == 0:
+        return witness
+    for file in files:
         with Log(file.text) as log:
             if failure := survived_cause(log):
                 return replace(witness, log=file.text, failure=failure)

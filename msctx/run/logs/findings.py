@@ -127,7 +127,8 @@ def unloaded_weights(log: Log, rank: int | None) -> Finding | None:
 def first_nan(log: Log, tail: Tail) -> Finding | None:
     """A log that ends with a number is searched only for MindFormers' spelling, which keeps 1,000 logs quick."""
     alarms = Alarms(tail.rank)
-    for phrase in (b"nan", b"NaN", b"inf") if tail.ends_in_nan else (b"loss: nan",):
+    phrases = (b"nan", b"NaN", b"inf") if tail.ends_in_nan else (b"loss: nan",)
+    for phrase in phrases:
         for _, line in log.lines_with(phrase):
             alarms.read([line])
             if found := next((each for each in alarms.findings() if each.code == "loss-nan"), None):

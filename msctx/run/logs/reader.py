@@ -155,7 +155,8 @@ class Log:
             if not shutil.disk_usage(self.path.parent).free and os.access(self.path.parent, os.W_OK):
                 return "the log is incomplete: its disk is full"
         ending = self.read(self.size() - _LINE_BYTES, -1)
-        if b"\r" not in (last := ending.rpartition(b"\n")[2]) and last.strip(b" .-\\|/"):
+        last = ending.rpartition(b"\n")[2]
+        if b"\r" not in last and last.strip(b" .-\\|/"):
             return "the log may be incomplete: it ends in the middle of a line, as when a disk is full"
         return None
 

@@ -96,7 +96,8 @@ def _side_by_side(leads: Sequence[_Lead]) -> list[list[_Lead]]:
     for lead in sorted(leads, key=lambda each: (each.has_loss, each.rank), reverse=True):
         group = next((each for each in groups if any(map(lead.is_beside, each))), None)
         if group is None:
-            groups.append(group := [])
+            group = []
+            groups.append(group)
         group.append(lead)
     has_times = all(group[0].began for group in groups)
     return sorted(groups, key=lambda group: (group[0].began or 0) if has_times else group[0].attempt)

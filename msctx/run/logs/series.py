@@ -92,7 +92,8 @@ class Series:
                 self._has_saved = True
             elif "peak" in line and (peak := _PEAK.search(line)):
                 self.peak_mib = max(self.peak_mib or 0, int(peak[1]))
-            for name, pattern in _FACTS.items() if self._compiles or self._is_starting else ():
+            sought = _FACTS if self._compiles or self._is_starting else {}
+            for name, pattern in sought.items():
                 if fact := pattern.search(line):
                     self.facts.setdefault(name, int(fact[1]))
 
@@ -107,9 +108,10 @@ class Series:
             work = min(start.wait, usual * min(self._stride, start.step))
             spent["start" if start is self._starts[0] else "restarts"] += start.wait - work
             spent["steps" if start.is_kept else "repeated steps"] += work
-        spent["restarts" if self._is_starting else "saves" if self._has_saved else "other"] += (
-            self.ended - self._stepped_at
-        )
+        last = "saves" if self._has_saved else "other"
+        if self._is_starting:
+            last = "restarts"
+        spent[last] += self.ended - self._stepped_at
         return spent
 
     def _take(self, step: Step, now: float | None) -> None:

@@ -52,12 +52,13 @@ def state_of(found: Found, tails: list[Tail], statuses: Mapping[int, int]) -> St
     stepping = [each for each in tails if each.step]
     lead = max(stepping, key=lambda each: each.step.number if each.step else 0, default=None)
     place = f"at {lead.step}" if lead else "before any logged step"
+    ended_well = f"ended well {place}" if lead else "ended well"
     if statuses and statuses.keys() >= found.logs.keys() and not any(statuses.values()):
-        return State("ended well", f"ended well{f' {place}' * bool(lead)}: every rank here exited with 0", lead)
+        return State("ended well", f"{ended_well}: every rank here exited with 0", lead)
     closers = stepping or [each for each in tails if each.is_closed]
     if closers and all(each.is_closed for each in closers):
         if lead is None or lead.has_reached_the_end:
-            return State("ended well", f"ended well{f' {place}' * bool(lead)}, with the trainer's closing line", lead)
+            return State("ended well", f"{ended_well}, with the trainer's closing line", lead)
         return State(
             "stopped", f"stopped {place} with no error; its trainer closed early, as on a request to stop", lead
         )
@@ -70,8 +71,10 @@ def state_of(found: Found, tails: list[Tail], statuses: Mapping[int, int]) -> St
     if any(each.silent_seconds < each.patience for each in stepping or tails) or silent < _SILENT_SECONDS:
         message = f"still running, or stopped just now, {place}; its last line is {duration(silent)} old"
         return State("still running", message, lead)
-    unclosed = "; it has no closing line, so its last save may be incomplete" * bool(lead and lead.has_reached_the_end)
-    return State("stopped", f"stopped {place} with no error, {duration(silent)} ago{unclosed}", lead)
+    message = f"stopped {place} with no error, {duration(silent)} ago"
+    if lead and lead.has_reached_the_end:
+        message += "; it has no closing line, so its last save may be incomplete"
+    return State("stopped", message, lead)
 
 
 def duration(seconds: float) -> str:

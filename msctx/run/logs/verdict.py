@@ -80,7 +80,9 @@ def _own_cause(failed: list[Witness], ranks: list[Witness]) -> Cause:
     assert first.evidence
     alike = [each for each in failed if each.rank is not None and _kind(each) == _kind(first)]
     is_shared = len(alike) == len(ranks) > 1
-    who = "every rank" if is_shared else "the job" if first.rank is None else f"rank {first.rank}"
+    who = "the job" if first.rank is None else f"rank {first.rank}"
+    if is_shared:
+        who = "every rank"
     rivals = [each for each in failed if _kind(each) != _kind(first) and not each.time - first.time > 1]
     is_certain = first.evidence.signature.role == "first" and not (rivals and first.ended is None)
     message = f"{who} failed: {first.evidence.line}"

@@ -41,8 +41,9 @@ def findings_of(ranks: Sequence[Rank]) -> list[dict[str, Any]]:
 def _groups(ranks: Sequence[Rank]) -> dict[tuple[str, str], list[dict[str, Any]]]:
     """A group is as fast as its slowest member saw it, and right only if it is so for all."""
     members = defaultdict(list)
-    for each in (each for rank in ranks for each in rank["collectives"]):
-        members[each["place"], each["name"], each["ranks"][0]].append(each)
+    for rank in ranks:
+        for each in rank["collectives"]:
+            members[each["place"], each["name"], each["ranks"][0]].append(each)
     groups = defaultdict(list)
     for (place, name, _), seen in members.items():
         slowest = min(seen, key=lambda each: each["gigabytes_per_second"])
@@ -76,11 +77,13 @@ def _slow_ranks(ranks: Sequence[Rank]) -> Iterator[tuple[str, list[int], str]]:
 def _bad_links(ranks: Sequence[Rank]) -> Iterator[tuple[str, list[int], str]]:
     for (place, name), groups in _groups(ranks).items():
         for group in groups:
-            if group["correct"]:
-                continue
-            yield "wrong-result", group["ranks"], f"{name} among rank {format_list(group['ranks'])} gave wrong numbers"
+            if not group["correct"]:
+                message = f"{name} among rank {format_list(group['ranks'])} gave wrong numbers"
+                yield "wrong-result", group["ranks"], message
+        if name != "all-reduce":
+            continue
         rates = [each["gigabytes_per_second"] for each in groups]
-        for index, share in _below_peers(rates, _SLOW_LINK) if name == "all-reduce" else ():
+        for index, share in _below_peers(rates, _SLOW_LINK):
             members = groups[index]["ranks"]
             where = f"within {_host(ranks[members[0]])}" if place == WITHIN else f"among rank {format_list(members)}"
             yield "slow-link", members, f"all-reduce {where} has {share:.0%} of the other groups' bandwidth"

@@ -55,7 +55,8 @@ def main(output: str) -> None:
 def _group(ranks: range, world_size: int) -> str:
     if len(ranks) == world_size:
         return str(GlobalComm.WORLD_COMM_GROUP)
-    create_group(name := f"msctx_measure_{ranks.start}_{ranks.step}", list(ranks))
+    name = f"msctx_measure_{ranks.start}_{ranks.step}"
+    create_group(name, list(ranks))
     return name
 
 

@@ -2,12 +2,12 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from msctx.diagnostics import raise_errors
+from msctx.diagnostics import ConfigError, raise_errors
 from msctx.job import Job
-from msctx.rules import check_job
+from msctx.rules import Report, check_job
 from msctx.run.resume.choice import Choice, Mode, choose
 from msctx.system.messages import Messenger
 
@@ -28,6 +28,12 @@ def as_if_resumed(job: Job, messenger: Messenger, *, resume: bool) -> Iterator[J
         say(choice, messenger)
         choice.loading.make_folders()
         yield job.changed(choice.loading.changes | choice.loading.batch_changes)
+
+
+def check_as_resumed(job: Job, messenger: Messenger) -> Report:
+    with suppress(ConfigError), as_if_resumed(job, messenger, resume=True) as resumed:
+        return check_job(resumed)
+    return check_job(job)  # which names the other mistakes
 
 
 def say(choice: Choice, messenger: Messenger) -> None:

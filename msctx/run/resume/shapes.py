@@ -43,9 +43,11 @@ def _other_adapters(job: Job, saved: set[tuple[str, Shape]]) -> Iterator[str]:
     has_adapters = any(ADAPTER.search(name) for name, _ in saved)
     if has_adapters and not tuning.section.if_known():
         yield "it has adapters, and this job has none"
-    if tuning.is_lora and not has_adapters:
+    if not tuning.is_lora:
+        return
+    if not has_adapters:
         yield "it has no adapters, and this job has LoRA"
-    for name, shape in sorted(saved) if tuning.is_lora else ():
+    for name, shape in sorted(saved):
         if name.endswith(_SECOND_ADAPTER_MATRICES) and layers_in([name]) and shape[1:] != (tuning.rank.value,):
             yield f"its adapters have rank {shape[-1]}, and this job's have rank {tuning.rank.value}"
 

@@ -32,7 +32,8 @@ class SaveState(Callback):  # type: ignore[misc]
             run_context.request_stop()
 
     def on_train_end(self, run_context: Any) -> None:
-        if self._step(progress := run_context.original_args()) != self._saved_step:
+        progress = run_context.original_args()
+        if self._step(progress) != self._saved_step:
             self._save_at(progress)
         self._steps_before = None
         self._saved_step = 0

@@ -148,7 +148,8 @@ def _entries(subjects: Subjects, *, trainable_only: bool) -> tuple[dict[str, _En
     known = set(map(id, named.values()))
     if trainable_only:  # a layer may write to a frozen parameter, such as a running mean
         named = {key: each for key, each in named.items() if each.requires_grad or _RUNNING.search(key)}
-    for parameter in _parameters_of(optimizer) if optimizer is not None else ():
+    optimizer_state = () if optimizer is None else _parameters_of(optimizer)
+    for parameter in optimizer_state:
         if id(parameter) not in known and named.setdefault(f"optimizer/{parameter.name}", parameter) is not parameter:
             raise SetupError(f"the optimizer has two parameters called {parameter.name}; give each its own name")
     named |= {f"model/{name}": buffer for name, buffer in named_buffers(net).items()}
@@ -185,8 +186,9 @@ def _without_unsaved_schedulers(keys: list[str], saved: set[str]) -> set[str]:
     there = {key.split("/")[1] for key in saved if key.startswith("schedulers/")}
     for name in here - there:
         logger.warning("the state holds no %s, so that scheduler starts from its beginning", name)
-    for name in there - here if any(key.startswith("optimizer/") for key in keys) else ():
-        logger.warning("the state of a %s is not loaded; make the scheduler before `load_state`", name)
+    if any(key.startswith("optimizer/") for key in keys):
+        for name in there - here:
+            logger.warning("the state of a %s is not loaded; make the scheduler before `load_state`", name)
     return {key for key in keys if not key.startswith("schedulers/") or key.split("/")[1] in there}
 
 
@@ -310,11 +312,8 @@ class _Files:
                 self._headers[path] = headers.safetensors(path)
             header = self._headers[path].get(key)
             expected = headers.TensorHeader(self._tensors[key]["dtype"], shape_of(saved["held"]))
-            if (
-                not header
-                or header != expected
-                or (piece := Piece(path, header, saved["held"])).checksum() != saved["crc32"]
-            ):
+            piece = Piece(path, header or expected, saved["held"])
+            if header != expected or piece.checksum() != saved["crc32"]:
                 raise ValueError(f"is damaged: {key} is not as it was saved")
         except (ValueError, OSError) as error:
             raise SetupError(f"{path} {headers.reason(error) if path.exists() else 'is missing'}") from error

@@ -38,7 +38,8 @@ def find_weights(net: Cell, path: Path) -> dict[int, Piece]:
             continue
         used.update(matches)
         piece = found[id(tensor)] = stored[matches[0]]
-        if piece.header.shape != (shape := placement_of(tensor).shape):
+        shape = placement_of(tensor).shape
+        if piece.header.shape != shape:
             problems.append(f"{matches[0]} has the shape {piece.header.shape}, but the network's is {shape}")
         elif piece.header.dtype not in DTYPES:
             problems.append(f"{matches[0]} is {piece.header.dtype}, which MindSpore cannot read")

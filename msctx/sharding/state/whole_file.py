@@ -34,8 +34,10 @@ def whole_parameters(net: Any) -> tuple[dict[str, headers.TensorHeader], Iterato
     if isinstance(net, nn.Cell):
         net.check_names_and_refresh_name()
         named = {each.name: each.init_data() for each in net.get_parameters()} | named_buffers(net)
-    elif len(named := {each.name: each.init_data() for each in net}) < len(set(map(id, net))):
-        raise SetupError("two of these parameters have one name; call `update_parameters_name` on their network")
+    else:
+        named = {each.name: each.init_data() for each in net}
+        if len(named) < len(set(map(id, net))):
+            raise SetupError("two of these parameters have one name; call `update_parameters_name` on their network")
     placements = placements_of(named)
     entries = {name: headers.TensorHeader(dtype_name(each), placements[name].shape) for name, each in named.items()}
     return entries, (placements[name].joined(each) for name, each in named.items())

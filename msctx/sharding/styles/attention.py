@@ -38,7 +38,9 @@ def complete(cells: Styled, degree: int) -> Iterator[str]:
 def _cut_heads(path: str, width: int, style: Column, heads: Heads, degree: int) -> Iterator[str]:
     is_named = path.rpartition(".")[2] in _PROJECTION_NAMES
     counts = (heads.query, heads.key_value, heads.query + 2 * heads.key_value)
-    count = width / heads.size if heads.size else heads.query * is_named
+    count: float = heads.query if is_named else 0
+    if heads.size:
+        count = width / heads.size
     if style.heads or count not in counts:
         return
     if heads.query % degree:
@@ -47,8 +49,10 @@ def _cut_heads(path: str, width: int, style: Column, heads: Heads, degree: int) 
             "use another model_parallel, or a policy that leaves the attention whole"
         )
     elif heads.key_value % degree and count != heads.query:
-        copies = f"; Column(heads={heads.key_value}) with the style heads copies them" * (degree % heads.key_value == 0)
-        yield f"{path}: {heads.key_value} key-value heads do not divide by {degree}{copies}"
+        problem = f"{path}: {heads.key_value} key-value heads do not divide by {degree}"
+        if degree % heads.key_value == 0:
+            problem += f"; Column(heads={heads.key_value}) with the style heads copies them"
+        yield problem
 
 
 def _style_per_head(siblings: Styled, heads: Heads, input_widths: set[int]) -> None:

@@ -68,9 +68,12 @@ class SplitSequence(Style):
     def attentions(self, cell: Cell) -> list[tuple[Cell, list[Cell]]]:
         """Each attention cell in it, and its four layers."""
         found = {}
-        for attention in (each for _, each in walk(cell) if heads_of(each)):
+        candidates = [self.projections] if self.projections else PROJECTIONS
+        for _, attention in walk(cell):
+            if not heads_of(attention):
+                continue
             inside = dict(walk(attention))
-            for names in [self.projections] if self.projections else PROJECTIONS:
+            for names in candidates:
                 if len(names) == 4 and all(name in inside and linear_of(inside[name]) for name in names):
                     found[id(attention)] = attention, [inside[name] for name in names]
         return list(found.values())

@@ -53,7 +53,8 @@ def register_style(name: str) -> Callable[[StyleType], StyleType]:
     def register(style: StyleType) -> StyleType:
         if name in STYLES:
             raise ValueError(f"the style {name} is registered already; choose another name")
-        style.name, STYLES[name] = name, style
+        style.name = name
+        STYLES[name] = style
         return style
 
     return register
@@ -78,7 +79,8 @@ class Divide(Style):
 
     def problems(self, cell: Cell, degree: int) -> Iterator[str]:
         for name in self.names:
-            if type(value := getattr(cell, name, None)) is int:
+            value = getattr(cell, name, None)
+            if type(value) is int:
                 yield from indivisible(name, value, degree)
             else:
                 yield f"it has no whole number called {name}"

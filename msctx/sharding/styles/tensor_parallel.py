@@ -116,7 +116,9 @@ class Column(_Linear):
         numbers = [*(self.fused if isinstance(self.fused, list | tuple) else [self.fused]), self.heads or 1]
         if len(numbers) < 2 or not all(type(number) is int and number > 0 for number in numbers):
             yield f"fused is {self.fused!r} and heads {self.heads!r}; give whole numbers above 0"
-        elif sum(sections := self._sections(outputs)) != outputs:
+            return
+        sections = self._sections(outputs)
+        if sum(sections) != outputs:
             yield f"fused is {self.fused}, but the layer has {outputs} outputs"
         elif self.heads and self.heads % degree and (degree % self.heads or self.fused != 1):
             yield f"{self.heads} heads can be neither split over {degree} ranks nor copied to them"

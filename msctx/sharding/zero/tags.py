@@ -57,8 +57,9 @@ class Tags:
         """Reading waits for the device, so it is done once for each call of the network."""
         unread = self._unread
         self._unread = []
-        for tags in ops.stack(unread).asnumpy() if unread else ():
-            self._refuse_if_mixed(tags)
+        if unread:
+            for tags in ops.stack(unread).asnumpy():
+                self._refuse_if_mixed(tags)
 
     def _refuse_if_mixed(self, tags: Any) -> None:
         numbers = dict.fromkeys(high * _BASE + low for high, low in tags.astype(float).tolist())

@@ -6,14 +6,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from msctx.api._common import as_json
 from msctx.config import read_config
 from msctx.diagnostics import MsctxError, SetupError
 from msctx.dialects import make_job
 from msctx.job import Job
 from msctx.sizing.calibration import Measurement, Run
 from msctx.sizing.estimate import estimate
-from msctx.system.files import json_text, write_json
+from msctx.system.files import as_json, json_text, write_json
 from msctx.system.outputs import OutputFile
 
 VERSION = 1

@@ -1,0 +1,40 @@
+"""What the rehearsal of one rank has shown."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from msctx.rehearsal.evidence import Data, Evidence, Model, Schedule, Weights
+
+
+@dataclass(frozen=True)
+class RankResult:
+    rank: int
+    passed: bool
+    error: str | None = None
+    peak_mib: int | None = None  # without fragmentation
+    reserved_mib: int | None = None  # with it
+    crashed: bool = False
+    key: str | None = None
+    source: str | None = None
+    note: str | None = None
+    graphs: int = 0
+    seconds: float = 0
+    slices: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # whole and local shapes
+    log: str | None = None
+    strategy_file: str | None = None
+    code: str | None = None  # of a failure that `msctx diagnose` knows
+    help: str | None = None
+    real: Sequence[str] = ()  # the parts of a MindFormers job that were its own
+    made_up: Mapping[str, str] = field(default_factory=dict)  # the others, each with the reason
+    weights: Weights | None = None  # the evidence; each part is None where it was not real
+    data: Data | None = None
+    model: Model | None = None
+    schedule: Schedule | None = None
+    warnings: Sequence[str] = ()
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence(self.weights, self.data, self.model, self.schedule)
+
+    def showing(self, evidence: Evidence) -> "RankResult":
+        return replace(self, **vars(evidence), warnings=tuple(evidence.warnings()))
