@@ -24,7 +24,7 @@ def cpus_of(node):
 
 
 def by_msctx(host, _hosts):
-    return [seat.cpus for seat in place(host, len(host.devices)).seats]
+    return [assignment.cpus for assignment in place(host, len(host.devices)).assignments]
 
 
 def by_mindspore(host, _hosts):

@@ -13,7 +13,7 @@ from msctx.config import read_config
 from msctx.config.loading import cluster_values
 from msctx.diagnostics import MsctxError
 from msctx.dialects import make_job
-from msctx.sizing.calibration import Measurement, Run, calibrate
+from msctx.sizing.calibration import MeasuredRun, Measurement, calibrate
 from msctx.sizing.cluster import cluster_of
 from msctx.sizing.estimate import estimate
 from tests.sizing.references import PEAKS, error_of, measured_peaks, real_runs
@@ -24,8 +24,10 @@ def memory():
     for set_aside, name in ((False, "studied"), (True, "set aside")):
         errors = [abs(error_of(row)) for row in measured_peaks() if row["set_aside"] == set_aside]
         print(f"{len(errors)} peaks {name}: mean error {mean(errors):.1%}, worst {max(errors):.1%}")
-    fragments = [row["reserved_mib"] / row["peak_mib"] - 1 for row in measured_peaks()]
-    print(f"fragments add {min(fragments):.0%} to {max(fragments):.0%}, median {median(fragments):.0%}")
+    fragmentation = [row["reserved_mib"] / row["peak_mib"] - 1 for row in measured_peaks()]
+    print(
+        f"fragmentation adds {min(fragmentation):.0%} to {max(fragmentation):.0%}, median {median(fragmentation):.0%}"
+    )
 
 
 def _shipped():
@@ -70,7 +72,7 @@ def measured():
     families = defaultdict(list)
     errors = []
     for family, server, job, seconds in real_runs():
-        families[family, server].append((job, Run(job.layout, estimate(job), seconds)))
+        families[family, server].append((job, MeasuredRun(job.layout, estimate(job), seconds)))
     for runs in families.values():
         for (job, run), (other, truth) in permutations(runs, 2):
             settings = calibrate(cluster_of(job), [Measurement("", None, run)]).settings

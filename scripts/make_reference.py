@@ -80,7 +80,7 @@ FIELDS = {
     "layers": "on this stage",
     "recomputed": "layers that are recomputed",
     "static_mib": "what stays allocated",
-    "peak_mib": "the peak as the dry run counts it, without fragments",
+    "peak_mib": "the peak as the dry run counts it, without fragmentation",
     "needed_mib": "the expected need on a device",
     **{
         f"{part}_mib": "see [Sizing](sizing.md#estimate)"
@@ -96,7 +96,7 @@ FIELDS = {
     "changed": "with `--write`: each value that changed",
     "ranks": "one entry for each rank",
     "passed": "whether the rank was built and compiled, and its evidence shows no fault",
-    "reserved_mib": "the peak with fragments",
+    "reserved_mib": "the peak with fragmentation",
     "crashed": "whether the process died without an exception",
     "source": "the line of the script",
     "note": "a limit of this result",
@@ -238,8 +238,8 @@ def outputs():
             result = CliRunner().invoke(main, [*command.split(), "--format", "json", *map(str, words)])
             yield command, json.loads(result.stdout)
     yield "measure", MeasureResult().to_dict()
-    parts = (evidence.Weights(0, 0, [], [], []), evidence.Data(0, 0), evidence.Model("", 0, 0))
-    shown = evidence.Evidence(*parts, evidence.Schedule(0, 0, True))
+    parts = (evidence.WeightEvidence(0, 0, [], [], []), evidence.DataEvidence(0, 0), evidence.ModelEvidence("", 0, 0))
+    shown = evidence.Evidence(*parts, evidence.ScheduleEvidence(0, 0, True))
     yield "rehearse", {"ranks": [asdict(RankResult(0, True).showing(shown))], "unproven": []}
 
 

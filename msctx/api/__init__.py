@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from msctx.api._measure import measure as measure
     from msctx.api._migrate import MigrateResult as MigrateResult
     from msctx.api._migrate import migrate as migrate
+    from msctx.api._rehearse import RehearseResult as RehearseResult
     from msctx.api._rehearse import rehearse as rehearse
     from msctx.api._report import ReportResult as ReportResult
     from msctx.api._report import report as report

@@ -45,7 +45,7 @@ class Difference:
 
 
 def compare(old: Mapping[str, Fact], new: Mapping[str, Fact], *, of_both: bool = False) -> tuple[Difference, ...]:
-    """With `of_both`, only what both jobs have."""
+    """`of_both` leaves out what only one of the jobs has."""
     found = []
     for name in dict.fromkeys([*old, *new]):
         before = old.get(name, Fact(None, False))
@@ -80,7 +80,7 @@ def facts_of(job: Job) -> dict[str, Fact]:
 
 
 def _resolved(job: Job) -> Iterator[tuple[str, tuple[Setting[Any] | str, ...], Any]]:
-    """Each with the settings that it stands for."""
+    """Yields each resolved value, with the settings that it stands for."""
     model = job.model
     batch = job.batch
     pipeline = job.pipeline

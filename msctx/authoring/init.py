@@ -7,7 +7,7 @@ from typing import Any
 
 from msctx import rules
 from msctx.authoring.search.ranking import Candidate
-from msctx.authoring.search.start import Start, best_layouts, fewest_devices, start
+from msctx.authoring.search.start import LaidOutStarter, best_layouts, fewest_devices, start
 from msctx.authoring.search.wording import failure_text
 from msctx.authoring.sized_job import ClusterOptions, calibrated
 from msctx.authoring.starter import Starter, folder_for
@@ -96,7 +96,7 @@ def _next_commands(starter: Starter, options: InitOptions) -> Iterator[str]:
     yield f"msctx launch {job} --set input_data=Hello" if starter.task == "predict" else f"msctx launch {job}"
 
 
-def _why_no_layout(begun: Start, world_size: int, messenger: Messenger) -> str:
+def _why_no_layout(begun: LaidOutStarter, world_size: int, messenger: Messenger) -> str:
     space = begun.space
     ranking = begun.ranking
     if space.job.task.predicts and not ranking.nearest_miss:

@@ -7,7 +7,7 @@ import click
 
 from msctx.cli.progress import headed
 from msctx.diagnostics import printable, some_of, to_yaml
-from msctx.rehearsal.evidence import Data, Model, Schedule, Weights
+from msctx.rehearsal.evidence import DataEvidence, ModelEvidence, ScheduleEvidence, WeightEvidence
 
 if TYPE_CHECKING:
     from msctx.api import RehearseResult
@@ -36,21 +36,21 @@ def echo_evidence(rehearsed: "RehearseResult") -> None:
         click.echo("The rehearsal passed.")
 
 
-def _model(model: Model) -> Iterator[str]:
+def _model(model: ModelEvidence) -> Iterator[str]:
     where = " on this rank" if model.of_one_rank else ""
     yield f"{model.name}, with {model.parameters:,} parameters{where}, of which {model.trainable:,} are trainable"
     for name, (stored, built) in model.differences.items():
         yield f"`{name}` is {to_yaml(built)}, and {to_yaml(stored)} in config.json"
 
 
-def _weights(weights: Weights) -> Iterator[str]:
+def _weights(weights: WeightEvidence) -> Iterator[str]:
     yield f"{weights.loaded:,} of {weights.total:,} tensors loaded"
     for kind, names in (("missing", weights.missing), ("new", weights.new), ("unused", weights.unused)):
         if names:
             yield f"{len(names):,} {kind}: {some_of(names)}"
 
 
-def _data(data: Data) -> Iterator[str]:
+def _data(data: DataEvidence) -> Iterator[str]:
     tokens = f", {data.tokens_per_step:,} tokens a step" if data.tokens_per_step else ""
     yield f"{data.samples:,} samples, {data.steps:,} steps{tokens}"
     if data.tokens:
@@ -58,7 +58,7 @@ def _data(data: Data) -> Iterator[str]:
         yield (data.sample or "").replace("\n", "\\n")
 
 
-def _schedule(schedule: Schedule, data: Data | None) -> Iterator[str]:
+def _schedule(schedule: ScheduleEvidence, data: DataEvidence | None) -> Iterator[str]:
     if schedule.warmup_steps is not None:
         total = f" of {schedule.total_steps:,}" if schedule.total_steps else ""
         yield f"warm-up for {schedule.warmup_steps:,}{total} steps"

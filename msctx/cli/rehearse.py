@@ -12,7 +12,7 @@ from msctx.cli.evidence import echo_evidence
 from msctx.cli.progress import working
 from msctx.diagnostics import ConfigError, printable
 from msctx.job import Job
-from msctx.job.parameters import COUNTER, OPTIMIZER_STATE
+from msctx.job.weights import COUNTER, OPTIMIZER_STATE
 from msctx.rehearsal.result import RankResult
 from msctx.sizing.cluster import memory_cap_mib
 

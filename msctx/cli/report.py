@@ -47,7 +47,7 @@ def report(format: str, **options: Any) -> None:
 
 
 def _chart(curve: Curve) -> str:
-    """From 0 up, so that noise does not look like a trend. An `x` is NaN."""
+    """The scale starts at 0, so that noise does not look like a trend. An `x` is NaN."""
     values = curve.values
     width = min(_WIDTH, len(curve.values))
     columns = [values[n * len(values) // width : (n + 1) * len(values) // width] for n in range(width)]

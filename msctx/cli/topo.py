@@ -10,7 +10,7 @@ from msctx import api
 from msctx.cli import common
 from msctx.diagnostics import plural
 from msctx.host.cpulist import format_list
-from msctx.host.placement import Placement
+from msctx.host.placement import HostPlacement
 from msctx.host.topology import Host
 
 _MARKS = digits + ascii_lowercase + ascii_uppercase
@@ -41,12 +41,12 @@ def topo(format: str, **options: Any) -> None:
     click.echo("\n".join(_picture(host, placement)) + "\n")
     rows = (
         (
-            seat.local_rank,
-            "-" if seat.device is None else seat.device,
-            format_list(seat.nodes),
-            format_list(seat.cpus),
+            assignment.local_rank,
+            "-" if assignment.device is None else assignment.device,
+            format_list(assignment.nodes),
+            format_list(assignment.cpus),
         )
-        for seat in placement.seats
+        for assignment in placement.assignments
     )
     common.print_table((">rank", ">device", "memory", "CPUs"), rows)
     reserved = [f"CPUs {format_list(host.reserved)} are left to CANN's work queue"] if host.reserved else []
@@ -55,10 +55,10 @@ def topo(format: str, **options: Any) -> None:
             click.echo(f"{kind}: {remark}")
 
 
-def _picture(host: Host, placement: Placement) -> Iterator[str]:
+def _picture(host: Host, placement: HostPlacement) -> Iterator[str]:
     marks: dict[int, str] = {}
-    for seat in placement.seats:
-        marks |= {cpu: "*" if cpu in marks else _MARKS[seat.local_rank % len(_MARKS)] for cpu in seat.cpus}
+    for assignment in placement.assignments:
+        marks |= {cpu: "*" if cpu in marks else _MARKS[assignment.local_rank % len(_MARKS)] for cpu in assignment.cpus}
     cores = sum(len(node.cores) for node in host.nodes)
     names = "/".join(dict.fromkeys(device.name for device in host.devices))
     yield f"{plural(cores, 'core')}, {plural(len(host.devices), f'{names} device'.strip())}"

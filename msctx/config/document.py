@@ -65,7 +65,7 @@ def read_document(path: Path, *, strict_json: bool = False) -> Document:
 
 
 def parse_document(text: str, path: str, *, strict_json: bool = False) -> Document:
-    reader = _Reader(text, path)
+    reader = _TreeBuilder(text, path)
     tree = _read_json(text, reader, strict_json) if reader.is_json else reader.read()
     if tree is None:
         raise reader.refusal("empty-file", "the file is empty", "add a `context:` section", 0, 0)
@@ -75,7 +75,7 @@ def parse_document(text: str, path: str, *, strict_json: bool = False) -> Docume
     return Document(tree, reader.origins, reader.problems)
 
 
-def _read_json(text: str, reader: "_Reader", strict: bool) -> Any:
+def _read_json(text: str, reader: "_TreeBuilder", strict: bool) -> Any:
     """JSON's own parser gives the values. YAML's gives their places, or says what is wrong."""
     try:
         tree = json.loads(text)
@@ -99,17 +99,17 @@ def as_yaml(json_text: str) -> str:
 
 
 def parse_value(text: str) -> Any:
-    """One YAML value, as typed after `--set KEY=`. Only here is `1e-5` a number, as whoever types it expects."""
+    """Reads one YAML value, as typed after `--set KEY=`. Only here is `1e-5` a number, as whoever types it expects."""
     if re.fullmatch(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,3}", text):
         return float(text)
-    return _Reader(text, "--set").read()
+    return _TreeBuilder(text, "--set").read()
 
 
 def refusal(code: str, message: str, help: str, origin: Origin, key: str = "") -> ConfigError:
     return ConfigError([Diagnostic(code, "error", key, message, help, origin)])
 
 
-class _Reader:
+class _TreeBuilder:
     def __init__(self, text: str, path: str) -> None:
         self.is_json = path.lower().endswith(".json")
         self.text = as_yaml(text) if self.is_json else text

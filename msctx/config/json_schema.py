@@ -57,7 +57,7 @@ def json_schema(mindformers: str = TESTED_RELEASE) -> Schema:
 
 
 def _with_pynative_files(graph: Schema) -> Schema:
-    """Those have sections of their own, by which the schema knows them."""
+    """PyNative files have sections of their own, by which the schema knows them."""
     pynative = deepcopy(dict(fields_of(MINDFORMERS_RELEASES[-1])))
     pynative["properties"]["msctx"] = graph["properties"]["msctx"]
     own_sections = {name: each for name, each in pynative["properties"].items() if name not in graph["properties"]}

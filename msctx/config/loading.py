@@ -39,7 +39,7 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
 
 
 def read_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
-    """As `load_config`, but bad keys and values are left in `problems`, so that the rules can still run."""
+    """Works as `load_config`, but leaves bad keys and values in `problems`, so that the rules can still run."""
     if isinstance(source, Config):
         if not overrides:
             return source
@@ -170,7 +170,7 @@ class _Normaliser:
         )
 
     def _cannot_run(self, section: str) -> bool:
-        """With an unknown key in this section. MindFormers' own builder passes those of `context` over."""
+        """Says whether an unknown key here stops the job. MindFormers' own builder passes those of `context` over."""
         top = section.partition(".")[0]
         return top in OWN_SECTIONS and (top != "context" or "trainer" not in self.document.tree)
 

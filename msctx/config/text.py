@@ -23,13 +23,13 @@ _BARE_EXPONENT = re.compile(r'"(?:[^"\\]|\\.)*"|(?<![\d.])(\d+)(?=e[-+]\d)')
 
 
 @dataclass
-class _Node:
+class _Span:
     """Where a value stands in the text. Unlike in PyYAML's nodes, an alias has a place of its own."""
 
     event: Any
     start: int
     end: int
-    children: list["_Node"] = field(default_factory=list)  # of a mapping: key, value, key, value
+    children: list["_Span"] = field(default_factory=list)  # of a mapping: key, value, key, value
 
     @property
     def is_alias(self) -> bool:
@@ -43,14 +43,14 @@ class _Node:
     def is_block(self) -> bool:
         return isinstance(self.event, yaml.CollectionStartEvent) and not self.event.flow_style
 
-    def entries(self) -> dict[Name, tuple["_Node | None", "_Node"]]:
-        """Each value, with its key's node."""
+    def entries(self) -> dict[Name, tuple["_Span | None", "_Span"]]:
+        """Maps each name to the spans of its key and its value."""
         if not self.is_mapping:
             return {index: (None, item) for index, item in enumerate(self.children)}
         pairs = zip(self.children[::2], self.children[1::2], strict=True)
         return {_name(key): (key, value) for key, value in pairs}
 
-    def walk(self, path: tuple[Name, ...] = ()) -> Iterator[tuple[tuple[Name, ...], "_Node"]]:
+    def walk(self, path: tuple[Name, ...] = ()) -> Iterator[tuple[tuple[Name, ...], "_Span"]]:
         yield path, self
         for name, (_, value) in self.entries().items():
             yield from value.walk((*path, name))
@@ -83,7 +83,7 @@ def with_value(text: str, path: Sequence[Name], value: Any, *, is_json: bool = F
 
 
 def renamed(text: str, path: Sequence[Name], new_name: str, *, is_json: bool = False) -> str | None:
-    """None where the key is not written out at this path."""
+    """Returns None where the key is not written out at this path."""
     readable, spelt = (as_yaml(text), as_json) if is_json else (text, flow)
     parent = dict(_parse(readable).walk()).get(tuple(path[:-1]))
     key = parent.entries().get(path[-1], (None,))[0] if parent else None
@@ -113,8 +113,8 @@ class _OneLine(yaml.SafeDumper):
 _OneLine.add_representer(_Null, lambda dumper, _: dumper.represent_none(None))
 
 
-def _parse(text: str) -> _Node:
-    unfinished = [_Node(None, 0, 0)]
+def _parse(text: str) -> _Span:
+    unfinished = [_Span(None, 0, 0)]
     for event in yaml.parse(text, Loader):
         marks: Any = event
         if isinstance(event, yaml.CollectionEndEvent):
@@ -124,14 +124,14 @@ def _parse(text: str) -> _Node:
         elif isinstance(event, yaml.NodeEvent):
             start = marks.start_mark.index
             end = marks.end_mark.index
-            node = _Node(event, start, start + len(text[start:end].rstrip()))
+            node = _Span(event, start, start + len(text[start:end].rstrip()))
             unfinished[-1].children.append(node)
             if isinstance(event, yaml.CollectionStartEvent):
                 unfinished.append(node)
     return unfinished[0].children[0]
 
 
-def _name(key: _Node) -> Name:
+def _name(key: _Span) -> Name:
     text = getattr(key.event, "value", None)
     return int(text) if text and text.isdecimal() and not key.event.style else text
 
@@ -153,7 +153,7 @@ def _within(existing: Any, path: Sequence[Name], value: Any) -> Any:
     return {key: item for key, item in section.items() if key != name or inner is not None}
 
 
-def _without_aliases_into(text: str, old: _Node, *, deleting: bool) -> str:
+def _without_aliases_into(text: str, old: _Span, *, deleting: bool) -> str:
     """Write out the aliases whose anchors are about to go with `old`."""
     going = [node for _, node in old.walk() if not node.is_alias and (deleting or node is not old)]
     anchors = {node.event.anchor for node in going} - {None}
@@ -175,7 +175,7 @@ def _at(tree: Any, path: Sequence[Name]) -> Any:
     return tree
 
 
-def _replace(text: str, key: _Node | None, old: _Node, new: str) -> str:
+def _replace(text: str, key: _Span | None, old: _Span, new: str) -> str:
     if old.event.anchor and not old.is_alias:
         new = f"&{old.event.anchor} {new}"
     if key is None:
@@ -190,7 +190,7 @@ def _replace(text: str, key: _Node | None, old: _Node, new: str) -> str:
     return f"{text[:after_colon]} {new}{''.join(comments)}{text[old.end :]}"
 
 
-def _delete(text: str, parent: _Node, key: _Node | None, old: _Node) -> str:
+def _delete(text: str, parent: _Span, key: _Span | None, old: _Span) -> str:
     start = key.start if key else old.start
     if not parent.is_block:
         comma = re.match(r"\s*,\s*", text[old.end :])
@@ -207,7 +207,7 @@ def _delete(text: str, parent: _Node, key: _Node | None, old: _Node) -> str:
     return text[:line_start] + text[line_end:]
 
 
-def _insert(text: str, parent: _Node, name: Name, value: Any, spelt: Callable[[Any], str]) -> str:
+def _insert(text: str, parent: _Span, name: Name, value: Any, spelt: Callable[[Any], str]) -> str:
     if not parent.is_block:
         entry = f"{spelt(name)}: {spelt(value)}" if parent.is_mapping else spelt(value)
         if not parent.children:

@@ -39,7 +39,7 @@ def training_loader(dialect: Dialect, *, is_legacy: bool) -> Loader:
 
 
 def pynative_loader(dialect: Dialect, loader: Component) -> Loader:
-    """That trainer looks this flag up with no default."""
+    """The PyNative trainer looks one flag up with no default."""
     flag = ("create_compressed_eod_mask",)
     if loader.class_name == MEGATRON_LOADER:
         found = _megatron(dialect, loader)

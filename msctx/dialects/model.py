@@ -21,11 +21,11 @@ from msctx.config.schema.kinds import (
     COUNT,
     FLAG,
     NATURAL,
+    NUMBER,
     TEXT,
     Kind,
     either,
     list_of,
-    number,
     whole,
 )
 from msctx.config.schema.releases import RELEASES, TESTED_RELEASE, Conversion, MindFormers, releases_with
@@ -47,7 +47,7 @@ _LEGACY_NAMES = {
     "max_position_embeddings": ("max_position_embedding",),
 }
 _MOST_LAYERS = 10_000  # keeps the lists of layers small
-_CAPACITY = number("a number below 100", lambda value: value < 100)
+_CAPACITY = ANY_NUMBER.where(lambda value: value < 100, "a number below 100")
 _LAYER_PATTERN: Kind[int | tuple[object, ...]] = either(NATURAL, list_of(ANYTHING)).called(
     "a whole number, or a list with 0 or 1 for each layer"
 )
@@ -79,7 +79,7 @@ class ModelReader(ABC):
         return self._resolve(self.keys_of(name), name, kind, fallback, reports=reports)
 
     def own_key(self, name: str, kind: Kind[T], fallback: T | None = None) -> Setting[T]:
-        """One that is read under its own name."""
+        """Reads a key that has no other name."""
         return self._resolve((name,), name, kind, fallback, reports=True)
 
     def flag(self, name: str, fallback: bool = False) -> Setting[bool]:
@@ -274,7 +274,7 @@ class ModelReader(ABC):
             return fixed(hidden.value * (self.own_key("expand_ratio", COUNT).if_known() or 4), ffn.key)
         if ffn.state != "absent" or not self.family.derives_ffn:
             return ffn
-        multiplier = self.own_key("ffn_dim_multiplier", number("a positive number", lambda value: 0 < value < 100))
+        multiplier = self.own_key("ffn_dim_multiplier", NUMBER.where(lambda value: value < 100, "a positive number"))
         step = self.own_key("multiple_of", COUNT, 256)
         try:
             size = int((multiplier.value + 0.01) * 4 * hidden.value) if multiplier.given else 4 * hidden.value

@@ -34,7 +34,7 @@ class Reader:
         return absent(key) if value is None else fixed(value, key)
 
     def optional(self, key: str, kind: Kind[T]) -> Setting[T | None]:
-        """Without a value it is None."""
+        """A key without a value gives None."""
         setting = self.read(key, kind)
         return fixed(None, key) if setting.state == "absent" else setting
 
@@ -54,5 +54,5 @@ class Reader:
         return lookup(self.config.written, key)
 
     def first_given(self, *keys: str) -> str:
-        """Of several spellings, the first that the config uses; failing that, the last."""
+        """Picks the first of these spellings that the config uses; failing that, the last."""
         return next((key for key in keys if key in self.config), keys[-1])

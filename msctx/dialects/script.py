@@ -74,7 +74,7 @@ class ScriptCommand:
         ]
 
     def config(self, path: str | None = None) -> Config:
-        """With everything that the command changes in it. With `--mode 1` the script hands its file on as it is."""
+        """Applies everything that the command changes. With `--mode 1` the script hands its file on as it is."""
         config = read_config(path or self.config_path)
         if self.flags.mode == 1:
             return config
@@ -92,7 +92,7 @@ class ScriptCommand:
         return config
 
     def surprises(self) -> list[str]:
-        """Where the script does something other than what the command seems to say."""
+        """Lists where the script does something other than what the command seems to say."""
         options = [pair for pair in self.flags.options or () if re.search(r"=[\[(]*true\b", pair, re.IGNORECASE)]
         notes = [
             f"`--options {pair}` gives false in {SCRIPT_NAME}; write `--{pair.partition('=')[0]} True`"
@@ -115,7 +115,7 @@ class ScriptCommand:
 
 
 def script_command(words: Sequence[str]) -> ScriptCommand | None:
-    """None for any other command."""
+    """Returns None for any other command."""
     place = next((index for index, word in enumerate(words) if word.endswith(".py")), None)
     if place is None or os.path.basename(words[place]) != SCRIPT_NAME:
         return None

@@ -18,7 +18,7 @@ _BUS_ID = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Device:
+class Npu:
     """One chip. `id` is its logical id: the one that DEVICE_ID and ASCEND_RT_VISIBLE_DEVICES use."""
 
     id: int
@@ -47,7 +47,7 @@ class Device:
         return 1024 * (43 if self.name.startswith("310P") else 32)
 
 
-def chip_number(device: Device) -> str:
+def chip_number(device: Npu) -> str:
     """Such as 9382. The table calls every A3 "Ascend910"."""
     with suppress(SetupError):
         board = run_npu_smi("-t", "board", "-i", str(device.card), "-c", "0")
@@ -78,19 +78,19 @@ def run_npu_smi(*arguments: str) -> str:
     return result.stdout
 
 
-def parse_info(text: str) -> list[Device]:
+def parse_info(text: str) -> list[Npu]:
     """A chip has two rows, the second with its bus id. Column widths vary, so only the bars are trusted."""
     rows = [[cell.split() for cell in line.split("|")[1:-1]] for line in text.splitlines() if "|" in line]
     rows = [row for row in rows if len(row) >= 3 and row[0] and row[0][0].isdecimal() and row[1]]
     users = [row for row in rows if len(row) >= 4 and row[1][0].isdecimal()]
-    devices: list[Device] = []
+    devices: list[Npu] = []
     for first, second in pairwise(rows):
         if not _BUS_ID.fullmatch(second[1][0]):
             continue
         card = first[0][0]
         chip = second[0][0]
         used, total = (re.findall(r"(\d+) ?/ ?(\d+)", " ".join(second[-1])) or [(0, 0)])[-1]
-        device = Device(
+        device = Npu(
             id=len(devices),
             name=" ".join(first[0][1:]),
             bus=second[1][0].lower(),

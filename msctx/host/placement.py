@@ -6,14 +6,14 @@ from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 from msctx.host.cpulist import format_list
-from msctx.host.npu_smi import Device
-from msctx.host.topology import Core, Host, Node
+from msctx.host.npu_smi import Npu
+from msctx.host.topology import Core, Host, NumaNode
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Seat:
+class CpuAssignment:
     local_rank: int
     device: int | None
     cpus: tuple[int, ...]
@@ -21,25 +21,29 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Placement:
-    seats: tuple[Seat, ...]
+class HostPlacement:
+    assignments: tuple[CpuAssignment, ...]
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
     def bind_file(self) -> dict[str, Any]:
         """The file that `msrun --bind_numa` reads."""
-        seats = {f"device{seat.local_rank if seat.device is None else seat.device}": seat for seat in self.seats}
+        assignments = {
+            f"device{assignment.local_rank if assignment.device is None else assignment.device}": assignment
+            for assignment in self.assignments
+        }
         return {
             "bind_config": {"bind_cpu_mode": "cpu", "bind_memory_mode": "numa"},
-            "bind_cpu": {name: {"main": format_list(seat.cpus)} for name, seat in seats.items()},
+            "bind_cpu": {name: {"main": format_list(assignment.cpus)} for name, assignment in assignments.items()},
             "bind_memory": {
-                name: seat.nodes[0] if len(seat.nodes) == 1 else format_list(seat.nodes) for name, seat in seats.items()
+                name: assignment.nodes[0] if len(assignment.nodes) == 1 else format_list(assignment.nodes)
+                for name, assignment in assignments.items()
             },
         }
 
 
-def place(host: Host, ranks: int, visible: Sequence[Device] | None = None) -> Placement:
-    """Seat `ranks` local ranks, which take the `visible` devices in order.
+def place(host: Host, ranks: int, visible: Sequence[Npu] | None = None) -> HostPlacement:
+    """Place `ranks` local ranks, which take the `visible` devices in order.
 
     Every device of the host gets a share, used or not, so that two jobs never choose the same cores.
     Where devices 0 and 1 sit on node 6, whose socket also has node 7, they get nodes 6 and 7.
@@ -56,7 +60,7 @@ def place(host: Host, ranks: int, visible: Sequence[Device] | None = None) -> Pl
             )
         else:
             notes.append("no Ascend device was found: the cores are divided evenly, node by node")
-        planned = mine = [Device(index) for index in range(ranks)]
+        planned = mine = [Npu(index) for index in range(ranks)]
     else:
         planned = list(host.devices)
         mine = used
@@ -76,11 +80,13 @@ def place(host: Host, ranks: int, visible: Sequence[Device] | None = None) -> Pl
     else:
         shares = _near_devices(host, planned)
 
-    seats = []
+    assignments = []
     for rank, device in enumerate(mine):
         cpus = tuple(sorted(cpu for core in shares[device.id] for cpu in core))
-        seats.append(Seat(rank, used[rank].id if rank < len(used) else None, cpus, memory_nodes(host, cpus)))
-    return Placement(tuple(seats), tuple(notes), tuple(warnings))
+        assignments.append(
+            CpuAssignment(rank, used[rank].id if rank < len(used) else None, cpus, memory_nodes(host, cpus))
+        )
+    return HostPlacement(tuple(assignments), tuple(notes), tuple(warnings))
 
 
 def memory_nodes(host: Host, cpus: Sequence[int]) -> tuple[int, ...]:
@@ -91,7 +97,7 @@ def memory_nodes(host: Host, cpus: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted({(home if home in banks else min(banks, key=home.distance)).id for home in homes}))
 
 
-def _slices(nodes: list[Node], ranks: int) -> list[list[Core]]:
+def _slices(nodes: list[NumaNode], ranks: int) -> list[list[Core]]:
     """Whole nodes for each rank, or whole ranks for each node."""
     if ranks < len(nodes):
         return [[core for node in part for core in node.cores] for part in _split(nodes, ranks)]
@@ -102,16 +108,16 @@ def _slices(nodes: list[Node], ranks: int) -> list[list[Core]]:
     return [part for node, count in zip(nodes, tenants, strict=True) for part in _split(node.cores, count)]
 
 
-def _near_devices(host: Host, devices: list[Device]) -> dict[int, list[Core]]:
+def _near_devices(host: Host, devices: list[Npu]) -> dict[int, list[Core]]:
     node_by_id = {node.id: node for node in host.nodes}
-    sockets: dict[int | None, list[Node]] = {}
+    sockets: dict[int | None, list[NumaNode]] = {}
     for node in host.nodes:
         if node.cores:
             sockets.setdefault(node.socket, []).append(node)
     size = {socket: sum(len(node.cores) for node in nodes) for socket, nodes in sockets.items()}
     home = {device.id: None if device.node is None else node_by_id[device.node] for device in devices}
 
-    def distance(device: int, node: Node) -> int:
+    def distance(device: int, node: NumaNode) -> int:
         own = home[device]
         return own.distance(node) if own else 0
 

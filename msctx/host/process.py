@@ -54,7 +54,7 @@ class Process:
     on_modelarts: bool = False
 
     def as_rank(self, rank: int, world_size: int) -> "Process":
-        """With the rank that the cluster has handed out. Only DEVICE_ID would have told the local rank before."""
+        """Takes the rank that the cluster has handed out. Only DEVICE_ID would have told the local rank before."""
         local_rank = rank % self.local_size if self.device_id is None else self.local_rank
         return replace(self, rank=rank, world_size=world_size, local_rank=local_rank)
 
@@ -74,7 +74,7 @@ def mpirun_master(environ: Mapping[str, str]) -> str | None:
 
 
 def is_on_modelarts(environ: Mapping[str, str]) -> bool:
-    """As MindFormers decides it."""
+    """MindFormers decides it in the same way."""
     return not {"MA_LOG_DIR", "MA_JOB_DIR", "MA_LOCAL_LOG_PATH", "BATCH_GROUP_NAME"}.isdisjoint(environ)
 
 
@@ -157,5 +157,5 @@ def forecast_process(environ: Mapping[str, str], rank: int, world_size: int, *, 
     here = detect_process(environ, communicates=launched)
     launcher = Launcher.DYNAMIC if launched and here.launcher is Launcher.NONE else here.launcher
     local_size = min(world_size, DEVICES_PER_HOST)
-    seat = {"rank": rank, "world_size": world_size, "local_rank": rank % local_size, "local_size": local_size}
-    return Process(launcher, **seat, device_id=here.device_id, is_scheduler=False, on_modelarts=here.on_modelarts)
+    assignment = {"rank": rank, "world_size": world_size, "local_rank": rank % local_size, "local_size": local_size}
+    return Process(launcher, **assignment, device_id=here.device_id, is_scheduler=False, on_modelarts=here.on_modelarts)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from msctx.host.placement import Placement, place
+from msctx.host.placement import HostPlacement, place
 from msctx.host.topology import Host, Sysroot, discover, visible_devices
 from msctx.system.files import Pathlike, as_json, json_text
 from msctx.system.outputs import OutputFile
@@ -16,11 +16,11 @@ class TopoResult:
     """A host, and where its ranks are placed."""
 
     host: Host
-    placement: Placement
+    placement: HostPlacement
 
     def to_dict(self) -> dict[str, Any]:
-        seats = [asdict(seat) for seat in self.placement.seats]
-        return as_json({"ranks": seats, "notes": self.placement.notes, "warnings": self.placement.warnings})
+        assignments = [asdict(assignment) for assignment in self.placement.assignments]
+        return as_json({"ranks": assignments, "notes": self.placement.notes, "warnings": self.placement.warnings})
 
 
 def survey_host(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msctx.diagnostics import SetupError
 from msctx.host.cpulist import format_list, parse_list, parse_mask
-from msctx.host.npu_smi import Device, parse_info, parse_topo, run_npu_smi
+from msctx.host.npu_smi import Npu, parse_info, parse_topo, run_npu_smi
 from msctx.system.files import replacing
 
 Core = tuple[int, ...]  # the CPUs that share it
@@ -24,21 +24,21 @@ _NPU_SMI = {"npu-smi/info.txt": (), "npu-smi/topo.txt": ("-t", "topo")}
 
 
 @dataclass(frozen=True)
-class Node:
+class NumaNode:
     id: int
     socket: int | None  # None for a node without CPUs
     cores: tuple[Core, ...]  # those that a rank may use
     distances: Mapping[int, int] = field(default_factory=dict)
     has_memory: bool = True
 
-    def distance(self, other: "Node") -> int:
+    def distance(self, other: "NumaNode") -> int:
         return self.distances.get(other.id, 10 if other.id == self.id else 20)
 
 
 @dataclass(frozen=True)
 class Host:
-    nodes: tuple[Node, ...]
-    devices: tuple[Device, ...] = ()
+    nodes: tuple[NumaNode, ...]
+    devices: tuple[Npu, ...] = ()
     reserved: tuple[int, ...] = ()  # CPUs left to the CANN work queue
     notes: tuple[str, ...] = ()
 
@@ -91,7 +91,7 @@ def discover(files: Sysroot | None = None) -> Host:
         raise SetupError(f"cannot read the host described under {files.root}: {error}") from error
 
 
-def visible_devices(devices: tuple[Device, ...], environ: Mapping[str, str]) -> tuple[Device, ...]:
+def visible_devices(devices: tuple[Npu, ...], environ: Mapping[str, str]) -> tuple[Npu, ...]:
     """The devices in the order that local ranks take them. CANN reads the list up to the first id that is too large."""
     text = environ.get(VISIBLE_VARIABLE)
     if text is None or not devices:
@@ -129,7 +129,7 @@ def _discover(files: Sysroot) -> Host:
         cores = {tuple(sorted(cpus & usable & {cpu, *core_of[cpu]})) for cpu in cpus & usable}
         distances = map(int, files.read(f"{_NODES}/node{node}/distance").split())
         nodes.append(
-            Node(
+            NumaNode(
                 node,
                 socket=next(iter(package.values()), None),
                 cores=tuple(sorted(cores, key=lambda core: (package[core[0]], core))),
@@ -152,20 +152,20 @@ def _work_queue_cpus(files: Sysroot, online: set[int]) -> set[int]:
     return {cpu for mask in masks if not mask >= online for cpu in mask & online}
 
 
-def _devices(files: Sysroot, cpus_of: dict[int, set[int]]) -> tuple[tuple[Device, ...], tuple[str, ...]]:
-    def node_from_sysfs(device: Device) -> int | None:
+def _devices(files: Sysroot, cpus_of: dict[int, set[int]]) -> tuple[tuple[Npu, ...], tuple[str, ...]]:
+    def node_from_sysfs(device: Npu) -> int | None:
         node = int(files.read(f"sys/bus/pci/devices/{device.bus}/numa_node") or -1)
         if len(cpus_of) == 1:
             return next(iter(cpus_of))
         return node if node in cpus_of else None
 
-    def node_from_topo(device: Device) -> int | None:
+    def node_from_topo(device: Npu) -> int | None:
         near = parse_topo(files.read("npu-smi/topo.txt"))
         cpus = list(near.values())[device.id] if len(near) == len(devices) else near.get(device.card, [])
         overlap = Counter(node for node, own in cpus_of.items() for cpu in cpus if cpu in own)
         return overlap.most_common(1)[0][0] if 0 < len(overlap) < len(cpus_of) else None
 
-    devices: list[Device] = []
+    devices: list[Npu] = []
     try:
         devices = [replace(d, node=node_from_sysfs(d)) for d in parse_info(files.read("npu-smi/info.txt"))]
         return tuple(replace(d, node=node_from_topo(d)) if d.node is None else d for d in devices), ()

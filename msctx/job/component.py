@@ -12,7 +12,7 @@ from msctx.job.setting import Setting, absent
 
 @dataclass(frozen=True, eq=False)
 class Component:
-    """It is as written, since the trainer converts no spelling. Rules hold it against its release's table."""
+    """A section that names a class. Its values stay as written, since the trainer converts no spelling."""
 
     role: str  # in MindFormers' registry, such as "optimizer"; or the kind of section, where it names no class
     key: str
@@ -26,7 +26,7 @@ class Component:
 
     @cached_property
     def settings(self) -> dict[str, Setting[Any]]:
-        """Those that have a value, by name."""
+        """Maps the name of each argument that has a value to its setting."""
         items = self.whole.value.items() if self.is_section else ()
         return {str(name): self._setting(join(self.key, name), value) for name, value in items if value is not None}
 

@@ -41,7 +41,7 @@ _IN_ROPE_PARAMETERS = ("rope_theta", "partial_rotary_factor")
 
 
 def in_older_form(stored: Stored) -> dict[str, Any]:
-    """With the keys of transformers 4, which are those that MindFormers reads."""
+    """Gives the keys their names in transformers 4, which are those that MindFormers reads."""
     model = {_RENAMED.get(name, name): value for name, value in stored.items()}
     rope = model.get("rope_parameters") or model.get("rope_scaling")
     if isinstance(rope, Mapping):

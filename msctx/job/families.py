@@ -137,7 +137,7 @@ AS_LEGACY_LLAMA: dict[str, dict[str, Any]] = {"llama": {}, "qwen2": {"qkv_has_bi
 
 
 def family_called(model_type: object) -> Family:
-    """For a family without a record, only what its name says."""
+    """A family without a record gets only what its name says."""
     name = str(model_type or "").lower().removesuffix("config")
     guessed = Family(name, has_experts="moe" in name or "deepseek" in name, has_dense_layers="moe" not in name)
     return FAMILIES.get(name, guessed)

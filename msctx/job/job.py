@@ -103,7 +103,7 @@ class Job:
         return self.dialect.stage_changes(self, chunks, recomputed)
 
     def field(self, *names: str) -> Setting[Any]:
-        """Of a PyNative file, as it is written or by its default: `job.field("swap", "enable")`."""
+        """Reads a field of a PyNative file, or its default: `job.field("swap", "enable")`."""
         return self.dialect.field(".".join(names))
 
     def is_written_as_null(self, *names: str) -> bool:
@@ -119,7 +119,7 @@ class Job:
         return [(option, self.dialect.read(key, ANYTHING)) for key, option in OPTIONS.items() if key in self.config]
 
     def written(self, setting: Setting[object]) -> Any:
-        """As the config spells it."""
+        """Returns the value as the config spells it."""
         return self.dialect.written(setting.key)
 
     @cached_property
@@ -142,7 +142,7 @@ class Job:
         return self.dialect.is_mcore
 
     def output_dir(self, environ: Mapping[str, str]) -> str:
-        """As written. MindFormers' scripts pass it in a variable, which counts where the config names none."""
+        """MindFormers' scripts pass the folder in a variable, which counts where the config names none."""
         inherited = None if self.task.output_dir.given else environ.get("LOCAL_DEFAULT_PATH")
         return inherited or self.task.output_dir.value or "./output"
 
@@ -191,7 +191,7 @@ class Job:
         return replace(self.degrees, dp=dp, order=INFERENCE_ORDER if stand_alone else COMPILER_ORDER)
 
     def network_mesh(self, mp: int | None, cp: int | None) -> Mesh:
-        """For a network with degrees of its own. Raises ValueError where they do not suit the job."""
+        """A network may have degrees of its own. Raises ValueError where they do not suit the job."""
         if mp is None and cp is None:
             return self.mesh
         mp, cp = (1 if degree is None else degree for degree in (mp, cp))
@@ -224,7 +224,7 @@ class Job:
 
     @property
     def weight_copies(self) -> int:
-        """Where the trainer derives dp, it is copies of the weights, each shared among some ranks."""
+        """Where the trainer derives dp, that axis holds copies of the weights, each shared among some ranks."""
         shards = self.parallelism.weight_shards.value
         return 1 if shards < 0 else max(self.mesh.dp // shards, 1)
 

@@ -11,7 +11,7 @@ from msctx.job.setting import Setting
 
 @dataclass(frozen=True)
 class Experts:
-    """Of a mixture of experts (MoE)."""
+    """The settings of a mixture of experts (MoE)."""
 
     count: Setting[int]  # 0 or 1 in a dense model
     per_token: Setting[int]
@@ -35,7 +35,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class Rope:
-    """Of the rotary position embedding."""
+    """The settings of the rotary position embedding."""
 
     kind: Setting[str]
     base: Setting[float]
@@ -90,7 +90,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Latent:
-    """Of multi-head latent attention (MLA)."""
+    """The settings of multi-head latent attention (MLA)."""
 
     enabled: Setting[bool]
     query_rank: Setting[int]
@@ -149,7 +149,7 @@ class Model:
 
     @property
     def sizes(self) -> tuple[Setting[object], ...]:
-        """Those that decide the shapes of its weights."""
+        """These settings decide the shapes of the weights."""
         experts = self.experts
         dense = (self.layers, self.hidden, self.heads, self.kv_heads, self.head_size, self.ffn, self.vocab)
         return (*dense, experts.count, experts.ffn, experts.groups, experts.dense_layers, experts.layer_pattern)

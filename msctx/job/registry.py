@@ -24,7 +24,7 @@ class Registry:
     sources: tuple[str, ...] = ()  # the user's folders and scripts
 
     def own_signature(self, component: Component) -> Signature | None:
-        """None unless the user's source has this class."""
+        """Returns None unless the user's source has this class."""
         for source in self.sources:
             if (signature := _registered(source).get((component.role, component.class_name))) is not None:
                 return signature
@@ -35,7 +35,7 @@ class Registry:
         return next((classes.signature(name) for classes in map(_classes, files) if name in classes.definitions), None)
 
     def signature(self, component: Component) -> Signature | None:
-        """None for a class that is not known."""
+        """Returns None for a class that is not known."""
         if own := self.own_signature(component):
             return own
         if component.own_source.given or not self.release.has(component.role, component.class_name):
@@ -52,7 +52,7 @@ class Registry:
 
 @cache
 def installed_release() -> str | None:
-    """Of MindFormers, where msctx knows it. `importlib.metadata` would add a tenth to the time of a check."""
+    """Finds MindFormers' release, if msctx knows it. `importlib.metadata` would add a tenth to a check's time."""
     package = find_spec("mindformers")
     records = Path(package.origin).parent.parent.glob("mindformers-*-info") if package and package.origin else ()
     releases = (".".join(record.name.split("-")[1].split(".")[:2]) for record in records)

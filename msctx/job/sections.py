@@ -154,7 +154,7 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Of the learning rate. Where its class is not one of MindFormers' own, all is absent."""
+    """The learning rate's schedule. Where its class is not one of MindFormers' own, all is absent."""
 
     section: Setting[object] = absent()
     name: str = ""
@@ -168,7 +168,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class StrategyFile:
-    """It has two spellings, and the nested one wins."""
+    """A strategy file has two keys, and the nested one wins."""
 
     nested: Setting[str | None]
     flat: Setting[str | None]

@@ -72,7 +72,7 @@ def _broadcast(offset: Any, stages: int, interleave: int) -> tuple[Sequence[Sequ
 
 
 def layer_range(text: object) -> range:
-    """From `5` or `0-19`. Raises ValueError for anything else."""
+    """Reads `5` or `0-19`. Raises ValueError for anything else."""
     if not (match := re.fullmatch(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*", str(text))) or int(match[2] or match[1]) < int(
         match[1]
     ):
@@ -81,7 +81,7 @@ def layer_range(text: object) -> range:
 
 
 def chunks_of_ranges(texts: Any, layers: int, stages: int, interleave: int) -> Chunks:
-    """From one text for each stage, such as "0-1,4-5". Raises ValueError unless each layer comes once, in order."""
+    """Reads one text for each stage, such as "0-1,4-5". Raises ValueError unless each layer comes once, in order."""
     if not isinstance(texts, list | tuple) or len(texts) != stages or not all(isinstance(each, str) for each in texts):
         raise ValueError(f"this needs one text for each of the {stages} stages")
     by_stage = [list(map(layer_range, text.split(","))) for text in texts]

@@ -9,6 +9,17 @@ from msctx.job.sections import Model
 
 Shape = tuple[int, ...]
 
+# What a parameter is for, by its name.
+ADAPTER = re.compile(r"lora_|mindpet|prefix_encoder|prompt_encoder")
+COUNTER = re.compile(r"accu_grads|fi_accu|fi_parameter|zeros_|_cache|_device_local_|expert_load|max_logits_val")
+OPTIMIZER_STATE = re.compile(r"adam_[mv]|exp_avg|moment|muon_m|^accum\.|optimizer")
+TRAINING_STATE = re.compile(
+    rf"{OPTIMIZER_STATE.pattern}|global_|_num$|_scale$|scale_sense|_step$|learning_rate|random_op|inv_freq"
+)
+
+# Each of Adam's two moments is as large as its weight, and has its name after one of these.
+ADAM_MOMENTS = ("adam_m.", "adam_v.")
+
 _LAYER = re.compile(r"(?:model\.|decoder\.)+layers\.(\d+)\.")
 _EMBEDDING = re.compile(
     r"(model\.)?(embed_tokens\.weight|tok_embeddings\.embedding_weight|embedding\.word_embeddings\.weight)"
@@ -63,7 +74,7 @@ def name_in_layer(name: str) -> str:
 
 
 def whole_shape(model: Model, name: str) -> Shape | None:
-    """None for a weight that the table lacks, or whose sizes the config does not give."""
+    """Returns None for a weight that the table lacks, or whose sizes the config does not give."""
     with suppress(UnknownValue):
         if _EMBEDDING.fullmatch(name):
             return model.vocab.value, model.hidden.value

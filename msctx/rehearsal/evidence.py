@@ -8,8 +8,8 @@ from msctx.diagnostics import some_of
 
 
 @dataclass(frozen=True)
-class Weights:
-    """Of the network's parameters, without counters and caches."""
+class WeightEvidence:
+    """Which of the network's parameters were loaded. Counters and caches are left out."""
 
     loaded: int
     total: int
@@ -19,7 +19,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Data:
+class DataEvidence:
     samples: int  # in one epoch
     steps: int  # in all epochs
     tokens_per_step: int | None = None
@@ -32,7 +32,7 @@ class Data:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelEvidence:
     name: str
     parameters: int
     trainable: int
@@ -44,7 +44,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class ScheduleEvidence:
     total_steps: int | None
     warmup_steps: int | None
     saves: bool | None  # None: the job's callbacks were not built
@@ -56,10 +56,10 @@ class Schedule:
 class Evidence:
     """Each part is None where it was not real."""
 
-    weights: Weights | None = None
-    data: Data | None = None
-    model: Model | None = None
-    schedule: Schedule | None = None
+    weights: WeightEvidence | None = None
+    data: DataEvidence | None = None
+    model: ModelEvidence | None = None
+    schedule: ScheduleEvidence | None = None
 
     def faults(self) -> Iterator[tuple[str, str]]:
         """The code and the message of each."""
@@ -95,6 +95,5 @@ class Evidence:
 
 
 def evidence_in(report: Mapping[str, Any]) -> Evidence:
-    """From its JSON."""
-    kinds = {"weights": Weights, "data": Data, "model": Model, "schedule": Schedule}
+    kinds = {"weights": WeightEvidence, "data": DataEvidence, "model": ModelEvidence, "schedule": ScheduleEvidence}
     return Evidence(**{name: kind(**report[name]) for name, kind in kinds.items() if report.get(name)})

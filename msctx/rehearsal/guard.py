@@ -81,7 +81,7 @@ def _redirect(config: MutableMapping[str, Any]) -> None:
 
 
 def _listed(paths: Iterable[str]) -> str:
-    """Each path as the guard will meet it: its own entry, where that leads, and where the links inside it lead."""
+    """Lists each path as the guard will meet it: its own entry, its target, and the targets of the links in it."""
     found: dict[str, None] = {}
     for path in filter(None, paths):
         folder, name = os.path.split(path)

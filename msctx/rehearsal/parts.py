@@ -97,7 +97,7 @@ def _mirrored(folder: Path, mirror: Path) -> str:
 
 
 def for_pynative_trainer(config: Config, folder: Path, steps: int) -> dict[str, Any]:
-    """It takes a few steps, saves nothing, and writes only into `folder`."""
+    """The job then takes a few steps, saves nothing, and writes only into `folder`."""
     changes = {"training.steps": max(steps, 1), "checkpoint.enable_save": False, "profiler.enable_profiling": False}
     if config["lr_scheduler.warmup_steps"]:
         changes["lr_scheduler.warmup_steps"] = 0

@@ -1,10 +1,20 @@
 """MindFormers 2's PyNative trainer on a rehearsal's config; without hyper-parallel, only its loader."""
 
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-from msctx.dialects.pynative_loader import loader_in
+
+def loader_in(package: Path) -> Any:
+    """Returns `TrainConfig`. The packages above it would import MindSpore and hyper-parallel, so they stay empty."""
+    for name in ("", ".pynative", ".tools", ".tools.check_rules"):
+        module = sys.modules[f"mindformers{name}"] = ModuleType(f"mindformers{name}")
+        module.__path__ = [str(package.joinpath(*name.split(".")))]
+    vars(module)["check_yaml_depth_before_loading"] = lambda _: None  # a rule checks that
+    return import_module("mindformers.pynative.config").TrainConfig
 
 
 def run(config: str, steps: int) -> None:

@@ -17,7 +17,7 @@ _MTP = "MTP"
 
 
 def cut(job: Job) -> tuple[dict[str, Any], str]:
-    """The settings that cut it, and what to tell the user. A cut must never mend a mistake."""
+    """The settings that cut it, and what to tell the user. A cut must never hide a mistake."""
     unchecked = replace(job.with_values({job.own.ignore.key: None}), uses_every_section=True)
     if any(error.code not in ("unknown-key", "memory-limit") for error in check_job(unchecked).errors):
         return {}, "all layers are kept, because removing some could hide a mistake in the config"
@@ -89,7 +89,7 @@ def _at_most_one(counts: Any) -> Any:
 
 
 def _fewer_micro_batches(job: Job) -> dict[str, Any]:
-    """Each is a copy of the graph. A schedule needs one for each stage, and zero bubble two."""
+    """Each micro batch is a copy of the graph. A schedule needs one for each stage, and zero bubble two."""
     if job.mesh.pp == 1:
         return {job.batch.accumulation.key: 2} if job.batch.accumulation.value > 2 else {}
     least = job.mesh.pp * (2 if job.pipeline.scheduler.value == "zero_bubble_v" else 1)

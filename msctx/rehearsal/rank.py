@@ -16,7 +16,7 @@ from typing import Any
 from msctx.authoring.stand_ins import DATASET
 from msctx.config import read_config
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
-from msctx.job.parameters import ADAM_MOMENTS
+from msctx.job.weights import ADAM_MOMENTS
 from msctx.rehearsal.evidence import evidence_in
 from msctx.rehearsal.guard import refused_paths
 from msctx.rehearsal.keys import config_key
@@ -194,5 +194,5 @@ class RankProcess:
         cap = memory_cap_mib(self.rehearsal.job)
         if reserved <= cap:
             return replace(result, passed=True)
-        error = f"out of memory: the peak with fragments is {reserved:,} MiB, and the limit {cap:,.0f} MiB"
+        error = f"out of memory: the peak with fragmentation is {reserved:,} MiB, and the limit {cap:,.0f} MiB"
         return replace(result, error=error, key=self.rehearsal.job.device.max_memory.key)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from msctx.rehearsal.evidence import Data, Evidence, Model, Schedule, Weights
+from msctx.rehearsal.evidence import DataEvidence, Evidence, ModelEvidence, ScheduleEvidence, WeightEvidence
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class RankResult:
     help: str | None = None
     real: Sequence[str] = ()  # the parts of a MindFormers job that were its own
     made_up: Mapping[str, str] = field(default_factory=dict)  # the others, each with the reason
-    weights: Weights | None = None  # the evidence; each part is None where it was not real
-    data: Data | None = None
-    model: Model | None = None
-    schedule: Schedule | None = None
+    weights: WeightEvidence | None = None  # the evidence; each part is None where it was not real
+    data: DataEvidence | None = None
+    model: ModelEvidence | None = None
+    schedule: ScheduleEvidence | None = None
     warnings: Sequence[str] = ()
 
     @property

@@ -29,7 +29,7 @@ _BYTES_A_CHILD = 8 * 2**30
 
 
 def default_ranks(job: Job, *, build_only: bool = False) -> list[int]:
-    """One of the first stage and one of the last: they hold the embedding and the loss. Each builds the whole model."""
+    """The first stage holds the embedding, and the last the loss. A build needs one rank, which builds all."""
     return [0] if build_only else sorted({0, job.mesh.group("pp", 0)[-1]})
 
 
@@ -104,7 +104,7 @@ def _run(
     *,
     stops_with_first: bool,
 ) -> list[RankResult]:
-    """As many at once as cores and memory allow."""
+    """Runs as many at once as cores and memory allow."""
     room = max(1, min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // _BYTES_A_CHILD))
     waiting = list(enumerate(tasks))
     running = dict[int, RankProcess]()

@@ -30,7 +30,7 @@ def name_chip(device: str) -> None:
 
 
 def let_callback_threads_sleep() -> None:
-    """They wait in `aclrtProcessReport(timeout)`, whose simulation returns at once: each would spin on a core."""
+    """The threads wait in `aclrtProcessReport(timeout)`, whose simulation returns at once: each would spin."""
     with suppress(OSError, AttributeError, ValueError):  # a build without these names is only slower
         plugin = ctypes.CDLL(str(mindspore_libraries() / "plugin/ascend/libmindspore_ascend_res_manager.so"))
         simulated = plugin["_ZN9mindspore6device6ascend27SimuFuncIaclrtProcessReportIiEET_i"]

@@ -46,13 +46,13 @@ def run(steps: int) -> None:
 
 
 def _predict(config: Any, steps: int) -> None:
-    """As run_mindformer.py does. The pipeline writes its answer to a file."""
+    """Predicts as run_mindformer.py does. The pipeline writes its answer to a file."""
     config.save_file = str(Path(os.environ[REHEARSAL_VARIABLE], "prediction.txt"))
     Trainer(config).predict(predict_checkpoint=config.load_checkpoint, input_data=_PROMPT, max_new_tokens=steps)
 
 
 def _generate(config: Any, steps: int) -> None:
-    """As `Trainer.predict` does, but from token ids, which need no tokenizer."""
+    """Generates as `Trainer.predict` does, but from token ids, which need no tokenizer."""
     trainer = Trainer(config).trainer
     trainer.set_config(config)
     defaults = {"parallel_config": config.parallel_config, "moe_config": config.moe_config}

@@ -24,7 +24,7 @@ from msctx.rules.rule import RULES as RULES
 @dataclass(frozen=True)
 class Topic:
     title: str
-    depends_on_layout: bool = False  # whether another layout can mend or break what its rules find
+    depends_on_layout: bool = False  # whether another layout can fix or break what its rules find
 
 
 # The order is the order of causes: a wrong world size can explain a wrong batch, but not the reverse.

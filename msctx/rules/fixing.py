@@ -82,7 +82,7 @@ def _is_better(before: Report, after: Report, fixed: list[Diagnostic]) -> bool:
     def identities(diagnostics: Iterable[Diagnostic]) -> set[tuple[str, str]]:
         return {(each.code, each.key) for each in diagnostics}
 
-    # Mending a name or a value lets rules run that could not, and what they find is not new.
+    # Fixing a name or a value lets rules run that could not, and what they find is not new.
     uncovers = any(each.fix.renames or each.code in _UNCOVERING for each in fixed)
     new = {code for code, _ in identities(after.errors) - identities(before.errors)}
     is_cleared = identities(fixed).isdisjoint(identities(after.diagnostics))

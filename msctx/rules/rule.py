@@ -35,7 +35,7 @@ Find = Callable[[Job], Findings]
 
 @dataclass(frozen=True)
 class Rule:
-    """`bad` holds settings that break the rule in a job of the kind `example`; `good` mends them."""
+    """`bad` holds settings that break the rule in a job of the kind `example`; `good` fixes them."""
 
     code: str
     severity: Severity

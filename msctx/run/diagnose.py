@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from msctx.diagnostics import MsctxError, SetupError
 from msctx.run.logs import diagnosis as diagnoses
 from msctx.run.logs import stacks as stack_views
 from msctx.run.logs.diagnosis import Diagnosis
-from msctx.run.logs.findings import FINDINGS, Finding
+from msctx.run.logs.findings import FINDINGS, LogFinding
 from msctx.run.logs.signatures import SIGNATURES
 from msctx.run.logs.verdict import Cause
 from msctx.system.files import Pathlike, as_json
@@ -25,7 +26,7 @@ class DiagnoseResult:
     stacks: Mapping[int, stack_views.Stack] = field(default_factory=dict)  # by rank, where they were asked for
     state: str = ""  # ended well, still running, stopped or failed
     summary: str = ""
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[LogFinding, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         if not self.stacks:
@@ -53,7 +54,7 @@ def diagnose_logs(places: tuple[Path, ...], config: Pathlike | None) -> Diagnose
 
 
 def configs_in(paths: Iterable[Path]) -> list[Path]:
-    """Those that `launch` left with the logs, the latest first; or one that a person put there."""
+    """Lists the configs that `launch` left with the logs, the latest first; or one that a person put there."""
     patterns = ("restart_*/config_*.yaml", "config_*.yaml", "config.yaml")
     found = [each for path in paths for pattern in patterns for each in path.glob(pattern)]
     return sorted(found, key=lambda each: each.stat().st_mtime, reverse=True)
@@ -107,10 +108,10 @@ def _in_config(cause: Cause, path: Pathlike, ranks: int) -> dict[str, Any]:
 
     job = make_job(load_config(path))
     job = make_job(job.config, ranks) if ranks > job.world_size else job
-    setting_of = SIGNATURES[cause.code].setting if cause.code in SIGNATURES else None
+    setting = SIGNATURES[cause.code].setting if cause.code in SIGNATURES else None
     is_placed = cause.rank is not None and cause.rank < job.mesh.size
     return {
-        "key": setting_of and setting_of(job).key,
+        "key": setting and attrgetter(setting)(job).key,
         "place": job.mesh.coordinates(cause.rank or 0) if is_placed else {},
     }
 

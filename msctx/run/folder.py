@@ -64,7 +64,7 @@ class JobFolder:
                 )
 
     def all_that_was_saved(self) -> list[Path]:
-        """With the record, and with what describes the saves."""
+        """The list includes the record, and the files that describe the saves."""
         paths = [path for pattern in _IN_SAVE_FOLDER for path in sorted(self.saves.glob(pattern))]
         paths += [self.saves.parent / name for name in _BESIDE_SAVE_FOLDER]
         paths += [self.output / name for name in _IN_OUTPUT]
@@ -72,7 +72,7 @@ class JobFolder:
         return [path for path in paths if os.path.lexists(path)]
 
     def move_aside(self, paths: Iterable[Path]) -> Path:
-        """Into a new folder that is laid out as this one, which is returned. Nothing is copied or deleted."""
+        """Moves them into a new folder that is laid out as this one, and returns it. Nothing is copied or deleted."""
         name = _unused_name(self.path / _EARLIER, self.saves / _EARLIER)
         aside = self.path / _EARLIER / name
         for path in paths:

@@ -60,7 +60,7 @@ class JobIdentity:
         return differences
 
     def changes_since(self, earlier: "JobIdentity") -> list[str]:
-        """Of the data and the hyperparameters."""
+        """Lists what has changed in the data and the hyperparameters."""
         changes = [str(each) for each in compare(earlier._facts(), self._facts())]
         for name, fingerprint in self.data.items():
             if fingerprint and earlier.data.get(name) not in (None, fingerprint):
@@ -129,21 +129,21 @@ def _base_weights(job: Job) -> Path | None:
 
 
 def _weight_files(path: Path | None) -> list[Path]:
-    """None of a folder into which another job may still save."""
+    """A folder into which another job may still save gives no files."""
     if path is None:
         return []
     return [path] if path.is_file() else headers.whole_files(path)
 
 
 def _data_files(path: Path | None) -> list[Path]:
-    """Of a folder, none: loaders write their caches there."""
+    """A folder gives no files, since loaders write their caches there."""
     if path is None or not path.is_file():
         return []
     return [path, path.with_suffix(".bin")] if path.suffix == ".idx" else [path]
 
 
 def _fingerprint(files: list[Path]) -> str | None:
-    """From the sizes, and a few pieces of the first and the last file. It takes no time, however large they are."""
+    """Hashes the sizes, and a few pieces of the first and the last file, so large files cost no time."""
     digest = hashlib.sha256()
     try:
         digest.update(str([file.stat().st_size for file in files]).encode())

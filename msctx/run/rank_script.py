@@ -48,7 +48,7 @@ def run_script(channel: int, script: str) -> None:
 
 
 def _report(error: BaseException) -> None:
-    """As Python does: through the script's own hook, with which trackers record a crash."""
+    """Reports as Python does: through the script's own hook, with which trackers record a crash."""
     try:
         sys.excepthook(type(error), error, error.__traceback__)
     except SystemExit:

@@ -78,7 +78,7 @@ def read_record(folder: JobFolder) -> Record:
 
 
 def write_record(folder: JobFolder, record: Record, config_files: Sequence[Pathlike]) -> None:
-    """It holds the job's settings, so it is as private as the config."""
+    """The record holds the job's settings, so it is as private as the config."""
     write_json(folder.record, {"version": VERSION, **asdict(record)}, copy_of=config_files if record.job else ())
     (folder.resume / _HISTORY).unlink(missing_ok=True)
 
@@ -90,7 +90,7 @@ def _from_record(stored: dict[str, Any], path: Path) -> Record:
 
 
 def _from_history(stored: dict[str, Any], path: Path) -> Record:
-    """Each of its starts went on from the one before it."""
+    """Each start of a history went on from the one before it."""
     _refuse_later_version(stored["format"], path)
     starts = []
     for index, entry in enumerate(stored["starts"]):

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from msctx.diagnostics import MsctxError, SetupError, printable
 from msctx.run.diagnose import configs_in
-from msctx.run.logs.findings import Finding
+from msctx.run.logs.findings import LogFinding
 from msctx.run.logs.folders import log_files
-from msctx.run.logs.run import NoSteps, Run, read_run
+from msctx.run.logs.run import LoggedRun, NoSteps, read_run
 from msctx.run.logs.series import Series
 from msctx.run.logs.state import duration
 from msctx.system.files import Pathlike, as_json
@@ -34,7 +34,7 @@ class ReportResult:
     total_steps: int | None
     state: str  # ended well, still running, stopped or failed
     summary: str
-    findings: tuple[Finding, ...]
+    findings: tuple[LogFinding, ...]
     series: Series = field(repr=False)
     seconds_left: float | None = None
     loss: float | None = None  # the mean of the last lines
@@ -119,8 +119,8 @@ def _inputs(places: tuple[Path, ...], config: Pathlike | None) -> list[Pathlike]
     return [*files, *input_files(read_config(config))] if config else files
 
 
-def _runs(places: tuple[Path, ...], messenger: Messenger, *, follow: bool) -> Iterator[Run]:
-    """Each differs from the one before. Reading takes at most a tenth of the time."""
+def _runs(places: tuple[Path, ...], messenger: Messenger, *, follow: bool) -> Iterator[LoggedRun]:
+    """Yields the run whenever it has changed. Reading takes at most a tenth of the time."""
     messenger.status("reading the logs")
     shown = None
     while True:
@@ -142,7 +142,7 @@ def _runs(places: tuple[Path, ...], messenger: Messenger, *, follow: bool) -> It
         time.sleep(max(_FOLLOW_SECONDS, 9 * (time.monotonic() - started)))
 
 
-def _from_logs(run: Run) -> ReportResult:
+def _from_logs(run: LoggedRun) -> ReportResult:
     series = run.series
     state = run.diagnosis.state
     cause = run.diagnosis.cause
@@ -175,7 +175,7 @@ def _from_logs(run: Run) -> ReportResult:
 
 
 def _job_of(
-    given: Pathlike | None, places: tuple[Path, ...], device: str | None, run: Run
+    given: Pathlike | None, places: tuple[Path, ...], device: str | None, run: LoggedRun
 ) -> tuple["Job | None", tuple[str, ...]]:
     """A config that was only found beside the logs may be unusable: that gives a remark instead."""
     path = given or next(iter(configs_in(places)), None)

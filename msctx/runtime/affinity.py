@@ -1,4 +1,4 @@
-"""Binding this process to its seat. Where the seat is, is worked out in `msctx.host.placement`."""
+"""Binds this process to its CPUs. `msctx.host.placement` works out which those are."""
 
 import os
 import sys
@@ -100,8 +100,8 @@ def _bind(local_rank: int, local_size: int, choice: Any) -> Binding:
         for level, remarks in ((logger.info, placement.notes), (logger.warning, placement.warnings)):
             for remark in remarks:
                 level("%s", remark)
-        wanted = placement.seats[local_rank].cpus
-        nodes = chosen.nodes or placement.seats[local_rank].nodes
+        wanted = placement.assignments[local_rank].cpus
+        nodes = chosen.nodes or placement.assignments[local_rank].nodes
     cpus, cpu_error = _bind_cpus(wanted)
     nodes, memory_error = _bind_memory(nodes)
     _tell_mindspore(CpuChoice() if cpu_error else chosen, cpus)

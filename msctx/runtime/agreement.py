@@ -11,7 +11,7 @@ from msctx.config.tree import leaves, thaw
 from msctx.diagnostics import SetupError, to_yaml
 from msctx.host.cpulist import named_ranks
 from msctx.runtime.plan import Plan
-from msctx.sharding.collectives import gather_bytes, sum_over_ranks
+from msctx.sharding.ranks import gather_bytes, sum_over_ranks
 
 _DIGEST_BITS = 128
 
@@ -21,7 +21,7 @@ def compare_ranks(plan: Plan) -> None:
 
 
 def compare_configs(config: Config, world_size: int) -> None:
-    """One AllReduce of 128 numbers, whatever the size of the cluster. Only a mismatch gathers the settings."""
+    """Costs one AllReduce of 128 numbers, whatever the size of the cluster. Only a mismatch gathers the settings."""
     if is_reboot_node():  # MindSpore has restarted this rank alone, and the others are past this point
         return
     mine = json.dumps(shared_settings(config), sort_keys=True).encode()

@@ -4,7 +4,7 @@ import atexit
 import os
 
 from msctx.runtime.channel import ENTERED, LEFT_AFTER, tell_launch
-from msctx.sharding.roll_call import ON_WAITING, Step, roll_call
+from msctx.sharding.roll_call import ON_WAITING, Collective, roll_call
 
 
 class Barrier:
@@ -16,7 +16,7 @@ class Barrier:
         ON_WAITING[:] = [self._enter]
 
     def wait(self) -> None:
-        roll_call(Step.BARRIER)
+        roll_call(Collective.BARRIER)
 
     def _enter(self) -> None:
         self._entered += 1

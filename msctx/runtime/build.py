@@ -67,7 +67,7 @@ def init_context(
 
 
 def bind_without_building(cfg: Source) -> Job:
-    """For a trainer that sets MindSpore up by itself."""
+    """Binds the CPUs for a trainer that sets MindSpore up by itself."""
     from msctx.runtime.affinity import bind_rank
 
     config = read_config(cfg)

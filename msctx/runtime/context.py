@@ -21,7 +21,7 @@ from msctx.runtime.barrier import Barrier
 from msctx.runtime.plan import Plan
 from msctx.runtime.stopping import StopRequest
 from msctx.sharding import Policy, PolicyError, data, network
-from msctx.sharding.axis import Place, Tensor, is_simulated
+from msctx.sharding.axis import RankPosition, Tensor, is_simulated
 from msctx.sharding.cells import tensors_in
 from msctx.sharding.ranks import Ranks
 from msctx.sharding.state import folder as state
@@ -104,7 +104,7 @@ class Context:
         """
         job = self.plan.job
         policy = policies.resolved(job, net, policy)
-        place = Place(policies.mesh_of(job, policy), self.rank_id, self._group)
+        place = RankPosition(policies.mesh_of(job, policy), self.rank_id, self._group)
         splits = place.mesh.size > place.mesh.dp or (policy.shards_state and place.mesh.size > 1)
         if self._is_eager:
             self.shard_summary = network.shard_eagerly(net, policy, place, weights, verify)
@@ -126,11 +126,11 @@ class Context:
         return net
 
     def policy(self, name: str) -> Policy:
-        """That of one of `msctx.sharding.networks`, to be joined with a policy written in Python."""
+        """Returns the policy of one of `msctx.sharding.networks`, to be joined with a policy written in Python."""
         return policies.configured(self.plan.job, name)
 
     def no_sync(self, enabled: bool = True) -> AbstractContextManager[None]:
-        """For each micro batch of a step but the last, so that the ranks exchange gradients once a step.
+        """Use this for each micro batch of a step but the last, so that the ranks exchange gradients once a step.
 
         Add up the gradients of all the micro batches. Those that are held back are zeros, and come with the last.
         """
@@ -146,7 +146,7 @@ class Context:
                 f"got {len(parameters)} parameters, {len(gradients)} gradients and a max_norm of {max_norm}; "
                 "expected one gradient for each parameter, and a max_norm above 0"
             )
-        norm = global_norm(parameters, gradients, Place(self.mesh, self.rank_id, self._group).world)
+        norm = global_norm(parameters, gradients, RankPosition(self.mesh, self.rank_id, self._group).world)
         scale = (float(max_norm) / norm).clamp(max=1.0)
         return tuple(gradient * scale.astype(gradient.dtype) for gradient in gradients), norm
 
@@ -217,13 +217,13 @@ class Context:
         if is_simulated():  # one rank of a dry run must not replace a real state
             self._rehearsed_states[Path(folder)] = state.as_json(extra)
         else:
-            subjects = state.Subjects(net, optimizer, others or {})
+            subjects = state.TrainingObjects(net, optimizer, others or {})
             state.save(Path(folder), subjects, extra, self._ranks, trainable_only=trainable_only)
 
     def checkpoint_callback(
         self, folder: str | os.PathLike[str], net: Any, optimizer: Any = None, *, every: int, **options: Any
     ) -> Any:
-        """For `Model.train`, on every rank: `save_state` every so many steps, at the end, and when `should_stop`.
+        """Give this to `Model.train` on every rank. It saves every so many steps, at the end, and on `should_stop`.
 
         Its `extra` has `step`, and the number of finished epochs as `epoch`. `options` go to `save_state`.
         """
@@ -254,7 +254,7 @@ class Context:
         self._refuse_under_the_compiler("load_state", "mindspore.load_checkpoint before `shard`")
         if Path(folder) in self._rehearsed_states:
             return self._rehearsed_states[Path(folder)]
-        return state.load(Path(folder), state.Subjects(net, optimizer, others or {}), self._ranks)
+        return state.load(Path(folder), state.TrainingObjects(net, optimizer, others or {}), self._ranks)
 
     def save_full_checkpoint(self, net: object, path: str | os.PathLike[str]) -> None:
         """Write the unsharded parameters as one .safetensors or .ckpt file. Every rank must call this.
@@ -265,7 +265,7 @@ class Context:
         checkpoint.format_of(path)
         if self._compiler_shards:
             stage = self._group("stage", self.mesh.stage(self.rank_id))
-            pipeline = Place(self.mesh, self.rank_id, self._group).axis("pp") if self.mesh.pp > 1 else None
+            pipeline = RankPosition(self.mesh, self.rank_id, self._group).axis("pp") if self.mesh.pp > 1 else None
             entries, tensors = checkpoint.merged_parameters(net, stage, pipeline)
         else:
             entries, tensors = checkpoint.whole_parameters(net)

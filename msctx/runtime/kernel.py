@@ -33,7 +33,7 @@ def confine_threads(cpus: set[int]) -> None:
 
 
 def prefer_nodes(nodes: Iterable[int]) -> None:
-    """For this thread and those that it starts. Unlike a strict binding, a full node does not kill the job."""
+    """Applies to this thread and those that it starts. Unlike with a strict binding, a full node kills no job."""
     first, *others = nodes
     try:
         _set_policy(_MPOL_PREFERRED_MANY if others else _MPOL_PREFERRED, [first, *others])

@@ -21,7 +21,7 @@ def watch_trainers() -> None:
     after_import(_PYNATIVE_CALLBACK, _watch_pynative_trainer)
 
 
-class _Training:
+class _StoppableTrainer:
     """One rank's side of the stop."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ def _watch_graph_trainer(mindformers: Any) -> None:
 def _graph_callback(savers: list[Any]) -> Any:
     from mindspore import Callback
 
-    training = _Training()
+    training = _StoppableTrainer()
 
     class StopOnRequest(Callback):  # type: ignore[misc]
         def on_train_step_end(self, run_context: Any) -> None:
@@ -87,7 +87,7 @@ def _keep_earlier_saves(saver: Any) -> None:
 def _watch_pynative_trainer(module: Any) -> None:
     saver_class = module.CheckpointCallback
     on_step_end = saver_class.on_step_end
-    training = _Training()
+    training = _StoppableTrainer()
 
     @wraps(on_step_end)
     def watched(saver: Any, args: Any, state: Any, **kwargs: Any) -> None:

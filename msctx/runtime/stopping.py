@@ -52,14 +52,14 @@ class StopGate:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
     def is_last(self, rank: int, step: int) -> bool:
-        """For a rank, after each step. `step` must grow, and be the same on all ranks."""
+        """A rank asks this after each step. `step` must grow, and be the same on all ranks."""
         self._write(1 + rank, step)
         while (last := self._read(0)) == _UNDECIDED:
             time.sleep(_POLL_SECONDS)
         return last != _OPEN and step >= last
 
     def hold(self, ranks: Iterable[int]) -> list[int]:
-        """For `launch`: the step that each rank has finished, or 0. No rank passes another until `stop_after`."""
+        """Returns the step that each rank has finished, or 0. No rank passes another step until `stop_after`."""
         self._write(0, _UNDECIDED)
         return [self._read(1 + rank) for rank in ranks]
 

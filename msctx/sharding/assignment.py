@@ -29,7 +29,7 @@ class CellPlan:
 
 
 def assign(net: Cell, policy: Policy, mesh: Mesh, engine: str) -> dict[str, CellPlan]:
-    """By path, in the network's order. Raises PolicyError, and never changes the network."""
+    """Maps each path to its plan, in the network's order. Raises PolicyError, and never changes the network."""
     cells = dict(walk(net))
     by_cell = {id(cell): CellPlan(cell) for cell in cells.values()}
     plans = {path: by_cell[id(cell)] for path, cell in cells.items()}

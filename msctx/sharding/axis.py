@@ -115,7 +115,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Place:
+class RankPosition:
     """This rank in the mesh of one network. `group` makes a communication group of some ranks, and names it."""
 
     mesh: Mesh

@@ -13,7 +13,7 @@ Cell = Any
 
 
 def walk(cell: Cell, path: str = "", ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Cell]]:
-    """Each cell after its parent. One that stands at several paths comes once for each."""
+    """Yields each cell after its parent. One that stands at several paths comes once for each."""
     yield path, cell
     for name, child in cell._cells.items():
         if child is not None and id(child) not in (*ancestors, id(cell)):
@@ -25,7 +25,7 @@ def own_parameters(cell: Cell) -> dict[str, Any]:
 
 
 def stored_buffers(cell: Cell) -> dict[str, Any]:
-    """Those that belong in a checkpoint."""
+    """Returns the buffers that belong in a checkpoint."""
     buffers = cell._buffers.items()
     return {name: each for name, each in buffers if each is not None and name not in cell._non_persistent_buffers_set}
 
@@ -37,7 +37,7 @@ def named_buffers(net: Cell) -> dict[str, Any]:
 
 
 def own_methods(cell: Cell) -> list[str]:
-    """Those that its class has beyond MindSpore's, other than `construct`."""
+    """Lists the methods that its class has beyond MindSpore's, other than `construct`."""
     kinds = (kind for kind in type(cell).__mro__ if not kind.__module__.startswith(("mindspore.", "builtins")))
     names = {name for kind in kinds for name, each in vars(kind).items() if isinstance(each, FunctionType)}
     return sorted(name for name in names if not name.startswith("__") and not hasattr(ms.nn.Cell, name))

@@ -19,7 +19,7 @@ def values(tensor: Tensor) -> Any:
 
 
 def gap(one: Any, other: Any) -> float:
-    """As a share of their size. Infinities, as in a mask, count only where they are not in both."""
+    """The gap is a share of their size. Infinities, as in a mask, count only where they are not in both."""
     finite = np.isfinite(one)
     if (finite != np.isfinite(other)).any():
         return 1.0

@@ -16,7 +16,7 @@ from msctx.sharding.state.tensor_files import to_array
 
 @dataclass(frozen=True)
 class _Part:
-    """Of a dataset that is read by index."""
+    """One replica's part of a dataset that is read by index."""
 
     dataset: Any
     indexes: range
@@ -119,7 +119,7 @@ def _as_given(value: Any) -> Any:
 
 
 def _packed(value: Any) -> Any:
-    """As JSON, with each container and array tagged."""
+    """Returns data that JSON can hold, with each container and array tagged."""
     if isinstance(value, ms.Tensor | np.ndarray | np.generic):
         array = to_array(value) if isinstance(value, ms.Tensor) else np.asarray(value)
         if array.dtype.kind not in "biufc":

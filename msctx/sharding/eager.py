@@ -12,7 +12,7 @@ from mindspore import ops
 
 from msctx.sharding import batch_norm, dropout, misuse
 from msctx.sharding.assignment import CellPlan
-from msctx.sharding.axis import Place, Tensor, is_simulated
+from msctx.sharding.axis import RankPosition, Tensor, is_simulated
 from msctx.sharding.cells import Cell, around, is_float, own_parameters
 from msctx.sharding.holders import held_parameters, rebind
 from msctx.sharding.placement import Cut, Parameter, Placement, is_placed, overlaps, placement_of
@@ -30,7 +30,7 @@ _WEIGHT_NAMES = ("weight", "bias", "gamma", "beta", "embedding_table")
 
 
 @dataclass
-class Weight:
+class ParameterPlan:
     """A parameter, and what is to become of it."""
 
     parameter: Parameter
@@ -47,7 +47,7 @@ class Weight:
         return not self.parameter.requires_grad and not any(name in _WEIGHT_NAMES for _, name in self.users)
 
 
-def decide(plans: Mapping[str, CellPlan], policy: Policy, place: Place) -> list[Weight]:
+def decide(plans: Mapping[str, CellPlan], policy: Policy, place: RankPosition) -> list[ParameterPlan]:
     """Changes nothing. Parameters that an earlier call has taken are left out, unless a style now splits them."""
     weights = _weights_in(plans, place)
     for cell, style in _active_styles(plans, place):
@@ -68,7 +68,7 @@ def decide(plans: Mapping[str, CellPlan], policy: Policy, place: Place) -> list[
     return [each for each in weights.values() if not is_placed(each.parameter) or each.cuts or each.summed_over]
 
 
-def fill(weights: list[Weight], place: Place, *, sliced: bool = True) -> None:
+def fill(weights: list[ParameterPlan], place: RankPosition, *, sliced: bool = True) -> None:
     """Give each parameter its values, from its file or from rank 0. One whole parameter exists at a time."""
     for weight in weights:
         old = weight.parameter
@@ -87,7 +87,7 @@ def fill(weights: list[Weight], place: Place, *, sliced: bool = True) -> None:
             old.set_data(part)
 
 
-def apply_styles(plans: Mapping[str, CellPlan], place: Place) -> None:
+def apply_styles(plans: Mapping[str, CellPlan], place: RankPosition) -> None:
     for cell, style in _active_styles(plans, place):
         style.eager(cell, place.axis(style.axis))  # type: ignore[attr-defined]
     for path, plan in plans.items():
@@ -98,17 +98,19 @@ def apply_styles(plans: Mapping[str, CellPlan], place: Place) -> None:
         dropout.follow_splits(plans, place.axis("mp"))
 
 
-def made_by_styles(net: Cell, before: list[Parameter], place: Place) -> list[Weight]:
+def made_by_styles(net: Cell, before: list[Parameter], place: RankPosition) -> list[ParameterPlan]:
     """A style of the user's own may put new parameters into a cell."""
     known = set(map(id, before))
     made = [each for each in net.get_parameters() if id(each) not in known]
     for each in made:
         is_first = place.mesh.index("dp", place.rank) == place.mesh.index("cp", place.rank) == 0
         replace(placement_of(each), is_first_copy=is_first).mark(each)
-    return [Weight(each) for each in made]
+    return [ParameterPlan(each) for each in made]
 
 
-def gather_on_use(plans: Mapping[str, CellPlan], weights: list[Weight], policy: Policy, place: Place) -> None:
+def gather_on_use(
+    plans: Mapping[str, CellPlan], weights: list[ParameterPlan], policy: Policy, place: RankPosition
+) -> None:
     gathered = [weight for weight in weights if weight.is_gathered]
     if not gathered:
         return
@@ -127,7 +129,7 @@ def gather_on_use(plans: Mapping[str, CellPlan], weights: list[Weight], policy: 
             gatherer.serve(plan.cell, [each for each in units.get(path, ()) if id(each) in dims], path)
 
 
-def reduce_gradients(net: Cell, weights: list[Weight], place: Place) -> None:
+def reduce_gradients(net: Cell, weights: list[ParameterPlan], place: RankPosition) -> None:
     """Once for each parameter, whether by `ms.grad` or in a training cell."""
     reducers: dict[tuple[tuple[str, ...], ...], Reducer] = {}
     inspect = _inspector(net, [each.parameter for each in weights if each.may_be_state])
@@ -157,7 +159,7 @@ def reduce_gradients(net: Cell, weights: list[Weight], place: Place) -> None:
         reducers[axes, sliced_over].add(parameter)
 
 
-def announce_calls(net: Cell, place: Place) -> None:
+def announce_calls(net: Cell, place: RankPosition) -> None:
     """Where all ranks work on the same data, none may run the network more often than another."""
 
     def run(construct: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -174,11 +176,11 @@ def recompute_cells(plans: Mapping[str, CellPlan]) -> None:
             recompute(plan.cell)
 
 
-def _weights_in(plans: Mapping[str, CellPlan], place: Place) -> dict[int, Weight]:
-    weights: dict[int, Weight] = {}
+def _weights_in(plans: Mapping[str, CellPlan], place: RankPosition) -> dict[int, ParameterPlan]:
+    weights: dict[int, ParameterPlan] = {}
     for plan in plans.values():
         for name, parameter in own_parameters(plan.cell).items():
-            weights.setdefault(id(parameter), Weight(parameter)).users.append((plan.cell, name))
+            weights.setdefault(id(parameter), ParameterPlan(parameter)).users.append((plan.cell, name))
     for path, plan in plans.items():
         for parameter in held_parameters(plan.cell):
             if id(parameter) in weights:
@@ -188,7 +190,7 @@ def _weights_in(plans: Mapping[str, CellPlan], place: Place) -> dict[int, Weight
     return weights
 
 
-def _active_styles(plans: Mapping[str, CellPlan], place: Place) -> Iterator[tuple[Cell, Style]]:
+def _active_styles(plans: Mapping[str, CellPlan], place: RankPosition) -> Iterator[tuple[Cell, Style]]:
     """Inner cells first, so that an outer style wraps what they have become."""
     for plan in reversed(list(plans.values())):
         for style in sorted(plan.styles, key=lambda style: style.exclusive):
@@ -196,12 +198,12 @@ def _active_styles(plans: Mapping[str, CellPlan], place: Place) -> Iterator[tupl
                 yield plan.cell, style
 
 
-def _can_be_gathered(weight: Weight) -> bool:
+def _can_be_gathered(weight: ParameterPlan) -> bool:
     """What a layer writes must not go to a copy."""
     return not weight.may_be_state and is_float(weight.parameter) and not batch_norm.is_batch_norm(weight.users[0][0])
 
 
-def _slice_state(weight: Weight, place: Place) -> None:
+def _slice_state(weight: ParameterPlan, place: RankPosition) -> None:
     """Along the first dim that divides. A parameter that has none stays whole."""
     for dim, length in enumerate(_placement(weight, place).local_shape):
         if length % place.mesh.dp == 0:
@@ -209,7 +211,7 @@ def _slice_state(weight: Weight, place: Place) -> None:
             return
 
 
-def _placement(weight: Weight, place: Place) -> Placement:
+def _placement(weight: ParameterPlan, place: RankPosition) -> Placement:
     placement = Placement.whole(weight.parameter.shape)
     for name, cut in weight.cuts.items():
         placement = placement.cut(place.axis(name), cut)
@@ -219,7 +221,7 @@ def _placement(weight: Weight, place: Place) -> Placement:
     return replace(placement, is_first_copy=is_first)
 
 
-def from_rank_0(tensor: Tensor, place: Place) -> Tensor:
+def from_rank_0(tensor: Tensor, place: RankPosition) -> Tensor:
     """Slices and copies must come from one network, however each rank was seeded."""
     if place.mesh.size == 1 or is_simulated() or not tensor.size:
         return tensor

@@ -16,7 +16,7 @@ _MOST_DEPTH = 3
 
 
 def containers(cell: Cell) -> dict[str, Any]:
-    """By attribute, those that hold a parameter."""
+    """Returns the attributes that are containers and hold a parameter."""
     attributes = {**vars(cell), **dict(cell._params_list.items())}
     return {
         name: each for name, each in attributes.items() if name not in _of_any_cell() and any(True for _ in _in(each))
@@ -55,7 +55,7 @@ def mapped(function: Callable[[Parameter], Any], value: Any) -> Any:
 
 
 def hidden_parameters(cell: Cell) -> Iterator[tuple[str, Parameter]]:
-    """By attribute, those inside other objects and functions, where `rebind` cannot reach them."""
+    """Yields the parameters inside other objects and functions, where `rebind` cannot reach them."""
     for name, value in vars(cell).items():
         if name not in _of_any_cell():
             yield from ((name, each) for each in _hidden_in(value, _MOST_DEPTH, is_hidden=False))

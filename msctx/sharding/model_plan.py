@@ -25,7 +25,7 @@ _STYLES: dict[str, Style | None] = {
 
 
 def policy_of(net: Cell, degree: int) -> Policy | None:
-    """None where the network carries no plan."""
+    """Returns None where the network carries no plan."""
     cells = dict(walk(net))
     plans = [(path, plan) for path, cell in cells.items() for plan in _plans(cell)]
     if not plans:

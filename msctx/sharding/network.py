@@ -7,7 +7,7 @@ from typing import Any
 
 from msctx.sharding import compiler, eager, misuse, slices
 from msctx.sharding.assignment import DONE, CellPlan, assign
-from msctx.sharding.axis import Place, overwrite
+from msctx.sharding.axis import RankPosition, overwrite
 from msctx.sharding.cells import Cell, override, stored_buffers
 from msctx.sharding.policy import Policy, PolicyError
 from msctx.sharding.state import pretrained, tensor_files
@@ -18,7 +18,7 @@ from msctx.sharding.zero.gathering import gatherer_of
 Source = str | os.PathLike[str] | None
 
 
-def shard_eagerly(net: Cell, policy: Policy, place: Place, source: Source, inputs: Any) -> str:
+def shard_eagerly(net: Cell, policy: Policy, place: RankPosition, source: Source, inputs: Any) -> str:
     """Returns a table of what was done."""
     plans = assign(net, policy, place.mesh, "eager")
     shapes = split_shapes(plans, place.mesh)
@@ -48,7 +48,9 @@ def shard_eagerly(net: Cell, policy: Policy, place: Place, source: Source, input
     return summary(plans, shapes, place.mesh)
 
 
-def shard_graph(net: Cell, policy: Policy, place: Place, source: Source, inputs: Any, *, compiler_shards: bool) -> str:
+def shard_graph(
+    net: Cell, policy: Policy, place: RankPosition, source: Source, inputs: Any, *, compiler_shards: bool
+) -> str:
     """Unless the compiler shards, this is data parallelism alone."""
     if inputs is not None or (source is not None and compiler_shards):
         raise PolicyError(f"`{'weights' if inputs is None else 'verify'}` needs `mode: PYNATIVE_MODE`")
@@ -63,7 +65,7 @@ def shard_graph(net: Cell, policy: Policy, place: Place, source: Source, inputs:
     return summary(plans, shapes, place.mesh)
 
 
-def _find_stored(net: Cell, plans: Mapping[str, CellPlan], weights: list[eager.Weight], source: Source) -> None:
+def _find_stored(net: Cell, plans: Mapping[str, CellPlan], weights: list[eager.ParameterPlan], source: Source) -> None:
     """Buffers are never split, so they are read at once."""
     if source is None:
         return
@@ -78,14 +80,14 @@ def _find_stored(net: Cell, plans: Mapping[str, CellPlan], weights: list[eager.W
                 overwrite(buffer, tensor_files.read([piece], piece.held, buffer.dtype))
 
 
-def _send_buffers(plans: Mapping[str, CellPlan], place: Place) -> None:
+def _send_buffers(plans: Mapping[str, CellPlan], place: RankPosition) -> None:
     for plan in plans.values():
         for buffer in stored_buffers(plan.cell).values():
             if (first := eager.from_rank_0(buffer, place)) is not buffer:
                 overwrite(buffer, first)
 
 
-def _refuse_copies(plans: Mapping[str, CellPlan], place: Place) -> None:
+def _refuse_copies(plans: Mapping[str, CellPlan], place: RankPosition) -> None:
     for plan in plans.values():
         is_split = any(place.mesh.degree(style.axis) > 1 for style in plan.styles)
         if is_split or plan.recomputed or gatherer_of(plan.cell):

@@ -16,7 +16,7 @@ Held = tuple[Ranges, ...]
 _ATTRIBUTE = "msctx_placement"
 
 
-class Ranks(Protocol):
+class RankGroup(Protocol):
     """The ranks that share a dim, such as an `Axis`."""
 
     @property
@@ -37,7 +37,7 @@ class Cut:
     copies: int = 1
     is_of_state: bool = False  # ZeRO's, which the layer's code never sees
 
-    def ranges(self, length: int, axis: Ranks) -> Ranges:
+    def ranges(self, length: int, axis: RankGroup) -> Ranges:
         sections = self.sections or (length,)
         parts = axis.size // self.copies
         part = axis.index // self.copies
@@ -47,7 +47,7 @@ class Cut:
             for start, size in zip(starts, sections, strict=False)
         )
 
-    def in_order(self, joined: Tensor, axis: Ranks, dim: int) -> Tensor:
+    def in_order(self, joined: Tensor, axis: RankGroup, dim: int) -> Tensor:
         """The whole, from every rank's part laid end to end along `dim`."""
         if not self.sections and self.copies == 1:
             return joined
@@ -67,7 +67,7 @@ class Placement:
 
     shape: tuple[int, ...]
     held: Held
-    cuts: tuple[tuple[Ranks, Cut], ...] = ()
+    cuts: tuple[tuple[RankGroup, Cut], ...] = ()
     is_first_copy: bool = True
 
     @classmethod
@@ -78,7 +78,7 @@ class Placement:
     def local_shape(self) -> tuple[int, ...]:
         return shape_of(self.held)
 
-    def cut(self, axis: Ranks, cut: Cut) -> "Placement":
+    def cut(self, axis: RankGroup, cut: Cut) -> "Placement":
         """What is left to this rank when its part is dealt out over another axis."""
         mine = self.held[cut.dim]
         left = tuple(
@@ -129,7 +129,7 @@ def shape_of(held: Held) -> tuple[int, ...]:
 
 
 def overlaps(ours: Held, theirs: Held) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-    """Each block that two parts of one tensor have in common: where it lies in ours, and in theirs."""
+    """Yields each block that two parts of one tensor have in common: where it lies in ours, and in theirs."""
     for block in product(*map(_overlaps_in_one_dim, ours, theirs)):
         yield tuple(pair[0] for pair in block), tuple(pair[1] for pair in block)
 
@@ -145,5 +145,5 @@ def _overlaps_in_one_dim(ours: Ranges, theirs: Ranges) -> Iterator[tuple[slice, 
 
 
 def _with_offsets(ranges: Ranges) -> list[tuple[tuple[int, int], int]]:
-    """Each range, and where it begins in the part that holds them all."""
+    """Lists each range, and where it begins in the part that holds them all."""
     return list(zip(ranges, accumulate((stop - start for start, stop in ranges), initial=0), strict=False))

@@ -107,7 +107,7 @@ class Policy:
 
     @classmethod
     def from_mapping(cls, section: Mapping[str, Any]) -> "Policy":
-        """From `msctx.sharding`. A key that is none of the arguments above is a path or a class's name."""
+        """Reads `msctx.sharding`. A key that is none of the arguments above is a path or a class's name."""
         styles: dict[Target, Any] = {
             key: value for key, value in section.items() if key not in (*POLICY_ARGUMENTS, SHIPPED_POLICY, "networks")
         }
@@ -117,7 +117,7 @@ class Policy:
 
     @classmethod
     def shipped(cls, name: str) -> "Policy":
-        """One of the tested policies for models that carry no plan of their own."""
+        """Returns one of the tested policies for models that carry no plan of their own."""
         if not isinstance(name, str) or name not in SHIPPED_POLICIES:
             raise PolicyError(f"no shipped policy is called {name!r}; they are {', '.join(SHIPPED_POLICIES)}")
         required, optional = SHIPPED_POLICIES[name]

@@ -81,7 +81,7 @@ def splitting(axis: Axis, split: bool) -> Iterator[None]:
         set_split(axis, before)
 
 
-class Moment:
+class RandomSnapshot:
     """The streams as they are now, to draw the same numbers again later."""
 
     def __init__(self) -> None:
@@ -95,7 +95,7 @@ class Moment:
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
-        now = Moment()
+        now = RandomSnapshot()
         self.resume()
         try:
             yield
@@ -104,7 +104,7 @@ class Moment:
 
 
 def state() -> dict[str, Any]:
-    """Of MindSpore, NumPy and Python, as JSON can hold it."""
+    """Returns the state of MindSpore, NumPy and Python, as JSON can hold it."""
     stream = Stream.current()
     numpy = np.random.get_state()
     operators = [[*key, value] for key, value in stream.operators.items()]

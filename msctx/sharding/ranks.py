@@ -1,15 +1,20 @@
-"""What all ranks decide together."""
+"""What all ranks decide together. They exchange float32, the one type that every backend can reduce."""
 
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import mindspore as ms
+import numpy as np
+from mindspore import ops
+from mindspore.communication import GlobalComm
+
 from msctx.diagnostics import MsctxError, SetupError
 from msctx.sharding import randomness
-from msctx.sharding.collectives import gather_bytes
+from msctx.sharding.roll_call import roll_call
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Ranks:
     has_peers: bool
 
     def share(self, value: Any) -> list[Any]:
-        """Each rank's value, which JSON must be able to hold."""
+        """Returns each rank's value, which JSON must be able to hold."""
         data = json.dumps(value).encode()
         return [json.loads(each) for each in (gather_bytes(data) if self.has_peers else [data])]
 
@@ -40,7 +45,7 @@ class Ranks:
                 raise SetupError(f"{failure} (found by rank {rank})")
 
     def align_random_numbers(self) -> None:
-        """One stream for each replica, all of which follow from rank 0's."""
+        """Makes one stream for each replica, all of which follow from rank 0's."""
         state = randomness.state()
         if state["mindspore"][0] is None:  # with no seed, each operator would seed itself
             state["mindspore"][0] = random.SystemRandom().randrange(1, 2**31 - 1)
@@ -49,3 +54,17 @@ class Ranks:
         randomness.set_state(leader | {"mindspore": states[0]["mindspore"]})
         if self.replica:
             randomness.branch(self.replica, states[0]["mindspore"])
+
+
+def sum_over_ranks(values: Sequence[float]) -> list[float]:
+    total = ops.AllReduce(group=GlobalComm.WORLD_COMM_GROUP)(ms.Tensor(values, ms.float32))
+    return list(total.asnumpy().tolist())
+
+
+def gather_bytes(data: bytes) -> list[bytes]:
+    """Returns each rank's bytes, in the order of the ranks."""
+    lengths = roll_call(len(data))
+    padded = np.frombuffer(data.ljust(max(*lengths, 1)), np.uint8)
+    gathered = ops.AllGather(group=GlobalComm.WORLD_COMM_GROUP)(ms.Tensor(padded, ms.float32))
+    rows = gathered.asnumpy().astype(np.uint8).reshape(len(lengths), -1)
+    return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]

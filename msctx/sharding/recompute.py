@@ -1,7 +1,7 @@
 """Recomputation in PyNative mode.
 
 MindSpore's own draws other dropout masks the second time, gives no gradient to tensors inside a tuple, and none to a
-weight that is unfrozen later. This stands on it, and mends the three.
+weight that is unfrozen later. This stands on it, and fixes the three.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from mindspore import nn
 
 from msctx.sharding.axis import Tensor
 from msctx.sharding.cells import Cell, is_float, map_tensors, override, tensors_in
-from msctx.sharding.randomness import Moment
+from msctx.sharding.randomness import RandomSnapshot
 
 
 class _OneCall(nn.Cell):  # type: ignore[misc]
@@ -21,7 +21,7 @@ class _OneCall(nn.Cell):  # type: ignore[misc]
         super().__init__(auto_prefix=False)
         self.cell = cell
         override(self, "arguments", arguments)
-        self.moment = Moment()
+        self.moment = RandomSnapshot()
         self.outputs: list[Any] = []
 
     def check_names_and_refresh_name(self) -> None:

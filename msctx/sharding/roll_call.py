@@ -18,7 +18,7 @@ from msctx.sharding.axis import is_simulated
 ON_WAITING: list[Callable[[], None]] = []  # each is told that this rank is about to wait for all the others
 
 
-class Step(IntEnum):
+class Collective(IntEnum):
     """A number that is not negative stands for EXCHANGE, and is the length of what the rank will send."""
 
     EXCHANGE = 0
@@ -28,10 +28,10 @@ class Step(IntEnum):
 
 
 _DOING = {
-    Step.EXCHANGE: "gathers a value or saves",
-    Step.BARRIER: "waits in a barrier",
-    Step.FORWARD: "runs the network",
-    Step.BACKWARD: "computes gradients",
+    Collective.EXCHANGE: "gathers a value or saves",
+    Collective.BARRIER: "waits in a barrier",
+    Collective.FORWARD: "runs the network",
+    Collective.BACKWARD: "computes gradients",
 }
 
 
@@ -41,7 +41,7 @@ def announce_waiting() -> None:
 
 
 def roll_call(number: int) -> list[int]:
-    """Each rank's number. It goes as float32, the one type that every backend can exchange."""
+    """Returns each rank's number. It goes as float32, the one type that every backend can exchange."""
     if is_simulated():
         return [number]
     announce_waiting()
@@ -50,7 +50,7 @@ def roll_call(number: int) -> list[int]:
     numbers = [int(high) * 2**16 + int(low) for high, low in gathered.asnumpy().tolist()]
     ranks = defaultdict(list)
     for rank, each in enumerate(numbers):
-        ranks[Step(min(each, 0))].append(rank)
+        ranks[Collective(min(each, 0))].append(rank)
     if len(ranks) > 1:
         doing = ", while ".join(f"rank {format_list(those)} {_DOING[step]}" for step, those in ranks.items())
         raise SetupError(

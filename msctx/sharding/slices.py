@@ -28,7 +28,7 @@ def watch_for_misuse(net: Cell) -> None:
 
 
 def placements_of(tensors: dict[str, Any]) -> dict[str, Placement]:
-    """By name. An optimizer's state or an average of weights is split as its weight is.
+    """An optimizer's state or an average of weights is split as its weight is.
 
     It is known as a clone of that weight, or by a name that ends in the weight's, as `moment1.head.weight` does.
     """
@@ -70,7 +70,7 @@ def _named_after(name: str, weights: dict[str, Parameter]) -> Parameter | None:
 
 
 def _guard(function: Callable[..., Any], refuse: Callable[..., None]) -> None:
-    """In every module, since a script or a library may have imported it by name."""
+    """Replaces the function in every module, since a script or a library may have imported it by name."""
     if hasattr(function, _IS_GUARD):
         return
 

@@ -8,7 +8,7 @@ from msctx.system.tables import format_table
 
 
 def split_shapes(plans: Mapping[str, CellPlan], mesh: Mesh) -> dict[str, str]:
-    """Each sliced cell's first parameter, whole and on one rank. Take it before the network is changed."""
+    """Describes each sliced cell's first parameter, whole and on one rank. Take it before the network is changed."""
     shapes = {}
     for path, plan in plans.items():
         for style in plan.styles:

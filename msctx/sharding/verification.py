@@ -13,12 +13,12 @@ import numpy as np
 from msctx.diagnostics import MsctxError
 from msctx.sharding import comparison
 from msctx.sharding.assignment import CellPlan
-from msctx.sharding.axis import Place, is_simulated
+from msctx.sharding.axis import RankPosition, is_simulated
 from msctx.sharding.cells import Cell, evaluating, in_evaluation_mode, is_float, overriding, tensors_in
 from msctx.sharding.misuse import VERIFYING
 from msctx.sharding.placement import placement_of
 from msctx.sharding.policy import PolicyError
-from msctx.sharding.randomness import Moment
+from msctx.sharding.randomness import RandomSnapshot
 from msctx.sharding.state.pretrained import some
 from msctx.sharding.styles.tensor_parallel import Column
 
@@ -34,11 +34,11 @@ class _Call:
 class Reference:
     """What each cell of the whole network took and gave. `inputs` are its arguments: a tuple, or a dict by name."""
 
-    def __init__(self, net: Cell, plans: Mapping[str, CellPlan], inputs: Any, place: Place) -> None:
+    def __init__(self, net: Cell, plans: Mapping[str, CellPlan], inputs: Any, place: RankPosition) -> None:
         self._net = net
         self._plans = plans
         self._place = place
-        self._moment = Moment()
+        self._moment = RandomSnapshot()
         self._kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
         positional = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
         self._args = () if self._kwargs else positional
@@ -49,7 +49,7 @@ class Reference:
         self._gradients = self._whole_gradients()
 
     def compare(self) -> None:
-        """With the network as it is now. Every rank raises, or none."""
+        """Compares the recording with the network as it is now. Every rank raises, or none."""
         place = self._place
         try:
             self._record()  # some styles test themselves in their first call
@@ -105,7 +105,7 @@ class Reference:
             )
 
     def _gradients_now(self) -> dict[str, Any]:
-        """Of a fixed, random mix of the first output."""
+        """Differentiates a fixed, random mix of the first output."""
         trained = {
             path: each for path, each in self._net.parameters_and_names() if each.requires_grad and is_float(each)
         }
@@ -119,7 +119,7 @@ class Reference:
             gradients = ms.grad(loss, None, list(trained.values()))() if trained else ()
         return dict(zip(trained, gradients, strict=True))
 
-    def _first_at_fault(self, calls: Mapping[tuple[str, int], _Call], place: Place) -> str:
+    def _first_at_fault(self, calls: Mapping[tuple[str, int], _Call], place: RankPosition) -> str:
         """The first to get the same inputs and give other outputs. A fused column's outputs are in another order."""
         for key, call in calls.items():
             whole = self._calls.get(key)
@@ -139,7 +139,7 @@ class Reference:
         return (path or "the network") + (f", which holds {', '.join(inside[:6])}," if inside else "")
 
     def _record(self) -> dict[tuple[str, int], _Call]:
-        """By path and the number of the call, in the order in which the calls end."""
+        """The key is a path and the number of the call. The calls are in the order in which they end."""
         calls: dict[tuple[str, int], _Call] = {}
         counts: Counter[str] = Counter()
 
@@ -166,7 +166,7 @@ def _recorded(value: Any) -> Recorded:
     return [(comparison.values(tensor), comparison.tolerance(tensor)) for tensor in tensors_in(value)]
 
 
-def _agree(parts: Recorded, wholes: Recorded, place: Place) -> bool:
+def _agree(parts: Recorded, wholes: Recorded, place: RankPosition) -> bool:
     if len(parts) != len(wholes):
         return False
     return all(
@@ -175,7 +175,7 @@ def _agree(parts: Recorded, wholes: Recorded, place: Place) -> bool:
     )
 
 
-def _shares(whole: Any, shape: tuple[int, ...], place: Place) -> list[Any]:
+def _shares(whole: Any, shape: tuple[int, ...], place: RankPosition) -> list[Any]:
     """The blocks of `whole` that have this shape and may be this rank's."""
     if len(shape) != whole.ndim or any(
         not length or full % length for full, length in zip(whole.shape, shape, strict=True)

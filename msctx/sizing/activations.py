@@ -15,7 +15,7 @@ _COMPRESSED_MASK = 2048**2
 
 @dataclass(frozen=True)
 class SavedActivations:
-    """For one layer and one micro batch."""
+    """The bytes that one layer keeps for one micro batch."""
 
     whole: float
     recomputed: float  # what stays of it when the layer is recomputed

@@ -24,11 +24,11 @@ _LEAST_FACTOR = 0.05
 
 
 @dataclass(frozen=True)
-class Run:
+class MeasuredRun:
     layout: Layout
     estimate: Estimate  # by the data sheet
     step_seconds: float
-    peak_mib: float | None = None  # with fragments
+    peak_mib: float | None = None  # with fragmentation
     stage: int = 0  # whose peak that is
 
 
@@ -36,7 +36,7 @@ class Run:
 class Measurement:
     path: str
     device: str | None  # None: a run whose config names no chip
-    run: Run | None = None
+    run: MeasuredRun | None = None
     tflops: list[float] = field(default_factory=list)  # of each rank
     free_mib: list[float] = field(default_factory=list)
     all_reduces: dict[str, tuple[int, float]] = field(default_factory=dict)  # by place: the ranks, and GB/s
@@ -75,7 +75,7 @@ def _factors_of_rates(cluster: Cluster, measurements: Sequence[Measurement]) -> 
         yield "network", cluster.network_bandwidth * EFFICIENCY / median(between)
 
 
-def _fitted(cluster: Cluster, runs: Sequence[Run], measured: dict[str, float]) -> dict[str, float]:
+def _fitted(cluster: Cluster, runs: Sequence[MeasuredRun], measured: dict[str, float]) -> dict[str, float]:
     """Least squares. The parts move together, except as far as the runs tell them apart."""
     expected = dict.fromkeys(_PARTS, 1.0) | measured
     shown = [part for part in _PARTS if any(_is_shown(cluster, run, expected, part) for run in runs)]
@@ -97,13 +97,13 @@ def _fitted(cluster: Cluster, runs: Sequence[Run], measured: dict[str, float]) -
     return {part: factors[part] for part in shown}
 
 
-def _is_shown(cluster: Cluster, run: Run, factors: dict[str, float], part: str) -> bool:
+def _is_shown(cluster: Cluster, run: MeasuredRun, factors: dict[str, float], part: str) -> bool:
     shares = _shares(cluster, run, factors)
     return shares[part] > _LEAST_SHARE * sum(shares.values())
 
 
-def _shares(cluster: Cluster, run: Run, factors: dict[str, float]) -> dict[str, float]:
-    """Each part's time at a factor of 1, over the run's time."""
+def _shares(cluster: Cluster, run: MeasuredRun, factors: dict[str, float]) -> dict[str, float]:
+    """Returns each part's time at a factor of 1, over the run's time."""
     model = MemoryModel(run.estimate.shape, run.layout)
 
     def seconds(changed: dict[str, float]) -> float:
@@ -113,6 +113,6 @@ def _shares(cluster: Cluster, run: Run, factors: dict[str, float]) -> dict[str, 
     return {part: (seconds({part: factors[part] + 0.01}) - seconds({})) / 0.01 / run.step_seconds for part in _PARTS}
 
 
-def _memory_factor(run: Run) -> float:
+def _memory_factor(run: MeasuredRun) -> float:
     memory = run.estimate.memories[run.stage]
     return max(((run.peak_mib or 0) * MIB - memory.static) / (memory.needed - memory.static), 0.5)

@@ -7,7 +7,7 @@ from typing import Any
 from msctx.config.schema.kinds import mebibytes
 from msctx.diagnostics import SetupError
 from msctx.host.hccl import buffer_mib
-from msctx.host.npu_smi import A2_NOMINAL_MIB, Device, chip_number
+from msctx.host.npu_smi import A2_NOMINAL_MIB, Npu, chip_number
 from msctx.job import Job
 from msctx.job.mesh import AXES, Mesh
 from msctx.sizing.rates import RATES, Rates
@@ -34,7 +34,7 @@ class Cluster:
 
     @property
     def free_mib(self) -> float:
-        """On an idle card: 60.97 GiB of 64, and 29.4 of 32."""
+        """An idle card has 60.97 GiB of 64 free, and 29.4 of 32."""
         return max(self.memory_mib - (3104 if self.memory_mib > 49152 else 2654), self.memory_mib / 2)
 
     def memory_with_free(self, free_mib: float) -> float:
@@ -79,7 +79,7 @@ def cluster_of(job: Job) -> Cluster:
     return replace(CLUSTERS[hardware.device.value or DEFAULT_DEVICE], **own)
 
 
-def detected_settings(devices: Sequence[Device]) -> dict[str, Any]:
+def detected_settings(devices: Sequence[Npu]) -> dict[str, Any]:
     """`msctx.cluster` for hosts like the one with these devices."""
     if not devices:
         raise SetupError("--detect found no Ascend device on this host; give --device instead")
@@ -91,7 +91,7 @@ def detected_settings(devices: Sequence[Device]) -> dict[str, Any]:
 
 
 def device_name(chip: str) -> str | None:
-    """From npu-smi's name for a chip, or CANN's."""
+    """Translates npu-smi's name for a chip, or CANN's."""
     chip = chip.removeprefix("Ascend")
     return "A3" if chip == "910" or chip.startswith("910_93") else next(filter(chip.startswith, CLUSTERS), None)
 

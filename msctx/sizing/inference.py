@@ -18,7 +18,7 @@ _COLLECTIVE_SECONDS = 2e-5  # a small one waits for the links' latency, not thei
 
 @dataclass(frozen=True)
 class Serving:
-    """For one group of ranks that share a copy of the attention layers."""
+    """The capacity of one group of ranks that share a copy of the attention layers."""
 
     cache_tokens: int  # as the config sizes the KV cache
     tokens_that_fit: int
@@ -103,7 +103,7 @@ class InferenceModel:
         return max(stage.layers, 1) * values * shape.compute_bytes
 
     def _prompt(self) -> float:
-        """One layer's tensors at a time; only the last token of each request gets logits."""
+        """One layer's tensors are alive at a time, and only the last token of each request gets logits."""
         shape = self.shape
         mp = self.mesh.mp
         tokens = self.batch * shape.sequence

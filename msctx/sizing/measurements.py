@@ -10,7 +10,7 @@ from msctx.config import read_config
 from msctx.diagnostics import MsctxError, SetupError
 from msctx.dialects import make_job
 from msctx.job import Job
-from msctx.sizing.calibration import Measurement, Run
+from msctx.sizing.calibration import MeasuredRun, Measurement
 from msctx.sizing.estimate import estimate
 from msctx.system.files import as_json, json_text, write_json
 from msctx.system.outputs import OutputFile
@@ -19,7 +19,7 @@ VERSION = 1
 
 
 def save_run(output: OutputFile, job: Job, step_seconds: float, peak_mib: int | None, rank: int) -> None:
-    """With the model's config.json, so that the file is of use on another machine."""
+    """The file includes the model's config.json, so that it is of use on another machine."""
     run = {"config": job.config.to_dict(), "model": job.model.config_json}
     figures = {"world_size": job.world_size, "step_seconds": step_seconds, "peak_mib": peak_mib, "rank": rank}
     device = job.hardware.device.value if job.device.target.value == "Ascend" else job.device.target.value
@@ -52,7 +52,7 @@ def read_measurement(path: str) -> Measurement:
         ) from error
 
 
-def _run(path: str, stored: dict[str, Any]) -> Run:
+def _run(path: str, stored: dict[str, Any]) -> MeasuredRun:
     with TemporaryDirectory(prefix="msctx-") as folder:
         job = make_job(read_config(stored["config"]), int(stored["world_size"]))
         values: dict[str, Any] = {each.key: None for each in job.hardware.factors}
@@ -65,7 +65,9 @@ def _run(path: str, stored: dict[str, Any]) -> Run:
         except MsctxError as error:
             raise SetupError(f"--measured {path} is a run that msctx cannot size: {error}") from error
     peak = stored["peak_mib"] and _positive(stored["peak_mib"])
-    return Run(job.layout, sized, _positive(stored["step_seconds"]), peak, job.mesh.index("pp", int(stored["rank"])))
+    return MeasuredRun(
+        job.layout, sized, _positive(stored["step_seconds"]), peak, job.mesh.index("pp", int(stored["rank"]))
+    )
 
 
 def _positive(number: float) -> float:

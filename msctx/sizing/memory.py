@@ -9,7 +9,7 @@ from msctx.sizing.stages import Stage
 from msctx.sizing.weights import WeightShare, shares_of, total
 
 MIB = 2**20
-FRAGMENTS = 0.10  # the usual allowance on what is allocated anew in each step
+FRAGMENTATION = 0.10  # the usual allowance on what is allocated anew in each step
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Memory:
 
     @property
     def peak(self) -> float:
-        """As MindSpore's dry run counts it. In graph mode that holds Adam's moments only while it updates them."""
+        """This is what MindSpore's dry run counts. In graph mode it holds Adam's moments only during the update."""
         static = self.static if self.dry_run_holds_moments else self.weights + self.accumulator + self.cache
         return static + max(self.phases.values())
 
@@ -40,17 +40,20 @@ class Memory:
 
     @property
     def needed(self) -> float:
-        """On a device, which holds the moments all the time, and with the allowance for fragments."""
+        """A device holds the moments all the time, and loses some memory to fragmentation."""
         if self.published is not None:
-            return self.static + self.published * (1 + FRAGMENTS)
-        return max(self.static + self.passes * (1 + FRAGMENTS), self.peak)
+            return self.static + self.published * (1 + FRAGMENTATION)
+        return max(self.static + self.passes * (1 + FRAGMENTATION), self.peak)
 
     @property
     def most(self) -> float:
-        """With as many fragments as any dry run has shown. The pool grows by whole GiB, so small jobs lose more."""
+        """This allows for the most fragmentation of any dry run.
+
+        The pool grows by whole GiB, so small jobs lose more.
+        """
         anew = max(self.phases.values())
-        fragments = min(0.8 * anew, 0.15 * anew + 2300 * MIB)
-        return self.static + anew + fragments
+        fragmentation = min(0.8 * anew, 0.15 * anew + 2300 * MIB)
+        return self.static + anew + fragmentation
 
 
 class MemoryModel:

@@ -30,7 +30,7 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Latent:
+class LatentShape:
     query_rank: int
     kv_rank: int
     rotary: int
@@ -39,7 +39,7 @@ class Latent:
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertShape:
     count: int
     chosen: int
     ffn: int
@@ -62,8 +62,8 @@ class Shape:
     parameter_bytes: int
     embedding_bytes: int
     compute_bytes: int
-    latent: Latent | None = None
-    experts: Experts | None = None
+    latent: LatentShape | None = None
+    experts: ExpertShape | None = None
     mtp_layers: int = 0
     tied: bool = False
     head_norms: bool = False
@@ -224,13 +224,13 @@ def _bytes(dtype: Setting[Any]) -> int:
     return _BYTES[name]
 
 
-def _latent(model: Model) -> Latent:
+def _latent(model: Model) -> LatentShape:
     latent = model.latent
     sizes = (latent.query_rank, latent.kv_rank, latent.rotary_size, latent.plain_size, latent.value_size)
-    return Latent(*(size.value for size in sizes))
+    return LatentShape(*(size.value for size in sizes))
 
 
-def _experts(model: Model) -> Experts:
+def _experts(model: Model) -> ExpertShape:
     experts = model.experts
     layers = model.layers.value
     ffn = experts.ffn.otherwise(None) or model.ffn.value
@@ -244,4 +244,4 @@ def _experts(model: Model) -> Experts:
     shared_ffn = experts.shared.value and experts.shared_ffn.otherwise(experts.shared.value * ffn)
     # At 0 or below the buffers follow the routing, which is taken to be even.
     capacity = experts.capacity.value if experts.capacity.value > 0 else 1
-    return Experts(model.expert_count, experts.per_token.value, ffn, shared_ffn, in_layer, capacity)
+    return ExpertShape(model.expert_count, experts.per_token.value, ffn, shared_ffn, in_layer, capacity)

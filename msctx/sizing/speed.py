@@ -27,7 +27,7 @@ class StepTime:
 
 
 def operations_per_token(shape: Shape) -> float:
-    """Of the model itself in a training step, as MFU counts them: nothing that is recomputed, or done by two ranks."""
+    """Counts a training step as MFU does: nothing that is recomputed, or done by two ranks."""
     forward = 2.0 * shape.vocab * shape.hidden * (1 + shape.mtp_layers)
     for with_experts in map(shape.has_experts, range(shape.layers + shape.mtp_layers)):
         matrices = [
@@ -39,7 +39,7 @@ def operations_per_token(shape: Shape) -> float:
 
 
 def _head_sizes(shape: Shape) -> int:
-    """Of a query and a value together."""
+    """Adds the sizes of a query and a value."""
     latent = shape.latent
     return latent.plain + latent.rotary + latent.value if latent else 2 * shape.head_size
 
@@ -169,7 +169,7 @@ class TimeModel:
         return max(within, size * (ranks - near) / ranks / self._between_hosts)
 
     def _collective(self, size: float, ranks: int, span: int) -> float:
-        """One pass round a ring of `ranks`, which lie among `span` neighbouring devices."""
+        """Times one pass round a ring of `ranks`, which lie among `span` neighbouring devices."""
         return 0 if ranks == 1 else size * (ranks - 1) / ranks / self._bandwidth(span, ranks)
 
     def _bandwidth(self, span: int, ranks: int) -> float:

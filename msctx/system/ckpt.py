@@ -47,7 +47,7 @@ def _tensor(file: BinaryIO, size: int) -> TensorHeader:
 
 
 def _fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int]]:
-    """Each field's number, with its value or else its size. The file then stands at the field's bytes."""
+    """Yields each field's number, with its value or else its size. The file then stands at the field's bytes."""
     while file.tell() < end:
         field, wire_type = divmod(_varint(file), 8)
         number = _varint(file)

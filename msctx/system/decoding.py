@@ -26,7 +26,7 @@ class Decoded:
 
 
 def decode(data: bytes) -> Decoded | None:
-    """None for what is not text."""
+    """Returns None for what is not text."""
     readings = from_bytes(data, cp_isolation=[*_PREFERRED, *_OTHERS], threshold=_MOST_NOISE, preemptive_behaviour=False)
     best = min(readings, key=lambda each: [name not in each.could_be_from_charset for name in _PREFERRED], default=None)
     return None if best is None else Decoded(str(best).lstrip("\ufeff"), best.encoding, data)

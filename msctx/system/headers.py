@@ -49,7 +49,7 @@ def tensors_in(path: Path) -> dict[str, TensorHeader]:
 
 
 def tensors_of(files: list[Path]) -> dict[str, TensorHeader]:
-    """Empty if any is damaged."""
+    """The result is empty if any file is damaged."""
     with suppress(ValueError, OSError):
         return {name: tensor for file in files for name, tensor in safetensors(file).items()}
     return {}
@@ -112,7 +112,7 @@ def megatron_corpus(index: Path) -> None:
 
 
 def mindrecord(path: Path) -> tuple[str, ...]:
-    """Its columns, where its header names them."""
+    """Returns its columns, where its header names them."""
     start = _start(path, 10)
     if start[8:] != b'{"':  # a length, and then JSON
         raise ValueError("is not a MindRecord file")

@@ -42,7 +42,7 @@ def describe_status(status: int) -> str:
 
 @contextmanager
 def owning_descendants(grace_seconds: float = 2) -> Iterator[None]:
-    """As `ending_descendants`, and a signal raises Interrupted."""
+    """Works as `ending_descendants`, and a signal raises Interrupted."""
     is_ending = False
 
     def interrupt(number: signal.Signals) -> None:
@@ -91,7 +91,7 @@ def send(number: signal.Signals, processes: Iterable[psutil.Process]) -> None:
 
 
 def scripts_under(pid: int) -> list[psutil.Process]:
-    """Its descendants, down to the first Python. That one's children are helpers, such as a dataset's workers."""
+    """Lists the descendants down to the first Python. That one's children are helpers, such as dataset workers."""
     found = []
     with suppress(psutil.Error):
         for child in psutil.Process(pid).children():

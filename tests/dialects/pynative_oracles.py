@@ -16,7 +16,7 @@ SLIPS = SHARED / "pynative-slips"
 LOADS = """
 import sys
 from pathlib import Path
-from msctx.dialects.pynative_loader import loader_in
+from msctx.rehearsal.pynative import loader_in
 loader = loader_in(Path(sys.argv[1], "mindformers"))
 for path in sys.argv[2:]:
     try:

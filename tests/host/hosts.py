@@ -1,7 +1,7 @@
 """Made-up hosts, as values and as files."""
 
-from msctx.host.npu_smi import Device
-from msctx.host.topology import Host, Node
+from msctx.host.npu_smi import Npu
+from msctx.host.topology import Host, NumaNode
 
 
 def host_of(cores_by_socket, device_nodes, threads=1):
@@ -17,9 +17,9 @@ def host_of(cores_by_socket, device_nodes, threads=1):
             other: 10 if other == node else 12 if socket == sockets[node] else 24
             for other, socket in enumerate(sockets)
         }
-        nodes.append(Node(node, sockets[node], cores, distances))
+        nodes.append(NumaNode(node, sockets[node], cores, distances))
         first += count
-    return Host(tuple(nodes), tuple(Device(index, "910B3", node=node) for index, node in enumerate(device_nodes)))
+    return Host(tuple(nodes), tuple(Npu(index, "910B3", node=node) for index, node in enumerate(device_nodes)))
 
 
 A2 = host_of([[24, 24]] * 4, [6, 6, 4, 4, 0, 0, 2, 2])

@@ -34,7 +34,7 @@ def test_cpusets_offline_cpus_and_the_work_queue(tmp_path):
         "sys/devices/virtual/workqueue/dev0_sq_send_wq/cpumask": "00000000,00000010",
         "sys/devices/virtual/workqueue/dev1_sq_send_wq/cpumask": "ffff",
     }
-    first, second = place(found(tmp_path, **files), 2).seats
+    first, second = place(found(tmp_path, **files), 2).assignments
     assert first.cpus == (5, 6, 7, 13, 14)
     assert (second.cpus, second.nodes) == ((1, 2, 3, 8, 9, 10, 11), (1,))
 

@@ -21,24 +21,26 @@ def cores_of(host):
     return {core: node for node in host.nodes for core in node.cores}
 
 
-def seated_cores(host, seat):
-    return [core for core in cores_of(host) if core[0] in seat.cpus]
+def assigned_cores(host, assignment):
+    return [core for core in cores_of(host) if core[0] in assignment.cpus]
 
 
 def test_the_common_atlas_800():
-    seats = place(A2, 8).seats
-    assert [seat.nodes for seat in seats] == [(6,), (7,), (4,), (5,), (0,), (1,), (2,), (3,)]
-    assert seats[0].cpus == tuple(range(144, 168))
+    assignments = place(A2, 8).assignments
+    assert [assignment.nodes for assignment in assignments] == [(6,), (7,), (4,), (5,), (0,), (1,), (2,), (3,)]
+    assert assignments[0].cpus == tuple(range(144, 168))
 
 
 def test_a_spill_goes_to_the_nearest_node():
     host = host_of([[2, 2, 2]], [0, 0, 1])
-    assert [seat.nodes for seat in place(host, 3).seats] == [(0,), (2,), (1,)]
+    assert [assignment.nodes for assignment in place(host, 3).assignments] == [(0,), (2,), (1,)]
 
 
 def test_unknown_locality_gives_node_aligned_slices_and_says_so():
     placement = place(host_of([[80, 80]] * 4, [None] * 16), 16)
-    assert [(seat.nodes, len(seat.cpus)) for seat in placement.seats] == [((rank // 2,), 40) for rank in range(16)]
+    assert [(assignment.nodes, len(assignment.cpus)) for assignment in placement.assignments] == [
+        ((rank // 2,), 40) for rank in range(16)
+    ]
     assert "unknown" in placement.notes[0]
 
 
@@ -46,26 +48,26 @@ def test_unknown_locality_gives_node_aligned_slices_and_says_so():
 def test_ranks_get_whole_cores_and_share_only_when_they_must(host):
     ranks = len(host.devices)
     placement = place(host, ranks)
-    for seat in placement.seats:
-        assert seat.cpus == tuple(sorted(cpu for core in seated_cores(host, seat) for cpu in core)) != ()
-    uses = Counter(cpu for seat in placement.seats for cpu in seat.cpus)
+    for assignment in placement.assignments:
+        assert assignment.cpus == tuple(sorted(cpu for core in assigned_cores(host, assignment) for cpu in core)) != ()
+    uses = Counter(cpu for assignment in placement.assignments for cpu in assignment.cpus)
     too_few = len(cores_of(host)) < ranks
     assert (max(uses.values()) > 1) == too_few == any("share" in warning for warning in placement.warnings)
 
 
 @given(hosts())
 def test_a_socket_with_room_keeps_its_ranks_and_shares_all_its_cores_evenly(host):
-    seats, node_of = place(host, len(host.devices)).seats, cores_of(host)
-    if len(node_of) < len(seats):
+    assignments, node_of = place(host, len(host.devices)).assignments, cores_of(host)
+    if len(node_of) < len(assignments):
         return
     room = Counter(node.socket for node in node_of.values())
     wanted = Counter(host.nodes[device.node].socket for device in host.devices)
     shares = {}
-    for seat, device in zip(seats, host.devices, strict=True):
-        (socket,) = {node_of[core].socket for core in seated_cores(host, seat)}
+    for assignment, device in zip(assignments, host.devices, strict=True):
+        (socket,) = {node_of[core].socket for core in assigned_cores(host, assignment)}
         home = host.nodes[device.node]
         assert socket == home.socket or wanted[home.socket] > room[home.socket]
-        shares.setdefault(socket, []).append(len(seated_cores(host, seat)))
+        shares.setdefault(socket, []).append(len(assigned_cores(host, assignment)))
     for socket, sizes in shares.items():
         assert sum(sizes) == room[socket]
         assert max(sizes) - min(sizes) <= 1
@@ -73,13 +75,13 @@ def test_a_socket_with_room_keeps_its_ranks_and_shares_all_its_cores_evenly(host
 
 @given(hosts())
 def test_no_rank_spills_while_a_stranger_sits_on_its_node(host):
-    seats, node_of = place(host, len(host.devices)).seats, cores_of(host)
-    if len(node_of) < len(seats):
+    assignments, node_of = place(host, len(host.devices)).assignments, cores_of(host)
+    if len(node_of) < len(assignments):
         return
     away = [
         (device.node, node_of[core].id)
-        for seat, device in zip(seats, host.devices, strict=True)
-        for core in seated_cores(host, seat)
+        for assignment, device in zip(assignments, host.devices, strict=True)
+        for core in assigned_cores(host, assignment)
         if node_of[core].id != device.node
     ]
     assert not {home for home, _ in away} & {visited for _, visited in away}
@@ -90,7 +92,9 @@ def test_two_jobs_with_different_devices_never_collide(host, data):
     first = data.draw(st.sets(st.sampled_from(host.devices)))
     jobs = [[device for device in host.devices if (device in first) == which] for which in (True, False)]
     if all(jobs) and len(cores_of(host)) >= len(host.devices):
-        one, other = ({cpu for seat in place(host, len(job), job).seats for cpu in seat.cpus} for job in jobs)
+        one, other = (
+            {cpu for assignment in place(host, len(job), job).assignments for cpu in assignment.cpus} for job in jobs
+        )
         assert not one & other
 
 

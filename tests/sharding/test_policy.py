@@ -10,7 +10,7 @@ from msctx.config.schema.sharding import STYLE_OPTIONS
 from msctx.job.mesh import Mesh
 from msctx.sharding import Column, Divide, Replace, Style, register_style
 from msctx.sharding.assignment import assign
-from msctx.sharding.axis import Place
+from msctx.sharding.axis import RankPosition
 from msctx.sharding.eager import apply_styles
 from msctx.sharding.network import shard_eagerly
 from msctx.sharding.styles.style import STYLES
@@ -119,10 +119,10 @@ def test_a_replaced_method_and_a_style_of_ones_own():
 
     net, mesh = Net(), Mesh(mp=2)
     policy = Policy({"head": ["marked", Replace("construct", lambda cell, x: (cell.mark.group, x))]})
-    apply_styles(assign(net, policy, mesh, "eager"), Place(mesh, 0, lambda axis, _: axis.upper()))
+    apply_styles(assign(net, policy, mesh, "eager"), RankPosition(mesh, 0, lambda axis, _: axis.upper()))
     assert net.head.construct(1) == ("MP", 1)
     net = Net()
-    shard_eagerly(net, policy, Place(Mesh(), 0, str), None, None)
+    shard_eagerly(net, policy, RankPosition(Mesh(), 0, str), None, None)
     with pytest.raises(PolicyError, match="sharded already"):
         styled(policy, mesh, net=net)
 

@@ -14,7 +14,7 @@ import pytest
 
 from msctx import api
 from msctx.diagnostics import SetupError
-from msctx.host.npu_smi import Device
+from msctx.host.npu_smi import Npu
 from msctx.run.launch.rank_wrapper import RANK_SCRIPT
 from msctx.run.measure import health
 from msctx.run.measure.command import SCRIPT, config_for
@@ -136,7 +136,7 @@ def test_an_all_to_all_between_hosts_goes_through_each_cards_own_link():
 
 
 def test_an_a3_is_known_by_its_chips_name():
-    device = Device(0, "Ascend910_9362", memory_mib=65536)
+    device = Npu(0, "Ascend910_9362", memory_mib=65536)
     assert [detected_settings([each])["tflops"] for each in (device, replace(device, name="910B3"))] == [245.8, None]
 
 

@@ -35,6 +35,6 @@ def migrated(job: Job, target: str, world_size: int) -> tuple[Job, list[Move]]:
 
 
 def new_pynative_file(job: Job, global_batch: int) -> Tree:
-    """From a new mcore config that has no layout yet, by way of one rank that takes the whole batch."""
+    """Migrates a new mcore config that has no layout yet, as if one rank took the whole batch."""
     on_one_rank = job.changed(job.changes_for(Layout(Mesh(), micro_batches=global_batch, optimizer_level=1)))
     return migrated(on_one_rank, "pynative", 1)[0].config.to_dict()

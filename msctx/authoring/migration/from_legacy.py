@@ -103,7 +103,7 @@ def from_legacy(move: Move) -> Job:
 
 
 def _drop_switches(move: Move) -> None:
-    """Those that mcore refuses for this job, where the legacy model only got faster or smaller by them."""
+    """Drops the switches that mcore refuses for this job. They only made the legacy model faster or smaller."""
     job = move.job
     refused = {
         "recompute_config.recompute_slice_activation": True,

@@ -115,8 +115,8 @@ def _refuse_what_it_lacks(job: Job) -> None:
         ("optimizer.type", job.optimizer.name.value),
         (f"{_NEW_LOADER}.type", job.config[f"{_LOADER}.type"]),
     ):
-        accepts, names = LIMITS[setting]
-        if not accepts(value):
+        if not LIMITS[setting].takes(value):
+            names = " or ".join(LIMITS[setting].spellings)
             raise MsctxError(f"the PyNative trainer has no {to_yaml(value)}, only {names}")
 
 
@@ -143,7 +143,7 @@ def _training(move: Move) -> None:
 
 
 def _samples(job: Job) -> int | None:
-    """Of one epoch. Records count only where each becomes one sample."""
+    """Counts the samples of one epoch. Records count only where each becomes one sample."""
     loader = job.data.loader
     if loader.sizes.given:
         return loader.sizes.value[0]

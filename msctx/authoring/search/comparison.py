@@ -12,7 +12,7 @@ _REASONS = {"compute": "computing", "communication": "communication", "bubble": 
 
 
 def compared_with_own(own: Job, best: Candidate) -> str | None:
-    """None where the config's own layout is for another cluster or batch, or cannot be estimated."""
+    """Returns None where the config's own layout is for another cluster or batch, or cannot be estimated."""
     try:
         if (own.world_size, own.global_batch) != (best.job.world_size, best.job.global_batch) or not own.task.trains:
             return None

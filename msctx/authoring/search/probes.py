@@ -20,7 +20,7 @@ _FEWER_LAYERS = (4, 2, 1)
 
 
 def probes_for(space: Space, world_size: int, folder: Path) -> list[Job]:
-    """Their data, and a copy of the model's config.json, are written to `folder`."""
+    """The probes' data, and a copy of the model's config.json, are written to `folder`."""
     if not (space.job.task.trains and space.job.task.trainer.given):
         raise MsctxError("--probes needs a whole config for training in graph mode")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -36,7 +36,7 @@ def probes_for(space: Space, world_size: int, folder: Path) -> list[Job]:
 
 
 def _choices(space: Space, world_size: int) -> Iterator[dict[str, Any]]:
-    """Each spends most of its time in another part of the time model. The last are for when others do not fit."""
+    """Each choice spends most of its time in another part of the time model. The last ones are in reserve."""
     shape = space.shape
     sequence = space.shape.sequence
     widest = gcd(world_size, space.cluster.devices_per_node, shape.heads if shape.latent else shape.kv_heads)
@@ -53,7 +53,7 @@ def _choices(space: Space, world_size: int) -> Iterator[dict[str, Any]]:
 def _probe(
     whole: Job, world_size: int, folder: Path, sequence: int, passes: int, mp: int, pp: int = 1
 ) -> Candidate | None:
-    """With as many of the few layers as fit."""
+    """The probe gets as many of the few layers as fit."""
     if not (batch := passes * world_size // (mp * pp)):
         return None
     tree = on_made_up_data(whole, folder, sequence, batch * _STEPS)

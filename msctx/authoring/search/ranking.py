@@ -100,7 +100,7 @@ def _holds_the_weights(space: Space, mesh: Mesh) -> bool:
 
 
 def _simplest(space: Space, near: list[TimeModel], seconds: float, than: Layout) -> Candidate | None:
-    """Of those that take at most `seconds`, and are simpler."""
+    """Finds the simplest layout that takes at most `seconds`, and is simpler than `than`."""
     for features in range(_features(space, than)):
         alike = [each for each in near if _features(space, each.layout) == features]
         tried = (_tuned(space, each) for each in alike if fastest_split(space, each) <= seconds)
@@ -111,7 +111,7 @@ def _simplest(space: Space, near: list[TimeModel], seconds: float, than: Layout)
 
 
 def _features(space: Space, layout: Layout) -> int:
-    """Each is one more thing that can fail to compile, or be slower than the model says."""
+    """Each feature is one more thing that can fail to compile, or be slower than the model says."""
     mesh = layout.mesh
     degrees = (mesh.mp, mesh.cp, mesh.pp, mesh.ep, layout.interleave, layout.optimizer_level)
     leaves_the_host = max(mesh.mp, mesh.ep) > space.cluster.devices_per_node

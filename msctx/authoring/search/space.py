@@ -43,7 +43,7 @@ def searched_settings(job: Job) -> list[Setting[Any]]:
 
 
 def cap_mib(job: Job, mesh: Mesh) -> float:
-    """Where the card has less than the config's limit, in the whole half GiB that a config can state."""
+    """Where the card has less than the config's limit, the cap is rounded down to half a GiB."""
     cap = memory_cap_mib(job, mesh)
     return max(cap // 512 * 512, min(cap, 512)) if cap < (memory_limit_mib(job) or 0) else cap
 
@@ -70,7 +70,7 @@ class Space:
         return cls(job, shape_of(job), global_batch, fixed)
 
     def meshes(self, world_size: int | None) -> Iterator[Mesh]:
-        """Those of one size, or of every size that the global batch allows."""
+        """Yields the meshes of one size, or of every size that the global batch allows."""
         shape = self.shape
         parallelism = self.job.parallelism
         tensor = gcd(shape.heads, shape.ffn, shape.heads if shape.latent else shape.kv_heads)
@@ -130,7 +130,7 @@ class Space:
         return count
 
     def _micro_batches(self, mesh: Mesh) -> list[tuple[int, int]]:
-        """Each size and number of micro batches that gives the global batch."""
+        """Lists each size and number of micro batches that gives the global batch."""
         samples = self.global_batch // mesh.dp
         fixed_count = self._fixed_count
         usual = [size for size in divisors(samples) if size <= _MOST_SAMPLES]

@@ -23,7 +23,7 @@ _MOST_CACHED_SEQUENCES = 32
 
 
 @dataclass(frozen=True)
-class Start:
+class LaidOutStarter:
     """`tree` has the best layout; where none fits, the nearest miss, if there is one."""
 
     tree: Tree
@@ -51,7 +51,7 @@ def fewest_devices(space: Space, more_than: int, progress: Callable[[str], None]
     return smallest_serving_cluster(space, more_than)
 
 
-def start(starter: Starter, world_size: int, global_batch: int | None, settings: Mapping[str, Any]) -> Start:
+def start(starter: Starter, world_size: int, global_batch: int | None, settings: Mapping[str, Any]) -> LaidOutStarter:
     """`settings` go on top of the starter's config, such as the cluster's."""
     global_batch = global_batch or -(-_LEAST_BATCH[starter.task] // world_size) * world_size
     tree = nested(settings, onto=starter.tree(global_batch))
@@ -76,7 +76,7 @@ def start(starter: Starter, world_size: int, global_batch: int | None, settings:
     if ranking.candidates and job.task.predicts:  # with the cache that is written
         written = make_job(read_config(tree), world_size, mindformers=starter.release.name)
         ranking = replace(ranking, candidates=[replace(ranking.candidates[0], job=written, estimate=estimate(written))])
-    return Start(tree, space, ranking)
+    return LaidOutStarter(tree, space, ranking)
 
 
 def _simple_choices(job: Job) -> dict[str, Any]:

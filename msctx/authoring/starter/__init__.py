@@ -44,7 +44,7 @@ class Starter:
 
     @property
     def writes_pynative(self) -> bool:
-        """Its tree is for graph mode all the same, and is then migrated. Any other task loads the folder's weights."""
+        """Only pre-training qualifies, since any other task loads the folder's weights. The tree is migrated later."""
         return self.has_pynative_class and self.task == "pretrain" and not self.graph_mode
 
     def tree(self, global_batch: int) -> Tree:
@@ -70,7 +70,7 @@ class Starter:
         return tree | {"parallel": {"parallel_mode": 1, "full_batch": True}, "processor": processor}
 
     def unknown_keys(self) -> list[str]:
-        """Of config.json, which are left out. Raises MsctxError where the job would not get the folder's model."""
+        """Lists the keys of config.json that are left out. Raises MsctxError where the job would get another model."""
         stored = self._stored
         family = self._family
         if stored.get("quantization_config") and self.task != "pretrain":

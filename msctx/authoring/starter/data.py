@@ -98,7 +98,7 @@ def _renamed_columns(data: str) -> dict[str, str]:
 
 
 def _first_record(data: str) -> dict[str, Any]:
-    """Of a list, or of one record a line."""
+    """The file holds a list, or one record a line."""
     try:
         with open(data, encoding="utf-8-sig") as file:
             start = file.read(_LONGEST_RECORD).lstrip().removeprefix("[").lstrip()

@@ -100,7 +100,7 @@ def _legacy_scaling(scaling: Any) -> Tree:
 
 
 def unknown_keys(stored: Stored, carried: list[str], builder: str) -> list[str]:
-    """Those that mean nothing to transformers. Raises MsctxError for one that changes the model, and is not carried."""
+    """Lists the keys that mean nothing to transformers. Raises MsctxError for a lost key that changes the model."""
     verdicts = {name: is_plain(name, stored) for name in stored if name not in carried}
     for name, verdict in verdicts.items():
         if verdict is False:

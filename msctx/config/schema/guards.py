@@ -67,7 +67,7 @@ class Guard:
             return False
 
     def names(self) -> list[str]:
-        """Of the arguments, those of the innermost condition first."""
+        """Lists the arguments that it reads, those of the innermost condition first."""
         return list(dict.fromkeys(name for each in reversed(self.conditions) for name in _names(each)))
 
     def reason(self, arguments: Arguments, called: Callable[[str], str]) -> str:

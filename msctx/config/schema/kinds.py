@@ -1,4 +1,8 @@
-"""The kinds of value that settings take, and the spellings that each accepts."""
+"""The kinds of value that settings take.
+
+msctx's own options accept any usual spelling, such as "8" for 8. MindFormers' trainers convert nothing, so the kinds
+that are made with `exactly` take a value only as it is written.
+"""
 
 import os
 import re
@@ -19,6 +23,7 @@ Strategy = tuple[tuple[int, ...], ...] | str
 LayerCounts = bool | tuple[Any, ...] | Mapping[str, Any] | frozenset[int]  # a set holds layers by number
 
 MAX_RANKS = 2**20
+_JSON_TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", tuple: "array"}
 _MAX_INT = 2**31 - 1
 _FLAGS = {
     "true": True,
@@ -71,6 +76,23 @@ class Kind(Generic[T]):
     def called(self, expects: str) -> "Kind[T]":
         return replace(self, expects=expects)
 
+    def takes(self, value: object) -> bool:
+        try:
+            self.convert(value)
+        except ValueError:
+            return False
+        return True
+
+    def where(self, holds: Callable[[Any], object], expects: str) -> "Kind[T]":
+        """Narrows this kind to the values for which a condition holds."""
+
+        def convert(value: object) -> T:
+            converted = self.convert(value)
+            _require(holds(converted))
+            return converted
+
+        return replace(self, convert=convert, expects=expects)
+
 
 def _require(condition: object) -> None:
     if not condition:
@@ -92,16 +114,8 @@ def whole(least: int, most: int = _MAX_INT) -> Kind[int]:
     return Kind(convert, f"a whole number {bounds}", {"type": "integer", "minimum": least, "maximum": most})
 
 
-def number(expects: str, accepts: Callable[[float], bool]) -> Kind[float]:
-    def convert(value: object) -> float:
-        _require(accepts(_as_float(value)))
-        return _as_float(value)
-
-    return Kind(convert, expects, {"type": "number"})
-
-
 def choice(*names: Any, meanings: Mapping[Any, Any] | None = None) -> Kind[Any]:
-    """One of `names`, or of the keys of `meanings`, in any case or width."""
+    """Takes one of `names`, or of the keys of `meanings`, in any case or width."""
     table = {name: name for name in names} | dict(meanings or {})
     by_text = {str(name).lower(): meaning for name, meaning in table.items()}
     switch = [True, False] if "on" in by_text else []  # YAML reads a bare `on` as true
@@ -146,15 +160,34 @@ def mapping_of(name: Kind[U], item: Kind[V]) -> Kind[Mapping[U, V]]:
     return Kind(convert, "a mapping", {"type": "object", "additionalProperties": item.json_schema})
 
 
-def exactly(python_type: type[U], expects: str, json_type: str) -> Kind[U]:
-    """With no other spellings."""
+def exactly(*types: type, expects: str) -> Kind[Any]:
+    """Takes these Python types and no other spelling. A bool is no int here."""
 
-    def convert(value: object) -> U:
-        if not isinstance(value, python_type):
-            raise ValueError
+    def convert(value: object) -> object:
+        _require(type(value) in types)
         return value
 
-    return Kind(convert, expects, {"type": json_type})
+    return Kind(convert, expects, {"type": [_JSON_TYPES[each] for each in types]})
+
+
+def exact_whole(least: int, most: int | None = None) -> Kind[int]:
+    if most is None:
+        return EXACT_WHOLE.where(lambda value: value >= least, f"a whole number of at least {least}")
+    return EXACT_WHOLE.where(lambda value: least <= value <= most, f"a whole number from {least} to {most:,}")
+
+
+def exact_choice(*names: str) -> Kind[str]:
+    kind = EXACT_TEXT.where(lambda value: value in names, f"one of {', '.join(names)}")
+    return replace(kind, json_schema={"enum": list(names)}, spellings=names)
+
+
+def choice_in_any_case(*names: str) -> Kind[str]:
+    kind = EXACT_TEXT.where(lambda value: value.lower() in names, f"one of {', '.join(names)}")
+    return replace(kind, json_schema={"anyOf": [{"enum": list(names)}, kind.json_schema]}, spellings=names)
+
+
+def exact_list(item: Kind[Any], length: int, expects: str) -> Kind[Any]:
+    return EXACT_LIST.where(lambda items: len(items) == length and all(map(item.takes, items)), expects)
 
 
 def matching(pattern: str) -> Kind[str]:
@@ -200,9 +233,15 @@ NAMES = Kind(_names, "a list of names", {"type": ["array", "string"]})
 COUNT = whole(1)
 NATURAL = whole(0)
 WHOLE = whole(-_MAX_INT - 1)
-ANY_NUMBER = number("a number", lambda _: True)
-NUMBER = number("a positive number", lambda value: 0 < value < 1e9)
-SECTION: Kind[Mapping[str, Any]] = mapping_of(exactly(str, "text", "string"), ANYTHING)
+ANY_NUMBER = Kind(_as_float, "a number", {"type": "number"})
+NUMBER = ANY_NUMBER.where(lambda value: 0 < value < 1e9, "a positive number")
+BOOLEAN: Kind[bool] = exactly(bool, expects="true or false")
+EXACT_TEXT: Kind[str] = exactly(str, expects="text")
+EXACT_WHOLE: Kind[int] = exactly(int, expects="a whole number")
+EXACT_FLOAT: Kind[float] = exactly(float, expects="a number with a decimal point")
+EXACT_NUMBER: Kind[float] = exactly(int, float, expects="a number")
+EXACT_LIST: Kind[tuple[Any, ...]] = exactly(tuple, expects="a list")
+SECTION: Kind[Mapping[str, Any]] = mapping_of(EXACT_TEXT, ANYTHING)
 MEMORY = Kind(_memory, "a positive size with its unit, such as 58GB", {"type": "string"})
 DEGREE = whole(1, 2**16)
 DEGREE_OR_AUTO: Kind[Degree] = either(DEGREE, choice("auto").called("auto"))
@@ -212,7 +251,6 @@ MODE: Kind[Mode] = choice(meanings={**Mode.__members__, **dict(enumerate(Mode))}
 PARALLEL_MODE: Kind[ParallelMode] = choice(
     meanings={**ParallelMode.__members__, **dict(enumerate(list(ParallelMode)[:4]))}
 )
-BOOLEAN = exactly(bool, "true or false", "boolean")
 GRAPH_DETAIL: Kind[int] = either(BOOLEAN, choice(0, 1, 2, 3), FLAG).called("true, false, or a level from 0 to 3")
 
 _SPLITS = list_of(list_of(COUNT, least=1), least=1)

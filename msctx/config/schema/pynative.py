@@ -1,10 +1,12 @@
 """The fields of MindFormers 2's PyNative files, as a generated JSON Schema for each release."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from msctx.config.schema.kinds import ANYTHING, EXACT_NUMBER, EXACT_TEXT, Kind, exact_choice, exact_whole
 
 Schema = Mapping[str, Any]
 
@@ -17,14 +19,6 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 }
 
 
-def _at_least(least: float) -> tuple[Callable[[Any], bool], str]:
-    return lambda value: value >= least, f"{least} or more"
-
-
-def _one_of(*names: str) -> tuple[Callable[[Any], bool], str]:
-    return names.__contains__, " or ".join(names)
-
-
 def _are_layers(value: Any) -> bool:
     return value > 0 if type(value) is int else all(each >= 0 for each in value)
 
@@ -33,26 +27,35 @@ def _is_ramp(sizes: Any) -> bool:
     return len(sizes) == 3 and min(sizes[:2]) > 0 and sizes[2] >= 0
 
 
+def _is_answer_file(name: str) -> bool:
+    return Path(name).suffix.lower() in ("", ".jsonl", ".json", ".txt")
+
+
+_COUNT = exact_whole(1)
 # What the loader or the trainer refuses of a value that has the right type.
-LIMITS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    **{f"training.{name}": _at_least(1) for name in ("steps", "global_batch_size", "local_batch_size")},
-    **{f"profiler.{name}": _at_least(1) for name in ("start_step", "end_step")},
-    **{f"lora_config.{name}": _at_least(1) for name in ("lora_rank", "lora_alpha")},
-    **{f"inference.{name}": _at_least(1) for name in ("max_new_tokens", "batch_size")},
-    "run_mode": _one_of("train", "predict"),
-    "training.max_consecutive_skipped_steps": _at_least(0),
-    "training.rampup_batch_size": (_is_ramp, "three whole numbers: the first batch, the increment, and the samples"),
-    "lora_config.lora_dropout": (lambda value: 0 <= value < 1, "a number from 0 to below 1"),
-    "inference.output": (
-        lambda name: Path(name).suffix.lower() in ("", ".jsonl", ".json", ".txt"),
-        "a .jsonl, .json or .txt file",
+LIMITS: dict[str, Kind[Any]] = {
+    "run_mode": exact_choice("train", "predict"),
+    "training.steps": _COUNT,
+    "training.global_batch_size": _COUNT,
+    "training.local_batch_size": _COUNT,
+    "training.max_consecutive_skipped_steps": exact_whole(0),
+    "training.rampup_batch_size": ANYTHING.where(
+        _is_ramp, "three whole numbers: the first batch, the increment, and the samples"
     ),
-    "monitor.moe_monitor.save_tokens_per_expert_interval": _at_least(1),
-    "monitor.moe_monitor.target_layers": (_are_layers, "a number of layers, or a list of layers"),
-    "recompute.mode": _one_of("None", "full", "select"),
-    "optimizer.type": _one_of("AdamW", "Muon"),
-    "parallelism.reshard_after_forward_policy": _one_of("always", "never", "default"),
-    "train_dataset.dataloader.type": _one_of(
+    "profiler.start_step": _COUNT,
+    "profiler.end_step": _COUNT,
+    "lora_config.lora_rank": _COUNT,
+    "lora_config.lora_alpha": EXACT_NUMBER.where(lambda value: value >= 1, "a number of at least 1"),
+    "lora_config.lora_dropout": EXACT_NUMBER.where(lambda value: 0 <= value < 1, "a number from 0 to below 1"),
+    "inference.max_new_tokens": _COUNT,
+    "inference.batch_size": _COUNT,
+    "inference.output": EXACT_TEXT.where(_is_answer_file, "a .jsonl, .json or .txt file"),
+    "monitor.moe_monitor.save_tokens_per_expert_interval": _COUNT,
+    "monitor.moe_monitor.target_layers": ANYTHING.where(_are_layers, "a number of layers, or a list of layers"),
+    "recompute.mode": exact_choice("None", "full", "select"),
+    "optimizer.type": exact_choice("AdamW", "Muon"),
+    "parallelism.reshard_after_forward_policy": exact_choice("always", "never", "default"),
+    "train_dataset.dataloader.type": exact_choice(
         "BlendedMegatronDatasetDataLoader", "HFDataLoader", "MindDataset", "OrderedIndexDataLoader"
     ),
 }
@@ -91,7 +94,7 @@ def fields_of(release: str) -> Schema:
 
 
 def field_at(release: str, key: str) -> Schema:
-    """Empty where the release has no such field."""
+    """The result is empty where the release has no such field."""
     schema = fields_of(release)
     for name in key.split("."):
         schema = section_in(schema).get("properties", {}).get(name, {})
@@ -99,7 +102,7 @@ def field_at(release: str, key: str) -> Schema:
 
 
 def section_in(schema: Schema) -> Schema:
-    """Of a section that may also be null, the section."""
+    """A section may also be null. This picks the schema of the section."""
     return next((each for each in schema.get("anyOf", [schema]) if each.get("type") == "object"), {})
 
 

@@ -96,7 +96,7 @@ class MindFormers:
 
     @cached_property
     def top_level_keys(self) -> Mapping[str, Any]:
-        """With their defaults, where those are known."""
+        """Maps each key to its default, where that is known."""
         return {**dict.fromkeys(self._shared("top_level")), **self._shared("sections").get("general_config", {})}
 
     @property
@@ -109,7 +109,7 @@ class MindFormers:
         return _conversion(self, family)
 
     def refused_keys(self, family: str, keys: Iterable[str], *, trains: bool) -> list[str]:
-        """Of an mcore model's keys: those that it does not know, and those that set what one of its own keys sets."""
+        """Lists the keys of an mcore model that it does not know, and those that set what one of its own keys sets."""
         conversion = self.conversion(family)
         defaults = self.signature("mcore_config", family).defaults
         taken = {conversion.fields[name] for name in defaults if name in conversion.fields}

@@ -110,12 +110,12 @@ def _registrations(class_name: str, call: ast.Call, arguments: list[ast.expr]) -
 
 
 def _has_alias(call: ast.Call) -> bool:
-    """As MindFormers gives some of MindSpore's classes."""
+    """MindFormers registers some of MindSpore's classes under an alias."""
     return any(word.arg == "alias" and literal(word.value) for word in call.keywords)
 
 
 def _plain_types(node: ast.expr) -> list[str]:
-    """Those that a config can hold. A class among them, such as Tensor, only widens what Python may pass."""
+    """Lists the types that a config can hold. A class such as Tensor only widens what Python may pass."""
     return [name for name in map(last_name, getattr(node, "elts", [node])) if name in _TYPE_NAMES]
 
 

@@ -1,89 +1,72 @@
 """The values that MindFormers' trainer takes, where no signature says so. Unlike msctx, it converts nothing."""
 
-from collections.abc import Callable
 from typing import Any
 
-from msctx.config.schema.kinds import BOOLEAN, Kind, either, exactly, list_of, matching
+from msctx.config.schema.kinds import (
+    BOOLEAN,
+    EXACT_FLOAT,
+    EXACT_LIST,
+    EXACT_NUMBER,
+    EXACT_TEXT,
+    EXACT_WHOLE,
+    Kind,
+    choice_in_any_case,
+    either,
+    exact_choice,
+    exact_list,
+    exact_whole,
+    exactly,
+    list_of,
+    matching,
+)
 
-_JSON_TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", tuple: "array"}
-
-
-def _where(types: tuple[type, ...], expects: str, accepts: Callable[[Any], bool] = lambda _: True) -> Kind[Any]:
-    def convert(value: object) -> object:
-        if type(value) not in types or not accepts(value):
-            raise ValueError
-        return value
-
-    return Kind(convert, expects, {"type": [_JSON_TYPES[each] for each in types]})
-
-
-def integer(least: int, most: int = 2**63) -> Kind[Any]:
-    bounds = f"from {least} to {most:,}" if most < 2**63 else f"of at least {least}"
-    return _where((int,), f"a whole number {bounds}", lambda value: least <= value <= most)
-
-
-def one_of(*names: str) -> Kind[Any]:
-    kind = _where((str,), f"one of {', '.join(names)}", lambda value: value in names)
-    return Kind(kind.convert, kind.expects, {"enum": list(names)}, names)
-
-
-def any_case(*names: str) -> Kind[Any]:
-    kind = _where((str,), f"one of {', '.join(names)}", lambda value: value.lower() in names)
-    return Kind(kind.convert, kind.expects, {"anyOf": [{"enum": list(names)}, kind.json_schema]}, names)
-
-
-def _sized(item: Kind[Any], length: int, expects: str) -> Kind[Any]:
-    return _where((tuple,), expects, lambda items: len(items) == length and bool(list_of(_as_is(item)).parse(items)))
-
-
-def _as_is(kind: Kind[Any]) -> Kind[Any]:
-    return _where((int, float, str, bool), kind.expects, lambda value: kind.convert(value) is not None)
-
-
-ANY_NUMBER = _where((int, float), "a number")
-PYTHON_TYPES = {
+# By the names in MindFormers' annotations and checks. Python takes a bool for an int.
+PYTHON_TYPES: dict[str, Kind[Any]] = {
     "bool": BOOLEAN,
-    "int": exactly(int, "a whole number", "integer"),
-    "float": _where((float,), "a number with a decimal point"),
-    "str": exactly(str, "text", "string"),
-    "list": exactly(tuple, "a list", "array"),
-    "tuple": exactly(tuple, "a list", "array"),
+    "int": exactly(int, bool, expects="a whole number"),
+    "float": EXACT_FLOAT,
+    "str": EXACT_TEXT,
+    "list": EXACT_LIST,
+    "tuple": EXACT_LIST,
 }
 
-_TEXT = PYTHON_TYPES["str"]
-_LIST = PYTHON_TYPES["list"]
-_FLOAT = PYTHON_TYPES["float"]
-_WHOLE = _where((int,), "a whole number")
-_COUNT = integer(1)
-_NATURAL = integer(0)
-_SEED = integer(0, 2**32 - 1)
-_POSITIVE = _where((int, float), "a positive number", lambda value: value > 0)
-_RATIO = _where((int, float), "a number from 0 to 1", lambda value: 0 <= value <= 1)
-_POSITIVE_FLOAT = _where((float,), "a positive number with a decimal point", lambda value: value > 0)
-_DECAY = _where((float,), "a number of at least 0, with a decimal point", lambda value: value >= 0)
-_DROPOUT = _where((float,), "a number from 0.0 to below 1, with a decimal point", lambda value: 0 <= value < 1)
-_BETAS = _sized(
-    _where((float,), "", lambda value: 0 < value < 1), 2, "two numbers between 0 and 1, such as [0.9, 0.95]"
+_COUNT = exact_whole(1)
+_NATURAL = exact_whole(0)
+_SEED = exact_whole(0, 2**32 - 1)
+_POSITIVE = EXACT_NUMBER.where(lambda value: value > 0, "a positive number")
+_NOT_NEGATIVE = EXACT_NUMBER.where(lambda value: value >= 0, "a number of at least 0")
+_RATIO = EXACT_NUMBER.where(lambda value: 0 <= value <= 1, "a number from 0 to 1")
+_POSITIVE_FLOAT = EXACT_FLOAT.where(lambda value: value > 0, "a positive number with a decimal point")
+_DECAY = EXACT_FLOAT.where(lambda value: value >= 0, "a number of at least 0, with a decimal point")
+_DROPOUT = EXACT_FLOAT.where(lambda value: 0 <= value < 1, "a number from 0.0 to below 1, with a decimal point")
+_BETA = EXACT_FLOAT.where(lambda value: 0 < value < 1, "a number between 0 and 1")
+_BETAS = exact_list(_BETA, 2, "two numbers between 0 and 1, such as [0.9, 0.95]")
+_PREFIX = EXACT_TEXT.where(lambda text: "/" not in text and "rank" not in text, "a name without `/` or `rank`")
+_CORPORA = EXACT_LIST.where(
+    lambda items: "" not in items, 'a weight and then a path for each corpus, such as ["1", "data/corpus"]'
 )
-_NAMES = list_of(_TEXT, least=1).called("a list of names")
-_WHERE_TO = either(one_of("log", "tensorboard"), list_of(one_of("log", "tensorboard"))).called(
+_SPLIT = EXACT_TEXT.where(
+    lambda text: text.lstrip("0., ")[:1].isdecimal() and text.replace(" ", "")[:2] != "0,",
+    'the shares of training, validation and test, such as "1, 0, 0"',
+)
+_NAMES = list_of(EXACT_TEXT, least=1).called("a list of names")
+_WHERE_TO = either(exact_choice("log", "tensorboard"), list_of(exact_choice("log", "tensorboard"))).called(
     "log, tensorboard or both"
 )
-_FORMAT = one_of("ckpt", "safetensors")
-_DTYPE = one_of(
+_FORMAT = exact_choice("ckpt", "safetensors")
+_DTYPE = exact_choice(
     "float64", "fp64", "float32", "fp32", "bfloat16", "bf16", "float16", "fp16", "int8", "int16", "int32", "int64"
 )
-_LEGACY_DTYPE = any_case("float32", "float16", "bfloat16", "int8")
-_SAMPLES = _where(
-    (tuple,),
+_LEGACY_DTYPE = choice_in_any_case("float32", "float16", "bfloat16", "int8")
+_SAMPLES = EXACT_LIST.where(
+    lambda sizes: len(sizes) >= 3 and all(size == 0 or EXACT_WHOLE.takes(size) for size in sizes),
     "the samples for training, validation and test, such as [1000, 0, 0]",
-    lambda sizes: len(sizes) >= 3 and all(size == 0 or _WHOLE.convert(size) for size in sizes),
 )
 _ADAM = {"betas": _BETAS, "eps": _POSITIVE_FLOAT, "weight_decay": _DECAY}
 # MindSpore takes no more workers than the host has CPUs.
 _DATASET = {
     "prefetch_size": _COUNT,
-    "num_parallel_workers": integer(1, 1024),
+    "num_parallel_workers": exact_whole(1, 1024),
     "numa_enable": BOOLEAN,
     "drop_remainder": BOOLEAN,
     "input_columns": _NAMES,
@@ -109,72 +92,102 @@ _MCORE_COUNTS = (
 _MCORE_DTYPES = ("params", "compute", "layernorm_compute", "softmax_compute", "rotary", "moe_router")
 _LEGACY_DTYPES = ("param_init_type", "compute_dtype", "layernorm_compute_type", "softmax_compute_type", "rotary_dtype")
 _ROUTER = {
-    "moe_router_load_balancing_type": one_of("sub_seq_aux_loss", "seq_aux_loss", "gbs_aux_loss"),
-    "moe_token_dispatcher_type": one_of("alltoall", "alltoall_deredundency", "alltoall_zero_redundancy"),
-    "moe_router_score_function": one_of("softmax", "sigmoid"),
+    "moe_router_load_balancing_type": exact_choice("sub_seq_aux_loss", "seq_aux_loss", "gbs_aux_loss"),
+    "moe_token_dispatcher_type": exact_choice("alltoall", "alltoall_deredundency", "alltoall_zero_redundancy"),
+    "moe_router_score_function": exact_choice("softmax", "sigmoid"),
 }
 
 # By the role of a section, or by its role and its class; and then by key.
-# fmt: off
 REQUIRED_VALUES: dict[str, dict[str, Kind[Any]]] = {
     "top_level": {
-        "seed": _SEED, "data_skip_steps": _WHOLE, "load_checkpoint": _TEXT, "lr_scale_factor": _POSITIVE,
-        "layer_scale": _where((bool,), "false, since it is not supported", lambda value: not value),
+        "seed": _SEED,
+        "data_skip_steps": EXACT_WHOLE,
+        "load_checkpoint": EXACT_TEXT,
+        "lr_scale_factor": _POSITIVE,
+        "layer_scale": BOOLEAN.where(lambda value: not value, "false, since it is not supported"),
     },
     "runner_config": {"epochs": _POSITIVE},
     "recompute_config": {"mp_comm_recompute": BOOLEAN, "parallel_optimizer_comm_recompute": BOOLEAN},
     "swap_config": {"swap": BOOLEAN, "default_prefetch": _COUNT},
     "monitor_config": {
-        "step_interval": _COUNT, "target": _LIST,
-        **{f"{name}_format": _WHERE_TO for name in (
-            "local_loss", "local_norm", "device_local_norm", "device_local_loss", "optimizer_state", "weight_state")},
+        "step_interval": _COUNT,
+        "target": EXACT_LIST,
+        **{
+            f"{name}_format": _WHERE_TO
+            for name in (
+                "local_loss",
+                "local_norm",
+                "device_local_norm",
+                "device_local_loss",
+                "optimizer_state",
+                "weight_state",
+            )
+        },
     },
     "dataset_config": _DATASET,
     "optimizer AdamW": _ADAM,
     "optimizer PmaAdamW": _ADAM,
     "optimizer AdamWeightDecay": {"eps": _POSITIVE_FLOAT},
-    "lr": {"warmup_ratio": _RATIO, "warmup_epochs": _NATURAL, "total_steps": either(ANY_NUMBER, matching(r"^-?\d+$"))},
+    "lr": {
+        "warmup_ratio": _RATIO,
+        "warmup_epochs": _NATURAL,
+        "total_steps": either(EXACT_NUMBER, matching(r"^-?\d+$")),
+    },
     "wrapper MFTrainOneStepCell": {"max_grad_norm": _POSITIVE},
     "wrapper MFPipelineWithLossScaleCell": {"max_grad_norm": _POSITIVE},
     "callback CheckpointMonitor": {
-        "save_checkpoint_steps": _COUNT, "keep_checkpoint_max": _COUNT,
-        "prefix": _where((str,), "a name without `/` or `rank`", lambda text: "/" not in text and "rank" not in text),
-        "async_save": either(BOOLEAN, one_of("process", "thread")),
+        "save_checkpoint_steps": _COUNT,
+        "keep_checkpoint_max": _COUNT,
+        "prefix": _PREFIX,
+        "async_save": either(BOOLEAN, exact_choice("process", "thread")),
     },
     "dataset_loader BlendedMegatronDatasetDataLoader": {
-        "datasets_type": one_of("GPTDataset"),
+        "datasets_type": exact_choice("GPTDataset"),
         "sizes": _SAMPLES,
     },
     "megatron_config": {
-        "seq_length": _COUNT, "seed": _SEED,
-        "data_path": _where((tuple,), 'a weight and then a path for each corpus, such as ["1", "data/corpus"]',
-                            lambda items: "" not in items),
-        "split": _where((str,), 'the shares of training, validation and test, such as "1, 0, 0"',
-                        lambda text: text.lstrip("0., ")[:1].isdecimal() and text.replace(" ", "")[:2] != "0,"),
+        "seq_length": _COUNT,
+        "seed": _SEED,
+        "data_path": _CORPORA,
+        "split": _SPLIT,
     },
     "mcore_config": {
-        **_SIZES, **dict.fromkeys(_MCORE_COUNTS, _COUNT), **{f"{name}_dtype": _DTYPE for name in _MCORE_DTYPES},
-        **dict.fromkeys(("beta_fast", "beta_slow"), _POSITIVE), "rms_norm_eps": _FLOAT,
-        **dict.fromkeys(("mscale", "routed_scaling_factor", "rope_theta", "initializer_range"), ANY_NUMBER),
-        "pad_token_id": _WHOLE, "window_size": _sized(_WHOLE, 2, "two whole numbers, such as [128, 0]"),
-        "router_dense_type": _DTYPE, "hidden_dropout": _DROPOUT, "attention_dropout": _DROPOUT,
-        "hidden_act": any_case("gelu", "swiglu", "silu", "fusedswiglu"),
-        "normalization": one_of("RMSNorm", "LayerNorm"), "moe_aux_loss_coeff": ANY_NUMBER,
-        "position_embedding_type": one_of("rope", "yarn", "none", "relative", "learned_absolute", "partial_rope"),
+        **_SIZES,
+        **dict.fromkeys(_MCORE_COUNTS, _COUNT),
+        **{f"{name}_dtype": _DTYPE for name in _MCORE_DTYPES},
+        **dict.fromkeys(("beta_fast", "beta_slow"), _POSITIVE),
+        "rms_norm_eps": EXACT_FLOAT,
+        **dict.fromkeys(("mscale", "routed_scaling_factor", "rope_theta", "initializer_range"), EXACT_NUMBER),
+        "pad_token_id": EXACT_WHOLE,
+        "window_size": exact_list(EXACT_WHOLE, 2, "two whole numbers, such as [128, 0]"),
+        "router_dense_type": _DTYPE,
+        "hidden_dropout": _DROPOUT,
+        "attention_dropout": _DROPOUT,
+        "hidden_act": choice_in_any_case("gelu", "swiglu", "silu", "fusedswiglu"),
+        "normalization": exact_choice("RMSNorm", "LayerNorm"),
+        "moe_aux_loss_coeff": EXACT_NUMBER,
+        "position_embedding_type": exact_choice("rope", "yarn", "none", "relative", "learned_absolute", "partial_rope"),
     },
     "mcore_config qwen3_moe": {
-        "scoring_func": one_of("softmax", "sigmoid"), **_ROUTER,
+        "scoring_func": exact_choice("softmax", "sigmoid"),
+        **_ROUTER,
     },
     "mcore_config deepseek_v3": _ROUTER,
     "config LlamaConfig": {
-        **_SIZES, **dict.fromkeys(("num_layers", "num_heads", "n_kv_heads"), _COUNT),
-        **dict.fromkeys(_LEGACY_DTYPES, _LEGACY_DTYPE), "rms_norm_eps": _FLOAT,
-        "init_method_std": _where((int, float), "a number of at least 0", lambda value: value >= 0),
-        "compute_dtype": any_case("float32", "float16", "bfloat16"),
+        **_SIZES,
+        **dict.fromkeys(("num_layers", "num_heads", "n_kv_heads"), _COUNT),
+        **dict.fromkeys(_LEGACY_DTYPES, _LEGACY_DTYPE),
+        "rms_norm_eps": EXACT_FLOAT,
+        "init_method_std": _NOT_NEGATIVE,
+        "compute_dtype": choice_in_any_case("float32", "float16", "bfloat16"),
     },
     "lora": {
-        "lora_rank": _COUNT, "lora_alpha": ANY_NUMBER, "lora_dropout": _RATIO, "target_modules": _TEXT,
-        "freeze_include": _NAMES, "freeze_exclude": _NAMES,
+        "lora_rank": _COUNT,
+        "lora_alpha": EXACT_NUMBER,
+        "lora_dropout": _RATIO,
+        "target_modules": EXACT_TEXT,
+        "freeze_include": _NAMES,
+        "freeze_exclude": _NAMES,
     },
 }
 
@@ -183,11 +196,10 @@ EXPECTED_VALUES: dict[str, dict[str, Kind[Any]]] = {
     "top_level": {"load_ckpt_format": _FORMAT},
     "dataset_config": {"seed": _SEED},
     "lr": {"learning_rate": _POSITIVE},
-    "megatron_config": dict.fromkeys(("eod", "pad", "eod_pad_length"), _WHOLE),
+    "megatron_config": dict.fromkeys(("eod", "pad", "eod_pad_length"), EXACT_WHOLE),
     "callback CheckpointMonitor": {"checkpoint_format": _FORMAT},
-    "pet_config": {"pet_type": one_of("lora", "slora", "ptuning2", "prefixtuning")},
+    "pet_config": {"pet_type": exact_choice("lora", "slora", "ptuning2", "prefixtuning")},
 }
-# fmt: on
 
 # The arguments that the trainer passes itself, whatever the config says.
 SUPPLIED = {

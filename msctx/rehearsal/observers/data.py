@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from msctx.rehearsal.evidence import Data
+from msctx.rehearsal.evidence import DataEvidence
 
 _BATCHES = 4
 _IGNORED_LABEL = -100
@@ -26,7 +26,7 @@ class Reading:
     decode: Callable[[list[int]], str]
 
 
-def with_first_batches(data: Data, dataset: Any, reading: Reading) -> Data:
+def with_first_batches(data: DataEvidence, dataset: Any, reading: Reading) -> DataEvidence:
     with closing(_batches(dataset, reading.inputs)) as batches:
         for batch in islice(batches, _BATCHES):
             tokens = batch.get("input_ids")
@@ -45,7 +45,7 @@ def _batches(dataset: Any, inputs: Sequence[str]) -> Any:
         iterator.stop()
 
 
-def _with_batch(data: Data, batch: dict[str, Any], reading: Reading) -> Data:
+def _with_batch(data: DataEvidence, batch: dict[str, Any], reading: Reading) -> DataEvidence:
     tokens = batch["input_ids"]
     inputs = tokens
     labels = batch.get("labels", tokens)

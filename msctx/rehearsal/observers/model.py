@@ -8,7 +8,7 @@ from mindformers import PreTrainedModel
 
 from msctx.config.tree import thaw
 from msctx.job import Job
-from msctx.rehearsal.evidence import Model
+from msctx.rehearsal.evidence import ModelEvidence
 
 # They say how a folder was saved or served, and nothing of the model.
 _BESIDE_THE_MODEL = ("architectures", "model_type", "torch_dtype", "dtype", "transformers_version", "use_cache")
@@ -20,12 +20,12 @@ def language_model(network: Any) -> Any:
     return next((cell for cell in cells if ".pet." not in type(cell).__module__), network)
 
 
-def describe(network: Any, job: Job) -> Model:
+def describe(network: Any, job: Job) -> ModelEvidence:
     model = language_model(network)
     config: Any = getattr(model, "config", None)
     wanted: Any = getattr(model, "config_class", None)
     is_registered_pair = job.model.code.is_built_in and job.model.code.conversion and wanted
-    return Model(
+    return ModelEvidence(
         name=type(model).__name__,
         parameters=sum(each.size for each in network.get_parameters()),
         trainable=sum(each.size for each in network.trainable_params()),

@@ -26,7 +26,7 @@ class _ReadsParameters(nn.Cell):  # type: ignore[misc]
 
 
 def compile_probe(network: Any) -> None:
-    """With every parameter whole and in one stage, so that one rank counts the whole model."""
+    """Every parameter stays whole and in one stage, so that one rank counts the whole model."""
     mindspore.set_auto_parallel_context(pipeline_stages=1, enable_parallel_optimizer=False, dataset_strategy=((1,),))
     probe = _ReadsParameters(list(network.get_parameters()))
     probe.set_train()

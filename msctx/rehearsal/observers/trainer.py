@@ -14,11 +14,11 @@ from tokenizers import Tokenizer
 
 from msctx.authoring.stand_ins import CALLBACKS, CHECKPOINT, DATASET
 from msctx.job import Job
-from msctx.rehearsal.evidence import Data, Evidence, Schedule, Weights
+from msctx.rehearsal.evidence import DataEvidence, Evidence, ScheduleEvidence, WeightEvidence
 from msctx.rehearsal.observers.data import Reading, with_first_batches
 from msctx.rehearsal.observers.model import describe, language_model
 from msctx.rehearsal.observers.probe import compile_probe
-from msctx.rehearsal.observers.weights import Loading
+from msctx.rehearsal.observers.weights import WeightRecorder
 from msctx.system.imports import replace_everywhere
 
 
@@ -33,7 +33,7 @@ class TrainerObserver:
         self.report = report
         self.on_built = on_built
         self.evidence = Evidence()
-        self.loading = Loading()
+        self.loading = WeightRecorder()
         self.trainer: Any = None
         self.tokenizers: list[Any] = []
 
@@ -59,7 +59,7 @@ class TrainerObserver:
         batch = trainer.global_batch_size
         length = self.job.model.sequence.if_known()
         steps = int(batches * trainer.config.runner_config.epochs)
-        self._add(data=Data(batches * batch, steps, length and batch * length))
+        self._add(data=DataEvidence(batches * batch, steps, length and batch * length))
         if not steps:
             self.on_built(self.evidence)
 
@@ -93,7 +93,7 @@ class TrainerObserver:
         self._add(model=self.evidence.model or describe(network, self.job), weights=self._weights())
         self.on_built(self.evidence)
 
-    def _weights(self) -> Weights | None:
+    def _weights(self) -> WeightEvidence | None:
         if CHECKPOINT not in self.real:
             return None
         network = self.trainer.network
@@ -105,14 +105,14 @@ class TrainerObserver:
             parameters = [each for each in parameters if id(each) not in elsewhere]
         return self.loading.weights(parameters, freezes=job.model.tuning.section.given or not job.task.trains)
 
-    def _schedule(self, model: Any, callbacks: Collection[Any]) -> Schedule:
+    def _schedule(self, model: Any, callbacks: Collection[Any]) -> ScheduleEvidence:
         rate = getattr(getattr(model._network, "optimizer", None), "learning_rate", None)
         total = getattr(rate, "total_steps", None)
         warmup = getattr(rate, "warmup_steps", None)
         total = total if total is not None or not self.evidence.data else self.evidence.data.steps
-        schedule = Schedule(_whole(total), _whole(warmup), saves=None)
+        schedule = ScheduleEvidence(_whole(total), _whole(warmup), saves=None)
         if DATASET not in self.real:  # the trainer worked these out from the made-up data's size
-            schedule = Schedule(None, _whole(self.job.schedule.warmup_steps.if_known()), saves=None)
+            schedule = ScheduleEvidence(None, _whole(self.job.schedule.warmup_steps.if_known()), saves=None)
         if CALLBACKS not in self.real:
             return schedule
         saver = next((each._config for each in callbacks if isinstance(each, CheckpointMonitor)), None)

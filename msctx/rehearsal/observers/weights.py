@@ -9,9 +9,9 @@ import mindspore
 from mindspore.parallel import transform_safetensors
 from mindspore.train import serialization
 
-from msctx.job.parameters import ADAPTER, COUNTER, TRAINING_STATE
-from msctx.rehearsal.evidence import Weights
-from msctx.rehearsal.observers.hollow import is_hollow, read_no_values
+from msctx.job.weights import ADAPTER, COUNTER, TRAINING_STATE
+from msctx.rehearsal.evidence import WeightEvidence
+from msctx.rehearsal.observers.meta_tensors import is_meta, read_no_values
 from msctx.system.imports import after_import, replace_everywhere
 
 _INFERENCE_MODEL = "mindformers.parallel_core.inference.base_models.gpt.gpt_model"
@@ -19,7 +19,7 @@ _MOST_BYTES_READ = 2**31
 _CONVERSION_SECONDS = 20
 
 
-class Loading:
+class WeightRecorder:
     def __init__(self) -> None:
         self.filled: set[int] = set()  # by identity, since a parameter's name grows as its cell gets a parent
         self.offered: set[str] = set()
@@ -39,7 +39,7 @@ class Loading:
         else:
             after_import(_INFERENCE_MODEL, self._attach_to_inference)
 
-    def weights(self, parameters: Iterable[Any], *, freezes: bool) -> Weights:
+    def weights(self, parameters: Iterable[Any], *, freezes: bool) -> WeightEvidence:
         """Unless the job `freezes` weights, a parameter that is neither trained nor stored is a constant."""
         kept = [
             each
@@ -49,7 +49,7 @@ class Loading:
         loaded = {each.name for each in kept if id(each) in self.filled}
         others = [each.name for each in kept if each.name not in loaded]
         unused = (self.offered - self.taken | self.refused) - {each.name for each in parameters}
-        return Weights(
+        return WeightEvidence(
             loaded=len(loaded),
             total=len(kept),
             missing=[name for name in others if not ADAPTER.search(name)],
@@ -61,7 +61,7 @@ class Loading:
         def filled(parameter: Any, stored: Any, strict_load: bool) -> None:
             fits = parameter.shape == stored.shape or (not parameter.sliced and _is_slice(parameter, stored))
             are_floats = {parameter.dtype, stored.dtype} <= {mindspore.float32, mindspore.float16, mindspore.bfloat16}
-            if not (fits and are_floats and (is_hollow(stored) or parameter.shape != stored.shape)):
+            if not (fits and are_floats and (is_meta(stored) or parameter.shape != stored.shape)):
                 update(parameter, stored, strict_load)  # which raises if the shape or the type is wrong
             self.filled.add(id(parameter))
 

@@ -82,7 +82,7 @@ def is_wiped(job: Job, path: str) -> bool:
 
 
 def strategy_beside(job: Job) -> str | None:
-    """Where MindFormers looks for the strategy of a checkpoint in `rank_*` folders. None for any other checkpoint."""
+    """Says where MindFormers looks for the strategy of a checkpoint in `rank_*` folders; else returns None."""
     load = os.path.normpath(_path(job.checkpoints.load))
     if not _path(job.checkpoints.load) or not job.checkpoints.in_rank_folders:
         return None

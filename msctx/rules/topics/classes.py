@@ -139,7 +139,7 @@ def _near_miss(name: str, known: list[str]) -> str | None:
 
 
 def _leaves_words_out(name: str, known: str) -> bool:
-    """As MegatronDataLoader does of BlendedMegatronDatasetDataLoader. A user's own class has a word of its own."""
+    """MegatronDataLoader leaves words of BlendedMegatronDatasetDataLoader out. A user's class adds a word."""
     words = re.findall(r"[A-Z]+[a-z0-9]*", name)
     known_words = re.findall(r"[A-Z]+[a-z0-9]*", known)
     remaining = iter(known_words)

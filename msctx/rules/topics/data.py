@@ -81,9 +81,9 @@ def _wrong_handler(job: Job, handler: Component) -> Findings:
         advice = f"did you mean {near}?" if near else f"choose from {', '.join(known)}"
         is_sure = bool(near) or not name.islower()  # a newer `datasets` may have more methods
         yield Finding(place, message, fix, advice, confirmed=is_sure)
-    elif name.islower() and (strays := [handler[key] for key in _KEYS_OF_OWN_HANDLERS if handler[key].given]):
-        message = f"`{name}` is a method of `datasets`, and takes no `{strays[0].name}`"
-        yield Finding(strays[0], message, advice="give it to one of MindFormers' handlers")
+    elif name.islower() and (unknown_keys := [handler[key] for key in _KEYS_OF_OWN_HANDLERS if handler[key].given]):
+        message = f"`{name}` is a method of `datasets`, and takes no `{unknown_keys[0].name}`"
+        yield Finding(unknown_keys[0], message, advice="give it to one of MindFormers' handlers")
     strategy = handler["pack_strategy"]
     if strategy.otherwise("pack") not in PACK_STRATEGIES and not job.data.loader.packs_stream:
         advice = f"choose from {', '.join(PACK_STRATEGIES)}"

@@ -15,7 +15,7 @@ from msctx.rules.topics.examples import MODEL
 
 
 def _stored(job: Job) -> dict[str, Any]:
-    """Empty where the job reads no folder that has one."""
+    """The result is empty where the job reads no folder that has a config.json."""
     if job.model.stored:
         return {name: setting.value for name, setting in job.model.stored.items()}
     if job.weights and job.weights.path and (job.weights.path / "config.json").is_file():

@@ -81,8 +81,8 @@ def _value(job: Job, path: tuple[str, ...], value: Any, schema: Schema) -> Findi
     elif "properties" in schema.get("items", {}):
         for index, item in enumerate(value):
             yield from _section(job, (*path, str(index)), item, schema["items"])
-    elif value is not None and setting.key in LIMITS and not LIMITS[setting.key][0](value):
-        yield Finding(setting, message, advice=f"expected {LIMITS[setting.key][1]}")
+    elif value is not None and setting.key in LIMITS and not LIMITS[setting.key].takes(value):
+        yield Finding(setting, message, advice=f"expected {LIMITS[setting.key].expects}")
 
 
 def _readings(value: Any, schema: Schema) -> list[Any]:

@@ -245,7 +245,7 @@ def _modules(job: Job, setting: Setting[Any]) -> Findings:
 
 
 def _may_match(pattern: str) -> bool:
-    """By its first name. A pattern that begins with a wildcard may match at any depth."""
+    """Only the first name is judged. A pattern that begins with a wildcard may match at any depth."""
     first = re.split(r"\\?\.(?=[a-z])", pattern)[0]
     is_open = first.startswith(".") or why_no_expression(first) is not None
     return is_open or any(re.fullmatch(first, cell) for cell in CELLS_OF_A_LAYER)

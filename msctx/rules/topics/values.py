@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from msctx.config.schema.kinds import BOOLEAN, FLAG, RECOMPUTE, Kind, either
+from msctx.config.schema.kinds import BOOLEAN, EXACT_NUMBER, FLAG, RECOMPUTE, Kind, either
 from msctx.config.schema.options import OPTIONS, TOP_LEVEL_KEYS, Option
 from msctx.config.schema.releases import RELEASES
 from msctx.config.schema.source import Signature
-from msctx.config.schema.values import ANY_NUMBER, EXPECTED_VALUES, PYTHON_TYPES, REQUIRED_VALUES, SUPPLIED
+from msctx.config.schema.values import EXPECTED_VALUES, PYTHON_TYPES, REQUIRED_VALUES, SUPPLIED
 from msctx.config.tree import thaw
 from msctx.diagnostics import nearest, to_yaml
 from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
@@ -134,7 +134,7 @@ def wrong_value(job: Job) -> Findings:
 
 
 def _demands(job: Job, part: Component, signature: Signature, name: str) -> Iterator[tuple[Kind[Any], bool]]:
-    """Each kind that the value must be of, and whether the trainer has been seen to fail otherwise."""
+    """Yields each kind that the value must be of, and whether the trainer has been seen to fail otherwise."""
     is_own = bool(part.class_key) and not job.registry.is_built_in(part) and part.role != "mcore_config"
     of_its_class = [f"{part.role} {part.class_name}"] if job.model.code.is_compiled else []
     scopes = [] if is_own else [part.role, *of_its_class]
@@ -158,7 +158,7 @@ def _of_signature(
         if "dict" not in enforced and not isinstance(value, Mapping):
             yield either(*types), True
     elif name in signature.numbers and isinstance(value, str) and value != "None":
-        yield ANY_NUMBER, is_tested and not part.role.endswith("config")  # a model leaves many of its keys unread
+        yield EXACT_NUMBER, is_tested and not part.role.endswith("config")  # a model leaves many of its keys unread
 
 
 def _spells_a_flag(value: object, default: object) -> bool:

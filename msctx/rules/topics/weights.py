@@ -8,8 +8,7 @@ from pathlib import Path
 
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.job import Job
-from msctx.job.parameters import OPTIMIZER_STATE
-from msctx.job.weights import layer_of, layers_in, whole_shape
+from msctx.job.weights import OPTIMIZER_STATE, layer_of, layers_in, whole_shape
 from msctx.rules.rule import Finding, Findings, rule
 from msctx.rules.topics.examples import MODEL, RESHARDS
 from msctx.system import headers

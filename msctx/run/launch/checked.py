@@ -18,7 +18,7 @@ from msctx.job.registry import installed_release, own_sources
 from msctx.rules.target import Target, checked, read_target
 from msctx.run.folder import JobFolder
 from msctx.run.launch.options import JobOptions
-from msctx.run.resume.choice import Mode, choose, is_training, mode_of
+from msctx.run.resume.choice import StartMode, choose, is_training, mode_of
 from msctx.run.resume.preview import as_if_resumed
 from msctx.system.messages import Messenger
 from msctx.system.processes import user_command
@@ -34,7 +34,7 @@ class CheckedJob:
     target: Target
     written: Job  # as its config is, before a resume changes it
     as_started: Job | None  # None: only MindFormers takes its config, so msctx leaves that to the script
-    mode: Mode
+    mode: StartMode
 
 
 def has_config(options: JobOptions) -> bool:
@@ -54,10 +54,12 @@ def check(written: Job, target: Target, options: JobOptions, prove: Prove | None
         raise UsageError(f"this config has no MindFormers trainer, so it needs a script; {USAGE}")
     mode = mode_of(written, resume=options.resume, start_over=options.start_over)
     is_the_scripts_own = options.file is None and not options.overrides
-    may_go_unchecked = is_the_scripts_own and bool(options.world_size) and mode is Mode.FRESH and not options.resume
-    with as_if_resumed(written, messenger, resume=mode is Mode.RESUME) as as_resumed:
+    may_go_unchecked = (
+        is_the_scripts_own and bool(options.world_size) and mode is StartMode.FRESH and not options.resume
+    )
+    with as_if_resumed(written, messenger, resume=mode is StartMode.RESUME) as as_resumed:
         job = _checked(as_resumed, messenger, may_go_unchecked=may_go_unchecked)
-        if options.keeps_a_record and mode is not Mode.RESUME and has_folder(written):
+        if options.keeps_a_record and mode is not StartMode.RESUME and has_folder(written):
             choose(written, mode, JobFolder.of(written).resume)
         if prove:
             prove(job, target)

@@ -22,7 +22,7 @@ _reserved: dict[int, socket.socket] = {}
 
 
 @dataclass(frozen=True)
-class Cluster:
+class HostGroup:
     workers: int
     nodes: int = 1
     node_rank: int = 0
@@ -57,7 +57,7 @@ class Cluster:
 
 def make_cluster(
     workers: int, table: RankTable | None = None, allocation: Allocation = _NO_ALLOCATION, **flags: Any
-) -> Cluster:
+) -> HostGroup:
     """Flags win over the scheduler's variables, and those over the table. Refuses what does not go together."""
     place = _with_flags(allocation, workers, flags)
     names = tuple(server.address for server in table.servers) if table else ()
@@ -75,7 +75,7 @@ def make_cluster(
         raise SetupError(f"--node-rank is {node_rank}, but the job has {nodes} node(s); set --nodes")
     address = place.master_addr or LOOPBACK
     port = place.master_port or DEFAULT_PORT
-    cluster = Cluster(workers, nodes, node_rank or 0, address, port, names, place.scheduler, place.scheduler_is_apart)
+    cluster = HostGroup(workers, nodes, node_rank or 0, address, port, names, place.scheduler, place.scheduler_is_apart)
     return cluster if nodes > 1 or place.scheduler_is_apart else _with_free_port(cluster, place.master_port)
 
 
@@ -103,7 +103,7 @@ def _with_table(place: Allocation, table: RankTable, *, is_rank_flagged: bool) -
     return replace(place, nodes=len(names), node_rank=node_rank, master_addr=master_addr)
 
 
-def with_usable_address(cluster: Cluster) -> Cluster:
+def with_usable_address(cluster: HostGroup) -> HostGroup:
     """msrun starts the scheduler on whichever host has the master's address on an interface, whatever its node rank."""
     address = resolved(cluster.master_addr)
     if ipaddress.ip_address(address).is_loopback and cluster.nodes > 1 and address not in _own_addresses():
@@ -131,7 +131,7 @@ def resolved(name: str) -> str:
         raise SetupError(f"--master-addr {name} does not resolve: {error}") from error
 
 
-def _outward_address(cluster: Cluster) -> str:
+def _outward_address(cluster: HostGroup) -> str:
     """Debian gives a host's own name the address 127.0.1.1, where no other host can reach it."""
     entries = (entry for each in psutil.net_if_addrs().values() for entry in each if entry.family == socket.AF_INET)
     outward = [entry.address for entry in entries if not entry.address.startswith("127.")]
@@ -144,11 +144,11 @@ def _outward_address(cluster: Cluster) -> str:
     )
 
 
-def master_socket(cluster: Cluster, kind: socket.SocketKind) -> socket.socket:
+def master_socket(cluster: HostGroup, kind: socket.SocketKind) -> socket.socket:
     return socket.socket(socket.AF_INET6 if ":" in resolved(cluster.master_addr) else socket.AF_INET, kind)
 
 
-def _with_free_port(cluster: Cluster, wanted: int | None) -> Cluster:
+def _with_free_port(cluster: HostGroup, wanted: int | None) -> HostGroup:
     """Two jobs that start together would both find a fixed default free, so let the kernel choose."""
     for port in (wanted or 0, 0, 0):
         with master_socket(cluster, socket.SOCK_STREAM) as probe:

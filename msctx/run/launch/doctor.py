@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from msctx.diagnostics import SetupError
-from msctx.host.npu_smi import Device
+from msctx.host.npu_smi import Npu
 from msctx.host.process import DEVICES_PER_HOST
 from msctx.host.rank_table import inherited_table
 from msctx.host.topology import Host, discover, visible_devices
@@ -25,7 +25,7 @@ class DoctorResult:
     """What this host has, and what would stop or harm a job on it."""
 
     versions: Mapping[str, str | None]
-    devices: tuple[Device, ...]
+    devices: tuple[Npu, ...]
     problems: tuple[str, ...]
     warnings: tuple[str, ...]
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from msctx.host.cpulist import format_list
-from msctx.run.launch.cluster import Cluster
+from msctx.run.launch.cluster import HostGroup
 from msctx.run.launch.events import Events, Rank
 from msctx.run.launch.msrun import Launch
 from msctx.run.logs import stacks as stack_views
 from msctx.run.logs.failure import failure_of
 from msctx.run.logs.reader import Log, last_words
 from msctx.run.logs.stacks import Stack
-from msctx.run.logs.verdict import Cause, Witness, first_cause
+from msctx.run.logs.verdict import Cause, RankStatus, first_cause
 from msctx.system.processes import describe_status
 
 
@@ -40,7 +40,7 @@ class Outcome:
         return replace(self, stacks=tuple(stack_views.describe(stacks)))
 
 
-def absent_ranks(cluster: Cluster, joined: Collection[int] | None) -> str | None:
+def absent_ranks(cluster: HostGroup, joined: Collection[int] | None) -> str | None:
     """`joined` is None where this host cannot know who has."""
     if joined is None:
         return f"the cluster at {cluster.name_of(0)}, port {cluster.master_port}, did not form"
@@ -51,16 +51,16 @@ def absent_ranks(cluster: Cluster, joined: Collection[int] | None) -> str | None
 
 
 @dataclass(frozen=True)
-class Narrator:
+class FailureReport:
     launch: Launch
     events: Events
     logs: Mapping[Rank, Log]
 
     def failure(self, failed: list[Rank], absentees: str | None) -> Outcome:
         """`failed` is earliest first. `absentees` is given once the time for joining is over."""
-        witnesses = [self._witness(rank, order) for order, rank in enumerate(failed, 1)]
-        own = [each for each in witnesses if each.evidence and each.evidence.signature.role != "echo"]
-        rank = (own or witnesses)[0].rank
+        rank_statuses = [self._rank_status(rank, order) for order, rank in enumerate(failed, 1)]
+        own = [each for each in rank_statuses if each.evidence and each.evidence.signature.role != "echo"]
+        rank = (own or rank_statuses)[0].rank
         status = self.events.statuses[rank]
         log = self.logs[rank]
         if absentees and (rank is None or not own):
@@ -103,9 +103,9 @@ class Narrator:
         cluster = self.launch.cluster
         return absent_ranks(cluster, joined if cluster.hosts_scheduler else None)
 
-    def _witness(self, rank: Rank, order: int) -> Witness:
+    def _rank_status(self, rank: Rank, order: int) -> RankStatus:
         log = self.logs[rank]
-        return Witness(rank, log.path, failure_of(log), self.events.statuses[rank], order)
+        return RankStatus(rank, log.path, failure_of(log), self.events.statuses[rank], order)
 
     def _only_waited(self, rank: int, outcome: Outcome) -> Outcome:
         others = [other for other in self.logs if other is not None and other != rank]

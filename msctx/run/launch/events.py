@@ -55,7 +55,7 @@ class Events:
         shutil.rmtree(os.path.dirname(self.channel), ignore_errors=True)
 
     def first_to_leave(self) -> tuple[int, int] | None:
-        """Of the ranks whose scripts ended well, the fewest barriers that one had entered, and that rank."""
+        """Among the ranks that ended well, finds the one that entered the fewest barriers: that count, and the rank."""
         ended_well = self.finished | {rank for rank, status in self.statuses.items() if status == 0}
         return min(((count, rank) for rank, count in self._left_after.items() if rank in ended_well), default=None)
 

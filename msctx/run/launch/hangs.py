@@ -13,7 +13,7 @@ _LOOKS_A_TIME_OUT = 20
 
 
 class HangWatch:
-    """It takes stacks only after a third of the time has passed in silence, so a job that logs never feels it."""
+    """Notices a job without progress. It takes stacks only after a third of the time has passed in silence."""
 
     def __init__(self, launch: Launch, events: Events, take_stacks: Callable[[], Mapping[int, Stack]]) -> None:
         self._timeout = launch.hang_timeout or 0

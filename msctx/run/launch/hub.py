@@ -57,7 +57,7 @@ def encoded(node: int, topic: str, value: object = None) -> bytes:
 
 
 class Hub:
-    """It runs in a thread from when it is made. A node's first line is its number of nodes and of ranks."""
+    """Passes posts between the nodes, in a thread. A node's first line is its number of nodes and of ranks."""
 
     def __init__(self, address: str, port: int) -> None:
         family = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0][0]

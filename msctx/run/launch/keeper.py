@@ -14,11 +14,11 @@ from msctx.job import Job
 from msctx.run import starts
 from msctx.run.folder import JobFolder
 from msctx.run.launch import sharing
-from msctx.run.launch.cluster import Cluster
+from msctx.run.launch.cluster import HostGroup
 from msctx.run.launch.ending import Outcome
 from msctx.run.launch.peers import Peers
 from msctx.run.record import Ending
-from msctx.run.resume.choice import Choice, Mode, choose
+from msctx.run.resume.choice import Choice, StartMode, choose
 from msctx.run.resume.preview import say
 from msctx.system.lock import FolderLock
 from msctx.system.messages import Messenger
@@ -58,7 +58,9 @@ class Beginning:
 
 
 class FolderKeeper:
-    def __init__(self, job: Job, cluster: Cluster, peers: Peers | None, patience: float, messenger: Messenger) -> None:
+    def __init__(
+        self, job: Job, cluster: HostGroup, peers: Peers | None, patience: float, messenger: Messenger
+    ) -> None:
         """`patience` is how many seconds a host waits for another."""
         self._job = job
         self._folder = JobFolder.of(job)
@@ -71,7 +73,7 @@ class FolderKeeper:
         self._keeps_a_record = self._decides and (job.task.is_whole or _is_writable(self._folder.path))
         self.shared_folders = tuple(sharing.folders_of(job))
 
-    def take(self, mode: Mode, stack: ExitStack, *, resumes: bool) -> None:
+    def take(self, mode: StartMode, stack: ExitStack, *, resumes: bool) -> None:
         """Hold the folder until the stack closes, and learn what the hosts share."""
         folders = self._folder.to_hold if self._keeps_a_record else ()
         try:
@@ -88,10 +90,10 @@ class FolderKeeper:
             if nodes:
                 sharing.refuse_if_needed(self._job, folder, f"node {format_list(nodes)}", resumes=resumes)
         has_its_own_saves = self._node in list(blind_nodes.values())[-1]
-        if has_its_own_saves and mode is Mode.START_OVER:
+        if has_its_own_saves and mode is StartMode.START_OVER:
             starts.make_room(self._job, choose(self._job, mode, self._folder.resume), self._messenger)
 
-    def decide(self, mode: Mode, *, speaks: bool) -> Beginning:
+    def decide(self, mode: StartMode, *, speaks: bool) -> Beginning:
         if not self._decides:
             told = self._hear_from_node_0(_BEGINNING)
             return Beginning(told["edits"], told["resumed"] and Resumed(**told["resumed"]))
@@ -120,7 +122,7 @@ class FolderKeeper:
             starts.end(self._job, ending, self._messenger)
 
     def _blind_nodes(self, peers: Peers) -> dict[Path, list[int]]:
-        """For each folder, the nodes that do not see the file which node 0 puts there."""
+        """Maps each folder to the nodes that do not see the file which node 0 puts there."""
         folders = sharing.folders_of(self._job)
         with sharing.marking(folders if self._decides else ()) as name:
             if self._decides:

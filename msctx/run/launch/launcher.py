@@ -28,7 +28,7 @@ from msctx.run.launch.checked import (
     refuse_without_trainer,
     target_of,
 )
-from msctx.run.launch.cluster import Cluster, make_cluster, resolved, with_usable_address
+from msctx.run.launch.cluster import HostGroup, make_cluster, resolved, with_usable_address
 from msctx.run.launch.ending import Outcome, absent_ranks
 from msctx.run.launch.keeper import Beginning, FolderKeeper, Resumed
 from msctx.run.launch.msrun import Launch, log_folder, msrun_program, scheduler_command
@@ -38,7 +38,7 @@ from msctx.run.launch.restarts import Attempt, run_attempts
 from msctx.run.launch.schedulers import Allocation, detect_allocation
 from msctx.run.launch.size import unimplied_size, with_node_count
 from msctx.run.logs.folders import restart_folder
-from msctx.run.resume.choice import Mode, choose
+from msctx.run.resume.choice import StartMode, choose
 from msctx.system.files import as_json, keep_private, write_text
 from msctx.system.messages import Messenger
 from msctx.system.processes import owning_descendants
@@ -73,7 +73,7 @@ class LaunchResult:
         return as_json({"command": self.command, "environment": run.variables(run.environ), **place, "resume": resume})
 
 
-class Launcher:
+class JobLauncher:
     """Making one checks everything that can be checked without writing or starting anything."""
 
     def __init__(
@@ -127,14 +127,14 @@ class Launcher:
 
     def _run_attempts(self, peers: Peers | None, stack: ExitStack) -> LaunchResult:
         keeper = self._take_folder(peers, stack)
-        mode = self._checked.mode if self._checked else Mode.FRESH
+        mode = self._checked.mode if self._checked else StartMode.FRESH
         beginning = keeper.decide(mode, speaks=False) if keeper else Beginning()
         if beginning.is_finished:
             return LaunchResult(self._first_launch(create=False), Outcome(0), resume=beginning.resumed)
         first = self._started(self._first_launch(create=True), beginning, keeper)
 
         def restart(restarts: int) -> Launch | None:
-            later = keeper.decide(Mode.RESUME, speaks=True) if keeper else Beginning()
+            later = keeper.decide(StartMode.RESUME, speaks=True) if keeper else Beginning()
             return None if later.is_finished else self._started(_restarted(first, restarts), later, keeper)
 
         self._say_what_starts(first)
@@ -170,7 +170,7 @@ class Launcher:
         written = job_of(target, size, ignore, mindspore=mindspore_release(), on_its_host=not self._dry_run)
         return check(written, target, self._options, prove, self._messenger)
 
-    def _find_cluster(self) -> Cluster:
+    def _find_cluster(self) -> HostGroup:
         hosts = self._hosts
         workers = self._job.world_size if self._job else self._options.world_size or 1
         self._table = prepare.table_for(workers, self._table, self._messenger.warn)
@@ -209,7 +209,7 @@ class Launcher:
             refuse_without_trainer(self._checked.written)
 
     def _meet(self, peers: Peers) -> Outcome | None:
-        """None once every host has come."""
+        """Returns None once every host has come."""
         cluster = self._cluster
         self._messenger.status("waiting for the other hosts")
         if not (absent := peers.meet(time.monotonic() + self._hosts.timeout)):
@@ -223,7 +223,7 @@ class Launcher:
             return None
         mode = self._checked.mode
         keeper = FolderKeeper(job, self._cluster, peers, self._hosts.timeout, self._messenger)
-        keeper.take(mode, stack, resumes=mode is Mode.RESUME or self._watching.max_restarts > 0)
+        keeper.take(mode, stack, resumes=mode is StartMode.RESUME or self._watching.max_restarts > 0)
         return keeper
 
     def _first_launch(self, *, create: bool) -> Launch:
@@ -306,7 +306,7 @@ def launch(
     allocation = detect_allocation(os.environ)
     if allocation.is_scheduler_only and not dry_run:
         return LaunchResult(None, _run_only_the_scheduler(allocation, hosts.timeout, messenger), is_scheduler_only=True)
-    launcher = Launcher(options, hosts, watching, messenger, prove=prove, dry_run=dry_run)
+    launcher = JobLauncher(options, hosts, watching, messenger, prove=prove, dry_run=dry_run)
     return launcher.preview() if dry_run else launcher.run()
 
 

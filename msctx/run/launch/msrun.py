@@ -13,7 +13,7 @@ from msctx.host.cpulist import format_list
 from msctx.host.fault_tolerance import FaultTolerance
 from msctx.host.process import BOUND_VARIABLE, CONFIG_VARIABLE, LOCAL_SIZE_VARIABLE
 from msctx.run.launch import rank_wrapper
-from msctx.run.launch.cluster import Cluster
+from msctx.run.launch.cluster import HostGroup
 from msctx.run.launch.options import GRACE_SECONDS
 from msctx.run.launch.preflight import LARGE_JOB_SECONDS, is_large
 from msctx.run.launch.sharing import SHARED_VARIABLE, with_shared
@@ -37,7 +37,7 @@ _RETRY_SECONDS = {16: (0, 1), 256: (1, 2)}
 
 @dataclass(frozen=True)
 class Launch:
-    cluster: Cluster
+    cluster: HostGroup
     command: tuple[str, ...]
     folder: Path
     timeout: int
@@ -139,7 +139,7 @@ def scheduler_command() -> list[str]:
     return [sys.executable, "-c", rank_wrapper.SCHEDULER]
 
 
-def log_folder(cluster: Cluster, output_dir: str, chosen: Path | None, *, create: bool) -> Path:
+def log_folder(cluster: HostGroup, output_dir: str, chosen: Path | None, *, create: bool) -> Path:
     """A chosen folder is used as it is, unless another job, ended or running, has this node's logs there."""
     suffix = f"-node{cluster.node_rank}" if cluster.nodes > 1 else ""
     if chosen is None:

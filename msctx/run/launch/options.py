@@ -28,7 +28,7 @@ class JobOptions:
 
 @dataclass(frozen=True)
 class HostOptions:
-    """Where it runs. What is None comes from the scheduler or the rank table."""
+    """Where the job runs. What is None comes from the scheduler or the rank table."""
 
     nodes: int | None = None
     node_rank: int | None = None

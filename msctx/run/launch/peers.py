@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from msctx.diagnostics import SetupError
-from msctx.run.launch.cluster import Cluster
+from msctx.run.launch.cluster import HostGroup
 from msctx.run.launch.hub import CLOSING, GREETING, HUB, LOST, PRESENT, REFUSED, Hub, Line, encoded
 
 _POLL_SECONDS = 0.05
@@ -22,7 +22,7 @@ _LEAVING = "leaving"
 class Peers:
     """Each launch posts under a topic, and sees every node's last post there. A restart begins with empty topics."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: HostGroup) -> None:
         self._cluster = cluster
         self._line: Line | None = None
         self._posts: dict[str, dict[int, Any]] = defaultdict(dict)
@@ -48,7 +48,7 @@ class Peers:
         self._send(f"{topic} {self._attempt}", value)
 
     def posts(self, topic: str) -> dict[int, Any]:
-        """By node. This node's own post is among them once the hub has passed it on."""
+        """Maps each node to its post. This node's own is among them once the hub has passed it on."""
         self._listen(0)
         return self._posts[f"{topic} {self._attempt}"]
 
@@ -76,7 +76,7 @@ class Peers:
         return next(map(str, accounts), None)
 
     def lost_node(self) -> int | None:
-        """One whose launch has gone without a word, as when it was killed."""
+        """Finds a node whose launch has gone without a word, as when it was killed."""
         self._listen(0)
         return min(self._lost - set(self._posts[_LEAVING]), default=None)
 
@@ -89,7 +89,7 @@ class Peers:
         return next(map(signal.Signals, self._posts["signal"].values()), None)
 
     def first_to_leave(self, own: tuple[int, int] | None) -> tuple[int, int] | None:
-        """As `Events.first_to_leave`, over all hosts."""
+        """Works as `Events.first_to_leave`, over all hosts."""
         posts = self.posts("first to leave")
         if own and list(own) != posts.get(self._cluster.node_rank):
             self.post("first to leave", own)

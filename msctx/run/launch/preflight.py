@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msctx.diagnostics import SetupError
 from msctx.host.hccl import variable_problems
-from msctx.host.npu_smi import Device
+from msctx.host.npu_smi import Npu
 from msctx.host.process import LAUNCHER_VARIABLES, whole_variable
 from msctx.host.rank_table import RankTable
 from msctx.host.topology import VISIBLE_VARIABLE, Host, visible_devices
@@ -157,7 +157,7 @@ def _of_devices(needs: Needs, host: Host, environ: Environ) -> Iterator[str]:
     yield from filter(None, (_of_device(device, needs.job) for device in used))
 
 
-def _of_chip(job: Job, device: Device) -> Iterator[str]:
+def _of_chip(job: Job, device: Npu) -> Iterator[str]:
     flash = job.model.flash_attention
     if job.task.trains_explicitly and device.name.startswith("310"):
         yield f"a {device.name} is an inference card, and cannot train; use a 910"
@@ -165,7 +165,7 @@ def _of_chip(job: Job, device: Device) -> Iterator[str]:
         yield f"a {device.name} cannot train with flash attention; set `{flash.key}` ({flash.origin}) to false"
 
 
-def _of_device(device: Device, job: Job | None) -> str | None:
+def _of_device(device: Npu, job: Job | None) -> str | None:
     limit_mib = job and memory_limit_mib(job, device.nominal_mib)
     name = f"device {device.id} ({device.name})"
     if device.processes or device.used_mib > _IDLE_SHARE * device.memory_mib:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def environment_for_ranks(allocation: Allocation) -> dict[str, str]:
-    """Without what the scheduler has set for the launcher alone."""
+    """Leaves out what the scheduler has set for the launcher alone."""
     dropped = (*allocation.inputs, *TABLE_VARIABLES)  # msrun names the table itself
     return {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
 

@@ -75,7 +75,7 @@ def _last_step(launch: Launch) -> int | None:
 def _final_outcome(
     attempts: Sequence[Attempt], peers: Peers | None, signals: Sequence[signal.Signals]
 ) -> Outcome | None:
-    """None if every host restarts."""
+    """Returns None if every host restarts."""
     launch = attempts[-1].launch
     outcome = attempts[-1].outcome
     objection = f"{signals[0].name} has come" if signals else _objection(attempts)

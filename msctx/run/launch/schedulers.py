@@ -30,7 +30,7 @@ class Allocation:
 
 
 def detect_allocation(environ: Environ) -> Allocation:
-    """They nest, as mpirun does inside Slurm, so the innermost comes first."""
+    """Schedulers nest, as mpirun does inside Slurm, so the innermost comes first."""
     readers = (_ascend_job, _modelarts, _volcano, _indexed_job, _open_mpi, _slurm)
     return next(filter(None, (read(environ) for read in readers)), Allocation())
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 import psutil
 
 from msctx.host.cpulist import format_list
-from msctx.run.launch.ending import Narrator, Outcome
+from msctx.run.launch.ending import FailureReport, Outcome
 from msctx.run.launch.events import Events, Rank
 from msctx.run.launch.hangs import HangWatch
 from msctx.run.launch.msrun import Launch
@@ -83,7 +83,7 @@ class _Watch:
         self.joined: set[int] = set()  # known only beside the scheduler
         self.is_up = False
         self.started = time.monotonic()
-        self.narrator = Narrator(launch, self.events, self.logs)
+        self.failure_report = FailureReport(launch, self.events, self.logs)
         self.hangs = None
         if launch.hang_timeout:
             self.hangs = stack.enter_context(closing(HangWatch(launch, self.events, self.take_stacks)))
@@ -135,7 +135,7 @@ class _Watch:
         return Outcome(os.EX_TEMPFAIL, f"the launch on {self.cluster.name_of(node)} is gone, and so are its ranks")
 
     def end_scheduler(self) -> None:
-        """It is deaf to SIGTERM. Under MindSpore's fault tolerance the ranks have had their time by now."""
+        """The scheduler ignores SIGTERM. Under MindSpore's fault tolerance the ranks have had their time by now."""
         if pid := self.events.wrappers.get(None):
             send(signal.SIGKILL, scripts_under(pid))
 
@@ -195,8 +195,10 @@ class _Watch:
             time.sleep(_ECHO_SECONDS)
             self._look()
             return self._explain_failure()
-        if deserters := self._deserters():
-            return self.narrator.left_early(deserters[0], "without joining the cluster, for which the others wait")
+        if ranks_that_left := self._ranks_that_left():
+            return self.failure_report.left_early(
+                ranks_that_left[0], "without joining the cluster, for which the others wait"
+            )
         if self._awaited() <= self.events.statuses.keys():
             return replace(self._explain_failure() if self._failures() else Outcome(0), scripts_finished=True)
         if msrun.returncode or (nothing_runs and not self._all_have_started()):
@@ -244,7 +246,7 @@ class _Watch:
         waiting = [rank for rank, entered in self.events.barriers.items() if entered > barriers]
         if not waiting:
             return None
-        return self.narrator.left_early(
+        return self.failure_report.left_early(
             leaver, f"while rank {format_list(waiting)} waited for it in a barrier or a collective"
         )
 
@@ -271,7 +273,7 @@ class _Watch:
         failed = [rank for rank, status in self.events.statuses.items() if status]
         return [rank for rank in failed if rank is not None or needs_scheduler]
 
-    def _deserters(self) -> list[int]:
+    def _ranks_that_left(self) -> list[int]:
         """The ranks that ended well but never joined a cluster that others wait in."""
         ended = [rank for rank in self.ranks if self.events.statuses.get(rank) == 0]
         if self.cluster.hosts_scheduler:
@@ -282,17 +284,17 @@ class _Watch:
         return [rank for rank in absent if self.logs[rank].lacks(_CLUSTER_IS_UP)]
 
     def _explain_failure(self) -> Outcome:
-        return self.narrator.failure(self._failures(), self._absentees())
+        return self.failure_report.failure(self._failures(), self._absentees())
 
     def _explain_hang(self, hangs: HangWatch) -> Outcome:
         """MindSpore's time for joining starts after its import, so ours can end first."""
         if hangs.all_wait_in_init() and (absentees := self._absentees()):
-            return self.narrator.never_joined(absentees)
-        return self.narrator.hang(self.take_stacks())
+            return self.failure_report.never_joined(absentees)
+        return self.failure_report.hang(self.take_stacks())
 
     def _absentees(self) -> str | None:
         timed_out = time.monotonic() - self.started >= self.launch.timeout and not self.is_up
-        return self.narrator.absentees(self.joined) if timed_out else None
+        return self.failure_report.absentees(self.joined) if timed_out else None
 
 
 def _has_living_children() -> bool:

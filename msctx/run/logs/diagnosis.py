@@ -9,13 +9,13 @@ from pathlib import Path
 
 from msctx.diagnostics import SetupError
 from msctx.run.logs.failure import failure_of, survived_cause
-from msctx.run.logs.findings import Finding, first_nan, unloaded_weights
-from msctx.run.logs.folders import Found, LogFile, attempts_in
+from msctx.run.logs.findings import LogFinding, first_nan, unloaded_weights
+from msctx.run.logs.folders import LogFile, LogSet, attempts_in
 from msctx.run.logs.prefixes import source_of
 from msctx.run.logs.reader import Log
 from msctx.run.logs.signatures import SIGNATURES
 from msctx.run.logs.state import State, Tail, state_of, tails_of
-from msctx.run.logs.verdict import Cause, Witness, first_cause, role_of
+from msctx.run.logs.verdict import Cause, RankStatus, first_cause, role_of
 from msctx.system.files import write_json
 
 
@@ -24,7 +24,7 @@ class Diagnosis:
     cause: Cause | None  # an error, or what `launch` saw
     roles: dict[int, str]
     state: State
-    findings: tuple[Finding, ...] = ()  # those that make a job worthless, although it runs
+    findings: tuple[LogFinding, ...] = ()  # those that make a job worthless, although it runs
     line: int | None = None  # of the cause, in its log
     remark: str | None = None
 
@@ -34,7 +34,7 @@ def diagnose(paths: Iterable[Path]) -> Diagnosis:
         return diagnosis_of(attempts[-1])
 
 
-def diagnosis_of(found: Found, *, every_finding: bool = False) -> Diagnosis:
+def diagnosis_of(found: LogSet, *, every_finding: bool = False) -> Diagnosis:
     """Without `every_finding`, a NaN that has passed is left out, and a cause spares the other logs."""
     files = _files_by_rank(found)
     statuses = found.statuses()
@@ -44,21 +44,23 @@ def diagnosis_of(found: Found, *, every_finding: bool = False) -> Diagnosis:
         if len(every) > 1:
             message += ", and so are the other logs"
         raise SetupError(message)
-    witnesses = [
-        _witness(rank, its_files, *statuses.get(-1 if rank is None else rank, (None, None)))
+    rank_statuses = [
+        _rank_status(rank, its_files, *statuses.get(-1 if rank is None else rank, (None, None)))
         for rank, its_files in files
     ]
     missing = found.missing()
-    cause = first_cause(witnesses, missing)
+    cause = first_cause(rank_statuses, missing)
     if cause and not (cause.failure and cause.failure.signature.role == "first"):
-        earlier = [_with_survived_cause(each, its_files) for each, (_, its_files) in zip(witnesses, files, strict=True)]
-        if earlier != witnesses:
-            witnesses = earlier
+        earlier = [
+            _with_survived_cause(each, its_files) for each, (_, its_files) in zip(rank_statuses, files, strict=True)
+        ]
+        if earlier != rank_statuses:
+            rank_statuses = earlier
             cause = replace(first_cause(earlier, missing) or cause, is_certain=False)
         else:
             cause = _recorded_cause(found) or cause
     cause = cause or _recorded_cause(found)
-    roles = {each.rank: role_of(each, cause) for each in witnesses if each.rank is not None}
+    roles = {each.rank: role_of(each, cause) for each in rank_statuses if each.rank is not None}
     roles = dict(sorted((roles | dict.fromkeys(missing if cause else (), "missing")).items()))
     tails = tails_of(_some_of(found) if cause and not every_finding else found)
     state = state_of(found, tails, {rank: status for rank, (status, _) in statuses.items()})
@@ -77,12 +79,12 @@ def record_cause(path: Path, cause: Cause) -> None:
             write_json(path, {"format": 1, "code": cause.code, "message": cause.message, "rank": cause.rank})
 
 
-def _some_of(found: Found) -> Found:
+def _some_of(found: LogSet) -> LogSet:
     ranks = sorted(found.logs)
     return replace(found, logs={rank: found.logs[rank] for rank in ranks[:1] + ranks[-1:]})
 
 
-def _recorded_cause(found: Found) -> Cause | None:
+def _recorded_cause(found: LogSet) -> Cause | None:
     causes = []
     for file in found.endings:
         with suppress(OSError, ValueError, LookupError, TypeError):
@@ -94,7 +96,7 @@ def _recorded_cause(found: Found) -> Cause | None:
     return min(causes, key=lambda cause: cause.rank is None, default=None)
 
 
-def _files_by_rank(found: Found) -> list[tuple[int | None, list[LogFile]]]:
+def _files_by_rank(found: LogSet) -> list[tuple[int | None, list[LogFile]]]:
     logs = {rank: list(files) for rank, files in found.logs.items()}
     for pid, file in found.plogs:  # many jobs share CANN's folder
         logs.get(found.ranks_by_pid.get(pid, -1), []).append(file)
@@ -104,34 +106,34 @@ def _files_by_rank(found: Found) -> list[tuple[int | None, list[LogFile]]]:
     return [*logs.items(), *((None, [file]) for file in [*found.schedulers, *unnamed])]
 
 
-def _witness(rank: int | None, files: list[LogFile], status: int | None, ended: float | None) -> Witness:
+def _rank_status(rank: int | None, files: list[LogFile], status: int | None, ended: float | None) -> RankStatus:
     """CANN's log often has the cause of which a worker's has only the wrapper."""
-    witnesses = []
+    rank_statuses = []
     for file in files:
         with Log(file.text) as log:
-            witnesses.append(Witness(rank, file.text, failure_of(log), status, ended))
+            rank_statuses.append(RankStatus(rank, file.text, failure_of(log), status, ended))
 
-    def telling(witness: Witness) -> int:
-        signature = witness.failure and witness.failure.signature
+    def telling(rank_status: RankStatus) -> int:
+        signature = rank_status.failure and rank_status.failure.signature
         return ("first", "echo", "wrapper").index(signature.role) if signature else 3
 
-    is_well = witnesses[0].failure is None and status is None and files[0].path.name.startswith("worker_")
-    best = min(witnesses, key=telling)
-    return witnesses[0] if is_well and telling(best) == 2 else best
+    is_well = rank_statuses[0].failure is None and status is None and files[0].path.name.startswith("worker_")
+    best = min(rank_statuses, key=telling)
+    return rank_statuses[0] if is_well and telling(best) == 2 else best
 
 
-def _with_survived_cause(witness: Witness, files: list[LogFile]) -> Witness:
-    if witness.rank is None or witness.status == 0:
-        return witness
+def _with_survived_cause(rank_status: RankStatus, files: list[LogFile]) -> RankStatus:
+    if rank_status.rank is None or rank_status.status == 0:
+        return rank_status
     for file in files:
         with Log(file.text) as log:
             if failure := survived_cause(log):
-                return replace(witness, log=file.text, failure=failure)
-    return witness
+                return replace(rank_status, log=file.text, failure=failure)
+    return rank_status
 
 
-def _findings(tails: list[Tail], *, passing_nan: bool) -> Iterator[Finding]:
-    """Each names the rank that shows it first, unless all do."""
+def _findings(tails: list[Tail], *, passing_nan: bool) -> Iterator[LogFinding]:
+    """Each finding names the rank that shows it first, unless all do."""
     weights = None
     nans = []
     for tail in reversed(tails):
@@ -147,7 +149,7 @@ def _findings(tails: list[Tail], *, passing_nan: bool) -> Iterator[Finding]:
 
 
 def _placed(diagnosis: Diagnosis, file: LogFile) -> Diagnosis:
-    """In the user's own file, since the copies will be deleted."""
+    """Finds the cause's line in the user's own file, since the copies will be deleted."""
     cause = diagnosis.cause
     failure = cause and cause.failure
     with Log(file.whole) as log:

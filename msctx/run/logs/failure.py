@@ -9,7 +9,7 @@ from functools import cache
 from msctx.run.logs import cann
 from msctx.run.logs.progress import is_closing, last_steps
 from msctx.run.logs.reader import TRACEBACK, Log, time_of
-from msctx.run.logs.signatures import OTHER_JOB_WARNINGS, SIGNATURES, Signature
+from msctx.run.logs.signatures import OTHER_JOB_WARNINGS, SIGNATURES, FailureSignature
 
 _WINDOW_BYTES = 2**16
 _END_BYTES = 2**13
@@ -34,7 +34,7 @@ _SHORT_OF_MEMORY = ("limit-too-high", "out-of-memory", "no-memory-for-hccl")
 
 @dataclass(frozen=True)
 class Failure:
-    signature: Signature
+    signature: FailureSignature
     line: str
     time: float | None = None
     source: str | None = None  # the innermost Python frame
@@ -202,7 +202,7 @@ def _telling_code(line: str) -> bool:
     return bool(code and not cann.is_internal(code))
 
 
-def _meanings(line: str, *, is_first_code: bool) -> Iterator[tuple[str, Signature]]:
+def _meanings(line: str, *, is_first_code: bool) -> Iterator[tuple[str, FailureSignature]]:
     if "Exception Location" in line or "ExceptionType" in line:  # this describes another rank
         return
     matches = (pair for pair in _phrases() if pair[0] in line and _stands_alone(pair[0], line))
@@ -214,20 +214,20 @@ def _meanings(line: str, *, is_first_code: bool) -> Iterator[tuple[str, Signatur
         yield "wrapper", SIGNATURES["device-error"]
 
 
-def _weight(signature: Signature, phrase: str) -> str:
+def _weight(signature: FailureSignature, phrase: str) -> str:
     if signature.code == "exception":
         return "exception"
     return "number" if phrase.isdecimal() and signature.role == "first" else signature.role
 
 
 def _failed_bind(lines: Sequence[str]) -> str | None:
-    """It is only a warning, since a worker goes on to try another port and to wait for the cluster."""
+    """A failed bind is only a warning, since a worker goes on to try another port and to wait for the cluster."""
     steps = [line for line in lines if "Failed to call bind" in line or "Topology build timed out" in line]
     return steps[-1] if steps and "Failed to call bind" in steps[-1] else None
 
 
 def _first_episode(lines: Sequence[str]) -> Iterator[str]:
-    """Without CANN's advice, which names other errors than the one that has occurred."""
+    """Leaves out CANN's advice, which names other errors than the one that has occurred."""
     tracebacks = 0
     in_advice = False
     for line in _without_unknown_prefix(_without_ignored(lines)):
@@ -271,5 +271,5 @@ def _stands_alone(phrase: str, line: str) -> bool:
 
 
 @cache
-def _phrases() -> list[tuple[str, Signature]]:
+def _phrases() -> list[tuple[str, FailureSignature]]:
     return [(phrase, signature) for signature in SIGNATURES.values() for phrase in signature.phrases]

@@ -7,8 +7,8 @@ from math import isfinite
 from statistics import median
 
 from msctx.diagnostics import some_of
-from msctx.job.parameters import ADAPTER, COUNTER, OPTIMIZER_STATE, TRAINING_STATE
-from msctx.run.logs.progress import Step, first_step_offset, step_in
+from msctx.job.weights import ADAPTER, COUNTER, OPTIMIZER_STATE, TRAINING_STATE
+from msctx.run.logs.progress import LoggedStep, first_step_offset, step_in
 from msctx.run.logs.reader import Log
 from msctx.run.logs.series import Curve, Series
 from msctx.run.logs.state import Tail
@@ -59,7 +59,7 @@ FINDINGS = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class LogFinding:
     code: str
     step: int | None  # the first
     rank: int | None
@@ -71,7 +71,7 @@ class Alarms:
 
     def __init__(self, rank: int | None) -> None:
         self._rank = rank
-        self._nan: Step | None = None
+        self._nan: LoggedStep | None = None
         self._counted = 0  # by MindSpore, whose next line has the names
         self._unloaded: dict[str, None] = {}
         self._is_in_list = False
@@ -84,14 +84,14 @@ class Alarms:
             if not self._nan and "oss" in line and (step := step_in(line)) and not isfinite(step.loss or 0):
                 self._nan = step
 
-    def findings(self, *, final: bool = False) -> Iterator[Finding]:
+    def findings(self, *, final: bool = False) -> Iterator[LogFinding]:
         names = list(self._unloaded)
         if names or (final and self._counted):
             which = f": {some_of(names)}" if names else ""
             message = f"{len(names) or self._counted:,} parameters were not loaded, and stay random{which}"
-            yield Finding("weights-not-loaded", 0, self._rank, message)
+            yield LogFinding("weights-not-loaded", 0, self._rank, message)
         if self._nan:
-            yield Finding("loss-nan", self._nan.number, self._rank, f"the loss is {self._nan.loss} at {self._nan}")
+            yield LogFinding("loss-nan", self._nan.number, self._rank, f"the loss is {self._nan.loss} at {self._nan}")
 
     def _read_weights(self, line: str) -> None:
         names = []
@@ -112,7 +112,7 @@ class Alarms:
         self._unloaded |= dict.fromkeys(name for name in names if not any(each.search(name) for each in expected))
 
 
-def unloaded_weights(log: Log, rank: int | None) -> Finding | None:
+def unloaded_weights(log: Log, rank: int | None) -> LogFinding | None:
     """Weights are loaded before the first step."""
     early_step = first_step_offset(log, end=2**13)
     if (place := log.find([b"not loaded"], 0, early_step)) is None:
@@ -124,7 +124,7 @@ def unloaded_weights(log: Log, rank: int | None) -> Finding | None:
     return next(alarms.findings(final=True), None)
 
 
-def first_nan(log: Log, tail: Tail) -> Finding | None:
+def first_nan(log: Log, tail: Tail) -> LogFinding | None:
     """A log that ends with a number is searched only for MindFormers' spelling, which keeps 1,000 logs quick."""
     alarms = Alarms(tail.rank)
     phrases = (b"nan", b"NaN", b"inf") if tail.ends_in_nan else (b"loss: nan",)
@@ -136,7 +136,7 @@ def first_nan(log: Log, tail: Tail) -> Finding | None:
     return None
 
 
-def findings_in(series: Series) -> Iterator[Finding]:
+def findings_in(series: Series) -> Iterator[LogFinding]:
     """These hold for the whole job, so they name no rank."""
     for code, find in (
         ("loss-nan", _nan),
@@ -145,7 +145,7 @@ def findings_in(series: Series) -> Iterator[Finding]:
         ("step-time-drift", _drift),
     ):
         if found := find(series):
-            yield Finding(code, found[0], None, found[1])
+            yield LogFinding(code, found[0], None, found[1])
 
 
 def _nan(series: Series) -> tuple[int, str] | None:

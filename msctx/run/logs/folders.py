@@ -41,7 +41,7 @@ class LogFile:
 
 
 @dataclass
-class Found:
+class LogSet:
     """The files of one attempt."""
 
     logs: dict[int, list[LogFile]] = field(default_factory=dict)  # by rank; a worker's own log comes first
@@ -58,16 +58,16 @@ class Found:
         ranked = [(rank, each) for rank in sorted(self.logs, reverse=True) for each in self.logs[rank]]
         return [*ranked] or [(None, each) for each in self.others]
 
-    def within(self, folders: Collection[Path]) -> "Found":
+    def within(self, folders: Collection[Path]) -> "LogSet":
         def kept(files: list[LogFile]) -> list[LogFile]:
             return [each for each in files if each.path.parent in folders]
 
         logs = {rank: kept(files) for rank, files in self.logs.items() if kept(files)}
         rest = {name: kept(getattr(self, name)) for name in ("schedulers", "others", "events", "endings")}
-        return Found(logs, plogs=self.plogs, ranks_by_pid=self.ranks_by_pid, **rest)
+        return LogSet(logs, plogs=self.plogs, ranks_by_pid=self.ranks_by_pid, **rest)
 
     def statuses(self) -> dict[int, tuple[int, float | None]]:
-        """With their times. Of msrun's reports only the earliest counts: it kills the other ranks itself."""
+        """Each status has its time. Of msrun's reports only the earliest counts: it kills the other ranks itself."""
         statuses: dict[int, tuple[int, float | None]] = {}
         for each in self.others:
             if (ending := _EXIT.search(_tail(each))) and int(ending[1]) in self.ranks_by_pid:
@@ -91,7 +91,7 @@ class Found:
 
 
 @contextmanager
-def attempts_in(paths: Iterable[Path]) -> Iterator[list[Found]]:
+def attempts_in(paths: Iterable[Path]) -> Iterator[list[LogSet]]:
     """The first attempt, and each restart."""
     files: dict[int, list[Path]] = defaultdict(list)
     for file in log_files(paths):
@@ -143,8 +143,8 @@ def _name(path: Path) -> str:
     return path.stem if path.suffix in OPENERS else path.name
 
 
-def _sorted_out(files: list[Path], scratch: Path) -> Found:
-    found = Found()
+def _sorted_out(files: list[Path], scratch: Path) -> LogSet:
+    found = LogSet()
     kinds = {"events_": found.events, "ending_": found.endings, "scheduler": found.schedulers}
     numbered = _numbered_ranks(files)
     for path in files:
@@ -176,7 +176,7 @@ def _numbered_ranks(files: list[Path]) -> dict[Path, int]:
     return {path: number for path, (stem, number) in names.items() if is_in_a_row(stem, number)}
 
 
-def _add_unnamed(found: Found, file: LogFile, scratch: Path) -> None:
+def _add_unnamed(found: LogSet, file: LogFile, scratch: Path) -> None:
     for source, part in by_source(file.text, scratch).items():
         its_lines = LogFile(file.path, part, file.whole, source)
         if isinstance(source, int):
@@ -185,7 +185,7 @@ def _add_unnamed(found: Found, file: LogFile, scratch: Path) -> None:
             found.others.append(its_lines)
 
 
-def _add_rank(found: Found, file: LogFile, rank: int) -> None:
+def _add_rank(found: LogSet, file: LogFile, rank: int) -> None:
     """On several hosts without `--node_rank`, the number in a log's name is not its rank."""
     head = _head(file, _HEAD_BYTES)
     if (place := head.find(b"This node ")) >= 0 and (stated := _RANK_IN_TEXT.match(head, place)):

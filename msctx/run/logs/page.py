@@ -30,7 +30,7 @@ def page(series: Series, lines: Iterable[str]) -> str:
 
 
 def _chart(name: str, curve: Curve, series: Series) -> str:
-    """As SVG. All charts span the same steps."""
+    """Draws an SVG. All charts span the same steps."""
     if not any(map(isfinite, curve.values)):
         return f"<p><strong>The {name} is NaN or infinite at every step.</strong></p>"
     finite = [0.0, *filter(isfinite, curve.values)]

@@ -25,7 +25,7 @@ _NO_STEP = re.compile(r"\b(eval|val|valid|validation|test)\b|error\b|exception\b
 
 
 @dataclass(frozen=True)
-class Step:
+class LoggedStep:
     in_epoch: int
     per_epoch: int | None = None
     epoch: int | None = None
@@ -37,7 +37,7 @@ class Step:
 
     @property
     def number(self) -> int:
-        """Across epochs, where the line says how long one is."""
+        """Counts across epochs, where the line says how long one is."""
         return max((self.epoch or 1) - 1, 0) * (self.per_epoch or 0) + self.in_epoch
 
     @property
@@ -50,7 +50,7 @@ class Step:
         return place + (f" (epoch {self.epoch}{f' of {self.epochs}' if self.epochs else ''})" if has_epochs else "")
 
 
-def step_in(line: str) -> Step | None:
+def step_in(line: str) -> LoggedStep | None:
     text = line[:1000].lower()
     if not (step := _STEP.search(text)):
         return None
@@ -60,7 +60,7 @@ def step_in(line: str) -> Step | None:
         return None
     epoch = _EPOCH.search(text)
     norm = _NORM.search(text)
-    return Step(
+    return LoggedStep(
         in_epoch=int(step[1]),
         per_epoch=int(step[2]) if step[2] else None,
         epoch=int(epoch[1]) if epoch else None,
@@ -84,14 +84,14 @@ def is_closing(line: str) -> bool:
     return bool(_CLOSING.search(line, 0, 300))
 
 
-def last_steps(log: Log, start: int = 0) -> Iterator[tuple[int, str, Step]]:
+def last_steps(log: Log, start: int = 0) -> Iterator[tuple[int, str, LoggedStep]]:
     """The latest first, each with its offset and its line."""
     for offset, line in log.last_lines_with(b"oss", start):
         if step := step_in(line):
             yield offset, line, step
 
 
-def last_step(log: Log) -> Step | None:
+def last_step(log: Log) -> LoggedStep | None:
     return next((step for _, _, step in last_steps(log)), None)
 
 

@@ -42,7 +42,7 @@ def decoded(line: bytes) -> str:
 
 
 def as_printed(line: bytes) -> str:
-    """As its process printed it, before a launcher or a terminal added to it."""
+    """Removes what a launcher or a terminal has added to the line."""
     return without_prefix(decoded(line))
 
 
@@ -122,7 +122,7 @@ class Log:
         return None
 
     def lines_with(self, phrase: bytes, start: int = 0, end: int | None = None) -> Iterator[tuple[int, str]]:
-        """Each with its offset."""
+        """Yields each line with its offset."""
         for offset, block in self._blocks(start, end):
             last = 0
             while (place := block.find(phrase, last)) >= 0:
@@ -150,7 +150,7 @@ class Log:
         return self.size() < _TAIL_BYTES and self.find([text.encode()]) is None
 
     def why_incomplete(self) -> str | None:
-        """For a process that has ended."""
+        """This applies only to the log of a process that has ended."""
         with suppress(OSError):
             if not shutil.disk_usage(self.path.parent).free and os.access(self.path.parent, os.W_OK):
                 return "the log is incomplete: its disk is full"
@@ -161,7 +161,7 @@ class Log:
         return None
 
     def _blocks(self, start: int, end: int | None) -> Iterator[tuple[int, bytes]]:
-        """Of whole lines, unless a line is longer than a block. The first is small, since it is often enough."""
+        """Yields whole lines, unless one is longer than a block. The first block is small, since it is often enough."""
         end = self.size() if end is None else end
         size = _FIRST_BLOCK_BYTES
         while start < end and (block := self.read(start, min(size, end - start))):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from msctx.diagnostics import SetupError
 from msctx.run.logs.diagnosis import Diagnosis, diagnosis_of
-from msctx.run.logs.findings import Finding, findings_in
-from msctx.run.logs.folders import Found, LogFile, attempts_in
+from msctx.run.logs.findings import LogFinding, findings_in
+from msctx.run.logs.folders import LogFile, LogSet, attempts_in
 from msctx.run.logs.progress import LOOKED_FOR, last_step
 from msctx.run.logs.reader import Log, time_of
 from msctx.run.logs.series import Series
@@ -27,10 +27,10 @@ class NoSteps(SetupError):
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     series: Series
     diagnosis: Diagnosis
-    findings: tuple[Finding, ...]
+    findings: tuple[LogFinding, ...]
     ranks: int  # that the last attempt's logs show
     rank: int  # whose log gave the steps
 
@@ -47,13 +47,13 @@ class _Lead:
     ended: float | None
 
     def is_beside(self, other: "_Lead") -> bool:
-        """As the logs of two hosts are. Those of a job that was submitted again follow one another."""
+        """The logs of two hosts run side by side. Those of a job that was submitted again follow one another."""
         if self.began and self.ended and other.began and other.ended:
             return self.attempt == other.attempt and self.began <= other.ended and other.began <= self.ended
         return self.attempt == other.attempt
 
 
-def read_run(paths: Iterable[Path]) -> Run:
+def read_run(paths: Iterable[Path]) -> LoggedRun:
     with attempts_in(paths) as attempts:
         groups = _side_by_side([lead for number, found in enumerate(attempts) for lead in _leads(number, found)])
         series = Series()
@@ -67,10 +67,10 @@ def read_run(paths: Iterable[Path]) -> Run:
     if series.last is None:
         raise NoSteps(diagnosis)
     findings = _merged(diagnosis.findings, findings_in(series))
-    return Run(series, diagnosis, findings, max(last.logs, default=0) + 1, groups[-1][0].rank)
+    return LoggedRun(series, diagnosis, findings, max(last.logs, default=0) + 1, groups[-1][0].rank)
 
 
-def _leads(attempt: int, found: Found) -> Iterable[_Lead]:
+def _leads(attempt: int, found: LogSet) -> Iterable[_Lead]:
     outputs = [(rank, file) for rank, file in found.outputs if not file.is_a_copy] or found.outputs
     folders = defaultdict(list)
     for rank, file in outputs:
@@ -91,7 +91,7 @@ def _has_loss(file: LogFile) -> bool:
 
 
 def _side_by_side(leads: Sequence[_Lead]) -> list[list[_Lead]]:
-    """In the order of time, each with its best log first."""
+    """The groups are in the order of time, each with its best log first."""
     groups: list[list[_Lead]] = []
     for lead in sorted(leads, key=lambda each: (each.has_loss, each.rank), reverse=True):
         group = next((each for each in groups if any(map(lead.is_beside, each))), None)
@@ -103,7 +103,7 @@ def _side_by_side(leads: Sequence[_Lead]) -> list[list[_Lead]]:
     return sorted(groups, key=lambda group: (group[0].began or 0) if has_times else group[0].attempt)
 
 
-def _merged(of_ranks: Iterable[Finding], of_series: Iterable[Finding]) -> tuple[Finding, ...]:
+def _merged(of_ranks: Iterable[LogFinding], of_series: Iterable[LogFinding]) -> tuple[LogFinding, ...]:
     """The series says more of a NaN, and the ranks say where it came first."""
     findings = {each.code: each for each in of_series}
     for finding in of_ranks:

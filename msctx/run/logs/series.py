@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
-from msctx.run.logs.progress import Step, step_in
+from msctx.run.logs.progress import LoggedStep, step_in
 from msctx.run.logs.reader import time_of
 
 _SAVING = re.compile(r"(?i)\bsav(ing|ed?) (the |model |a )?(ckpt|checkpoint|state|model)")
@@ -45,7 +45,7 @@ class Curve:
 
 
 @dataclass
-class _Start:
+class _FirstStep:
     """An attempt's first step line. Its step time includes the compile, so the usual one is counted instead."""
 
     step: int
@@ -62,7 +62,7 @@ class Series:
         self.overflow = Curve()
         self.seconds = Curve()  # of one step, without those that compile
         self.samples_per_second = Curve()  # of one device, as MindFormers prints it
-        self.last: Step | None = None
+        self.last: LoggedStep | None = None
         self.number = 0  # of the last step, across epochs
         self.restarts: list[int] = []  # the first step that each logged
         self.facts: dict[str, int] = {}
@@ -71,7 +71,7 @@ class Series:
         self.ended: float | None = None
         self._work = Curve()  # the seconds that went into the steps up to each line
         self._spent = dict.fromkeys(("steps", "start", "saves", "restarts", "repeated steps", "other"), 0.0)
-        self._starts: list[_Start] = []
+        self._starts: list[_FirstStep] = []
         self._stride = 1  # steps from one line to the next
         self._stepped_at: float | None = None
         self._epochs_before = 0  # their steps, where lines do not say how long an epoch is
@@ -98,7 +98,7 @@ class Series:
                     self.facts.setdefault(name, int(fact[1]))
 
     def time_spent(self) -> dict[str, float] | None:
-        """In seconds. The parts add up to the time from the first line to the last."""
+        """The parts are in seconds, and add up to the time from the first line to the last."""
         usual = self.seconds.median()
         if not (self.began and self.ended and self._stepped_at and self.ended > self.began and usual is not None):
             return None
@@ -114,7 +114,7 @@ class Series:
         spent[last] += self.ended - self._stepped_at
         return spent
 
-    def _take(self, step: Step, now: float | None) -> None:
+    def _take(self, step: LoggedStep, now: float | None) -> None:
         if self.last and step.per_epoch is None and (step.epoch or 0) > (self.last.epoch or 0):
             self._epochs_before = self.number if step.number <= self.last.number else self._epochs_before
         number = self._epochs_before + step.number
@@ -140,13 +140,13 @@ class Series:
         for start in self._starts:
             start.is_kept &= start.step < number
         if now and self.began:
-            self._starts.append(_Start(number, max(now - (self._stepped_at or self.began), 0)))
+            self._starts.append(_FirstStep(number, max(now - (self._stepped_at or self.began), 0)))
         self._stepped_at = now or self._stepped_at
         self._is_starting = False
         self._has_saved = False
         self._compiles = True
 
-    def _advance(self, number: int, step: Step, now: float | None) -> None:
+    def _advance(self, number: int, step: LoggedStep, now: float | None) -> None:
         steps = number - self.number
         self._stride = steps if self._compiles else self._stride
         if now and self._stepped_at and now >= self._stepped_at:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from math import isfinite
 from typing import Literal
 
-from msctx.run.logs.folders import Found, LogFile
-from msctx.run.logs.progress import Step, is_closing, last_steps
+from msctx.run.logs.folders import LogFile, LogSet
+from msctx.run.logs.progress import LoggedStep, is_closing, last_steps
 from msctx.run.logs.reader import Log, time_of
 from msctx.run.logs.stacks import running_wrappers
 
@@ -24,7 +24,7 @@ class Tail:
 
     rank: int | None
     file: LogFile
-    step: Step | None
+    step: LoggedStep | None
     has_reached_the_end: bool  # as far as its lines show
     is_closed: bool
     is_orphaned: bool
@@ -44,11 +44,11 @@ class State:
     was_killed: bool = False
 
 
-def tails_of(found: Found) -> list[Tail]:
+def tails_of(found: LogSet) -> list[Tail]:
     return [_tail(rank, file) for rank, file in found.outputs]
 
 
-def state_of(found: Found, tails: list[Tail], statuses: Mapping[int, int]) -> State:
+def state_of(found: LogSet, tails: list[Tail], statuses: Mapping[int, int]) -> State:
     stepping = [each for each in tails if each.step]
     lead = max(stepping, key=lambda each: each.step.number if each.step else 0, default=None)
     place = f"at {lead.step}" if lead else "before any logged step"

@@ -15,7 +15,7 @@ _LATE_SECONDS = 120  # HCCL's shortest time-out; hosts' clocks differ by much le
 
 
 @dataclass(frozen=True)
-class Witness:
+class RankStatus:
     """What is known of one process. The scheduler's rank is None, and so is that of a log which names none."""
 
     rank: int | None
@@ -53,14 +53,16 @@ class Cause:
         return SIGNATURES[self.code].help
 
 
-def first_cause(witnesses: Sequence[Witness], missing: Collection[int] = ()) -> Cause | None:
+def first_cause(rank_statuses: Sequence[RankStatus], missing: Collection[int] = ()) -> Cause | None:
     """A first cause anywhere beats every echo. Among several the earliest wins."""
-    by_role: dict[str, list[Witness]] = {role: [] for role in ("first", "wrapper", "echo", "")}
-    for witness in sorted(witnesses, key=lambda each: each.time):
-        by_role[witness.evidence.signature.role if witness.evidence else ""].append(witness)
+    by_role: dict[str, list[RankStatus]] = {role: [] for role in ("first", "wrapper", "echo", "")}
+    for rank_status in sorted(rank_statuses, key=lambda each: each.time):
+        by_role[rank_status.evidence.signature.role if rank_status.evidence else ""].append(rank_status)
     silent = [each for each in by_role[""] if each.rank is not None]
     if by_role["first"] or (by_role["wrapper"] and not (by_role["echo"] and (silent or missing))):
-        return _own_cause(by_role["first"] or by_role["wrapper"], [each for each in witnesses if each.rank is not None])
+        return _own_cause(
+            by_role["first"] or by_role["wrapper"], [each for each in rank_statuses if each.rank is not None]
+        )
     if not by_role["echo"]:
         return None
     if missing:
@@ -69,13 +71,13 @@ def first_cause(witnesses: Sequence[Witness], missing: Collection[int] = ()) -> 
     return _among_the_silent(silent, by_role["echo"]) if silent else _among_the_waiting(by_role["echo"])
 
 
-def role_of(witness: Witness, cause: Cause | None) -> str:
-    if witness.evidence:
-        return "echo" if witness.evidence.signature.role == "echo" else "first"
-    return "ok" if cause is None or (witness.status == 0 and witness.rank not in cause.suspects) else "silent"
+def role_of(rank_status: RankStatus, cause: Cause | None) -> str:
+    if rank_status.evidence:
+        return "echo" if rank_status.evidence.signature.role == "echo" else "first"
+    return "ok" if cause is None or (rank_status.status == 0 and rank_status.rank not in cause.suspects) else "silent"
 
 
-def _own_cause(failed: list[Witness], ranks: list[Witness]) -> Cause:
+def _own_cause(failed: list[RankStatus], ranks: list[RankStatus]) -> Cause:
     first = failed[0]
     assert first.evidence
     alike = [each for each in failed if each.rank is not None and _kind(each) == _kind(first)]
@@ -91,10 +93,10 @@ def _own_cause(failed: list[Witness], ranks: list[Witness]) -> Cause:
     )
 
 
-def _kind(witness: Witness) -> str:
-    assert witness.evidence
-    signature = witness.evidence.signature
-    return signature.code if signature.phrases else without_numbers(witness.evidence.line)
+def _kind(rank_status: RankStatus) -> str:
+    assert rank_status.evidence
+    signature = rank_status.evidence.signature
+    return signature.code if signature.phrases else without_numbers(rank_status.evidence.line)
 
 
 def without_numbers(line: str) -> str:
@@ -102,7 +104,7 @@ def without_numbers(line: str) -> str:
     return re.sub(r"0x[\da-f]+|\d+", "", line)
 
 
-def _among_the_silent(silent: list[Witness], waiting: list[Witness]) -> Cause:
+def _among_the_silent(silent: list[RankStatus], waiting: list[RankStatus]) -> Cause:
     waiters = format_list(each.rank for each in waiting if each.rank is not None)
     assert waiting[0].evidence
     if not waiters:
@@ -119,7 +121,7 @@ def _among_the_silent(silent: list[Witness], waiting: list[Witness]) -> Cause:
     return Cause(code, message, ranks[0], suspects[0].log, is_certain=len(ranks) == 1, suspects=ranks)
 
 
-def _among_the_waiting(waiting: list[Witness]) -> Cause:
+def _among_the_waiting(waiting: list[RankStatus]) -> Cause:
     ranks = [each for each in waiting if each.rank is not None] or waiting
     earliest = ranks[0]
     latest = ranks[-1]

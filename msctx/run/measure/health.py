@@ -52,7 +52,7 @@ def _groups(ranks: Sequence[Rank]) -> dict[tuple[str, str], list[dict[str, Any]]
 
 
 def _below_peers(values: Sequence[float], share: float) -> Iterator[tuple[int, float]]:
-    """Each one's index, with its part of the usual value: the upper median, so that of two the better counts."""
+    """Yields each low value's index, and its share of the upper median: of two values, the better counts."""
     usual = sorted(values)[len(values) // 2]
     return ((index, value / usual) for index, value in enumerate(values) if value < share * usual)
 

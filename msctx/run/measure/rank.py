@@ -17,10 +17,10 @@ from mindspore.communication import GlobalComm, create_group
 
 import msctx
 from msctx.host.cpulist import format_list
-from msctx.host.npu_smi import Device
+from msctx.host.npu_smi import Npu
 from msctx.host.topology import discover, visible_devices
 from msctx.sharding.axis import Axis, Tensor, is_simulated, on_cpu
-from msctx.sharding.collectives import gather_bytes
+from msctx.sharding.ranks import gather_bytes
 from msctx.sizing.calibration import BETWEEN, WITHIN
 from msctx.system.files import write_json
 
@@ -70,7 +70,7 @@ def _about_this_rank(ctx: Any) -> dict[str, Any]:
     free_mib = psutil.virtual_memory().available // 2**20
     if not on_cpu():
         seen = visible_devices(discover().devices, os.environ)[ms.get_context("device_id") :]
-        device = seen[0] if seen else Device(0, "Ascend")
+        device = seen[0] if seen else Npu(0, "Ascend")
         chip = device.name
         free_mib = device.memory_mib - device.used_mib
     return {
@@ -138,7 +138,7 @@ def _from_neighbour(axis: Axis, members: range, rows: Tensor) -> Tensor:
 
 
 def _seconds(call: Callable[[], Tensor]) -> float:
-    """Of one call, as the mean of a few."""
+    """Times one call, as the mean of a few."""
     _wait_for(call())
     started = time.perf_counter()
     for _ in range(_REPEATS):

@@ -21,7 +21,7 @@ _MOST_REASONS = 5
 _OWN_FOLDER = "Give this job a folder of its own, or move those saves aside with `launch --start-over`"
 
 
-class Mode(Enum):
+class StartMode(Enum):
     FRESH = "neither flag"
     RESUME = "--resume"
     START_OVER = "--start-over"
@@ -37,12 +37,12 @@ class Choice:
     is_finished: bool = False
 
 
-def mode_of(job: Job, *, resume: bool, start_over: bool) -> Mode:
+def mode_of(job: Job, *, resume: bool, start_over: bool) -> StartMode:
     """A config that resumes from its own folder needs no flag."""
     if start_over:
-        return Mode.START_OVER
+        return StartMode.START_OVER
     named = NamedSave.of(job)
-    return Mode.RESUME if resume or (named and named.is_in(JobFolder.of(job).saves)) else Mode.FRESH
+    return StartMode.RESUME if resume or (named and named.is_in(JobFolder.of(job).saves)) else StartMode.FRESH
 
 
 def is_training(job: Job) -> bool:
@@ -50,7 +50,7 @@ def is_training(job: Job) -> bool:
     return job.task.is_whole and job.task.trains
 
 
-def choose(job: Job, mode: Mode, scratch: Path) -> Choice:
+def choose(job: Job, mode: StartMode, scratch: Path) -> Choice:
     """Raises SetupError where a start would lose a save, or would load one that is not this job's.
 
     What the trainer needs beside the save will be made in `scratch`.
@@ -59,13 +59,13 @@ def choose(job: Job, mode: Mode, scratch: Path) -> Choice:
     folder.refuse_if_unmounted()
     named = NamedSave.of(job)
     start = Start(trains=is_training(job), named_save=str(named) if named else None)
-    if mode is Mode.START_OVER:
+    if mode is StartMode.START_OVER:
         return _starting_over(job, folder, start)
     record = read_record(folder)
     saves = saves_in(folder.saves)
-    if mode is Mode.FRESH:
+    if mode is StartMode.FRESH:
         _refuse_to_train_over(job, folder, saves)
-    if mode is Mode.FRESH or not is_training(job):
+    if mode is StartMode.FRESH or not is_training(job):
         return _without_resuming(job, record, saves, start)
     return _Resumption(job, folder, record, saves, start, scratch).choose()
 

@@ -85,7 +85,7 @@ def _was_left_behind(iteration: Path, step: int) -> bool:
 
 
 def _unseen_start(record: Record, run: list[Save], forerunners: list[Start]) -> Start:
-    """It began below its first save, perhaps from a save of the run before it.
+    """The run began below its first save, perhaps from a save of the run before it.
 
     The history that came before the record may know its layout.
     """

@@ -64,7 +64,7 @@ def loading_of(job: Job, save: Save, start: Start, scratch: Path) -> Loading:
 
 
 def strategy_files(folder: Path) -> dict[int, Path]:
-    """By rank."""
+    """Maps each rank to its file."""
     ranks = ((path.stem.rpartition("_rank_")[2], path) for path in sorted(folder.glob("*_rank_*.ckpt")))
     return {int(rank): path for rank, path in ranks if rank.isdecimal()}
 
@@ -120,7 +120,7 @@ def _reshards_only_a_lone_save(job: Job, save: RankSave) -> bool:
 
 
 def _load_through_links(loading: Loading, job: Job, save: RankSave, scratch: Path) -> None:
-    """From a folder with this save alone, under the names that MindFormers expects."""
+    """Loads from a folder with this save alone, under the names that MindFormers expects."""
     identities = (f"{path} {os.path.getmtime(path)}".encode() for path in save.files.values())
     folder = scratch / f"step-{save.step}-{_digest(identities)}"
     checkpoints = job.checkpoints
@@ -222,7 +222,7 @@ def _keep_global_batch(loading: Loading, job: Job, saved: int | None) -> None:
 
 
 def _make_folder(target: Path, files: Files, make: Callable[[Path, Path], object]) -> None:
-    """Its name follows from its content, so one that is there already is right."""
+    """The folder's name follows from its content, so one that is there already is right."""
     if target.is_dir():
         return
     with replacing(target) as draft:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msctx.diagnostics import ConfigError, raise_errors
 from msctx.job import Job
 from msctx.rules import Report, check_job
-from msctx.run.resume.choice import Choice, Mode, choose
+from msctx.run.resume.choice import Choice, StartMode, choose
 from msctx.system.messages import Messenger
 
 
@@ -24,7 +24,7 @@ def as_if_resumed(job: Job, messenger: Messenger, *, resume: bool) -> Iterator[J
         return
     _refuse_other_mistakes(job)
     with tempfile.TemporaryDirectory(prefix="msctx-") as folder:
-        choice = choose(job, Mode.RESUME, Path(folder))
+        choice = choose(job, StartMode.RESUME, Path(folder))
         say(choice, messenger)
         choice.loading.make_folders()
         yield job.changed(choice.loading.changes | choice.loading.batch_changes)
@@ -44,7 +44,7 @@ def say(choice: Choice, messenger: Messenger) -> None:
 
 
 def _refuse_other_mistakes(job: Job) -> None:
-    """Than those in the keys that a resume replaces."""
+    """Mistakes in the keys that a resume replaces do not count."""
     checkpoints = job.checkpoints
     settings = (checkpoints.load, checkpoints.resume, checkpoints.reshard, checkpoints.source_strategy)
     replaced = {setting.key for setting in settings if setting.key}

@@ -42,7 +42,7 @@ class Save(ABC):
 
     @abstractmethod
     def number(self, name: str) -> int | None:
-        """One of the positive counters that MindFormers saves, such as `global_batch_size`."""
+        """Reads one of the positive counters that MindFormers saves, such as `global_batch_size`."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class RankSave(Save):
         return next(filter(None, (_integer(path, name) for path in self.files.values())), None)
 
     def of_ranks(self, ranks: int) -> "RankSave":
-        """Without the files of higher ranks, which a larger job has saved under the same name."""
+        """Leaves out the files of higher ranks, which a larger job has saved under the same name."""
         return replace(self, files={rank: path for rank, path in self.files.items() if rank < ranks})
 
     def damage(self, ranks: int) -> str | None:

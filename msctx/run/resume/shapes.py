@@ -7,9 +7,16 @@ from typing import Any
 
 from msctx.config import UnknownValue
 from msctx.job import Job
-from msctx.job.parameters import ADAPTER
 from msctx.job.stages import stage_of_each_layer
-from msctx.job.weights import ATTENTION_OUTPUTS, FEED_FORWARD_OUTPUTS, Shape, layers_in, name_in_layer, whole_shape
+from msctx.job.weights import (
+    ADAPTER,
+    ATTENTION_OUTPUTS,
+    FEED_FORWARD_OUTPUTS,
+    Shape,
+    layers_in,
+    name_in_layer,
+    whole_shape,
+)
 from msctx.run.record import Start
 from msctx.run.resume.saves import RankSave, Save, tensors
 

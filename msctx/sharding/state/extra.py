@@ -29,7 +29,7 @@ class Leaf:
     assign: Callable[[Any], object]
 
 
-class Others:
+class ExtraState:
     """`known` are the ids of what is saved already, to which these objects may refer."""
 
     def __init__(self, named: Mapping[str, Any], known: set[int], weights: list[Any]) -> None:
@@ -142,4 +142,4 @@ def _has_no_state(function: Any) -> bool:
 
 
 def _unassignable(_value: Any) -> None:
-    """It stands in a tuple, or is filled in place."""
+    """Such a value stands in a tuple, or is filled in place."""

@@ -27,7 +27,7 @@ from msctx.sharding.placement import Placement, is_counted_here, is_placed, over
 from msctx.sharding.ranks import Ranks
 from msctx.sharding.slices import placements_of, sliced_shapes, unknown_split
 from msctx.sharding.state import tensor_files
-from msctx.sharding.state.extra import Others
+from msctx.sharding.state.extra import ExtraState
 from msctx.sharding.state.pretrained import some
 from msctx.sharding.state.tensor_files import Piece
 from msctx.system import headers
@@ -50,7 +50,7 @@ class _Entry:
 
 
 @dataclass(frozen=True)
-class Subjects:
+class TrainingObjects:
     """What a state is of."""
 
     net: Cell
@@ -58,7 +58,7 @@ class Subjects:
     others: Mapping[str, Any] = field(default_factory=dict)
 
 
-def save(folder: Path, subjects: Subjects, extra: Any, ranks: Ranks, *, trainable_only: bool = False) -> None:
+def save(folder: Path, subjects: TrainingObjects, extra: Any, ranks: Ranks, *, trainable_only: bool = False) -> None:
     name = f"rank_{ranks.rank}-{ranks.share(uuid4().hex[:12])[0]}.safetensors"
     try:
         with ranks.together():
@@ -85,7 +85,7 @@ def save(folder: Path, subjects: Subjects, extra: Any, ranks: Ranks, *, trainabl
 
 
 def _hold(folder: Path) -> None:
-    """From the first save until the process ends, since two jobs would delete each other's files."""
+    """The lock lasts from the first save until the process ends, since two jobs would delete each other's files."""
     path = folder.resolve()
     lock = _locks.pop(path, None)
     if lock is None:
@@ -96,7 +96,7 @@ def _hold(folder: Path) -> None:
         _locks.pop(next(iter(_locks))).close()
 
 
-def load(folder: Path, subjects: Subjects, ranks: Ranks) -> Any:
+def load(folder: Path, subjects: TrainingObjects, ranks: Ranks) -> Any:
     """Every rank checks all that it will read before any rank changes anything."""
     with ranks.together():
         index = _read_index(folder)
@@ -141,7 +141,7 @@ def as_json(extra: Any) -> Any:
     raise SetupError(f"`extra` cannot hold {extra!r:.60}; use numbers, text, lists, and dicts whose keys are text")
 
 
-def _entries(subjects: Subjects, *, trainable_only: bool) -> tuple[dict[str, _Entry], Others]:
+def _entries(subjects: TrainingObjects, *, trainable_only: bool) -> tuple[dict[str, _Entry], ExtraState]:
     net = subjects.net
     optimizer = subjects.optimizer
     named = {f"model/{path}": parameter for path, parameter in net.parameters_and_names()}
@@ -154,7 +154,7 @@ def _entries(subjects: Subjects, *, trainable_only: bool) -> tuple[dict[str, _En
             raise SetupError(f"the optimizer has two parameters called {parameter.name}; give each its own name")
     named |= {f"model/{name}": buffer for name, buffer in named_buffers(net).items()}
     known |= {id(net), id(optimizer), *map(id, named.values())}
-    others = Others(subjects.others, known, list(net.get_parameters()))
+    others = ExtraState(subjects.others, known, list(net.get_parameters()))
     if optimizer is not None:
         others.add_schedulers_of(optimizer)
     named |= {each.key: each.value for each in others.leaves if isinstance(each.value, ms.Tensor)}
@@ -264,7 +264,7 @@ def _read_index(folder: Path) -> dict[str, Any]:
 
 
 def _refuse_if_unlike(
-    folder: Path, index: dict[str, Any], entries: dict[str, _Entry], wanted: set[str], subjects: Subjects
+    folder: Path, index: dict[str, Any], entries: dict[str, _Entry], wanted: set[str], subjects: TrainingObjects
 ) -> None:
     saved = index["tensors"]
     values = index.get("values", {})
@@ -293,7 +293,7 @@ class _Files:
         self._headers: dict[Path, dict[str, headers.TensorHeader]] = {}
 
     def pieces(self, key: str, placement: Placement) -> list[Piece]:
-        """Those that hold some of this rank's elements, each found to be as it was saved."""
+        """Lists the pieces that hold some of this rank's elements, each found to be as it was saved."""
         pieces = []
         elements = 0
         for each in self._tensors[key]["pieces"]:

@@ -23,7 +23,7 @@ _MOST_NAMED = 8
 
 
 def find_weights(net: Cell, path: Path) -> dict[int, Piece]:
-    """By the id of each parameter and buffer. Only the headers are read."""
+    """Maps the id of each parameter and buffer to its piece. Only the headers are read."""
     stored = _stored(path)
     prefix = getattr(net, "base_model_prefix", "")
     found: dict[int, Piece] = {}
@@ -56,7 +56,10 @@ def some(names: list[str], separator: str = ", ") -> str:
 
 
 def _wanted(net: Cell) -> Iterator[tuple[object, list[str], bool]]:
-    """Each tensor, every path that leads to it, and whether it must be found. Tied weights have several paths."""
+    """Yields each tensor, every path that leads to it, and whether it must be found.
+
+    Tied weights have several paths.
+    """
     wanted: dict[int, tuple[object, list[str], bool]] = {}
     for path, cell in walk(net):
         for table, is_parameter in ((cell._params, True), (cell._buffers, False)):

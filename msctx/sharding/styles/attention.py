@@ -63,7 +63,7 @@ def _style_per_head(siblings: Styled, heads: Heads, input_widths: set[int]) -> N
 
 
 def _warn_if_fused(columns: Mapping[str, tuple[Cell, Column]], siblings: Styled) -> None:
-    """It is no error, since the projections may be interleaved head by head, which a plain column splits well."""
+    """This is no error, since the projections may be interleaved head by head, which a plain column splits well."""
     rows = [cell for cell, styles in siblings.values() if any(isinstance(style, Row) for style in styles)]
     row_inputs = {widths(cell)[0] for cell in rows}
     for path, (cell, style) in columns.items():

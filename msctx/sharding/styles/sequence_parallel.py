@@ -66,7 +66,7 @@ class SplitSequence(Style):
         around(cell, region.run)
 
     def attentions(self, cell: Cell) -> list[tuple[Cell, list[Cell]]]:
-        """Each attention cell in it, and its four layers."""
+        """Lists each attention cell in it, and its four layers."""
         found = {}
         candidates = [self.projections] if self.projections else PROJECTIONS
         for _, attention in walk(cell):
@@ -154,7 +154,7 @@ class _Region:
         self._is_checked = self.is_bypassed = True
         with evaluating(self._cell):
             try:
-                with randomness.Moment().replayed():
+                with randomness.RandomSnapshot().replayed():
                     whole = construct(*args, **kwargs)
             finally:
                 self.is_bypassed = False
@@ -269,7 +269,7 @@ def _undivided_heads(attention: Cell, degree: int) -> Iterator[str]:
 
 
 def _norm_across_heads(attention: Cell, names: Sequence[str], projection: Cell) -> Cell | None:
-    """It needs all the heads of a token, so it comes before the trade."""
+    """Such a norm needs all the heads of a token, so it comes before the all-to-all."""
     norms = (attention._cells[name] for name in names if attention._cells.get(name) is not None)
     width = (widths(projection)[1],)
     return next(

@@ -21,7 +21,7 @@ from msctx.sharding.styles.style import Style, indivisible, register_style
 
 
 @dataclass(frozen=True)
-class _Linear(Style):
+class _LinearStyle(Style):
     split_input: bool
     split_output: bool
 
@@ -57,7 +57,7 @@ class _Linear(Style):
 
 @register_style("column")
 @dataclass(frozen=True)
-class Column(_Linear):
+class Column(_LinearStyle):
     """Each rank computes some of the output channels.
 
     `fused` is for a layer that holds several projections one after another: their number, or their sizes.
@@ -130,7 +130,7 @@ class Column(_Linear):
 
 @register_style("row")
 @dataclass(frozen=True)
-class Row(_Linear):
+class Row(_LinearStyle):
     """Each rank takes some of the input channels, and the results are added."""
 
     split_input: bool = True

@@ -20,12 +20,12 @@ from msctx.sharding.axis import Axis, Tensor, unpacked, unpacked_means, with_gra
 from msctx.sharding.cells import Cell, around, is_float, map_tensors, override, own_methods, tensors_in
 from msctx.sharding.holders import containers, held_parameters, mapped
 from msctx.sharding.placement import Parameter
-from msctx.sharding.roll_call import Step, roll_call
+from msctx.sharding.roll_call import Collective, roll_call
 from msctx.sharding.zero.tags import Tags
 
 
 class Gatherer:
-    """One for a network. `dims` has, by id, each parameter that it serves and the dim of its slices, or None."""
+    """Gathers one network's weights. `dims` has, by id, each parameter and the dim of its slices, or None."""
 
     def __init__(self, axis: Axis, dims: Mapping[int, int | None], dtype: Any, *, frees: bool) -> None:
         self._axis = axis
@@ -51,7 +51,7 @@ class Gatherer:
 
         def run(construct: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if calls_roll and not self.is_suspended:
-                roll_call(Step.FORWARD)
+                roll_call(Collective.FORWARD)
             if casts_inputs:
                 args, kwargs = map_tensors(self._cast, (args, kwargs))
             with self._running([each for each in unit if id(each) not in self._gathered and not self.is_suspended]):
@@ -137,7 +137,7 @@ class Gatherer:
         return self._dims[id(parameter)] is not None, parameter.requires_grad, str(parameter.dtype)
 
     def _wholes(self, parameters: list[Parameter]) -> list[Tensor]:
-        """One collective for each run of parameters of one kind."""
+        """Uses one collective for each run of parameters of one kind."""
         wholes: list[Tensor] = []
         for (is_sliced, is_trained, _), run in groupby(parameters, self._kind):
             parts = list(run)

@@ -14,7 +14,7 @@ from mindspore.ops import constexpr
 
 from msctx.sharding.axis import Axis, Tensor, has_collectives_in_backward, unpacked_means
 from msctx.sharding.placement import Parameter, is_counted_here, placement_of
-from msctx.sharding.roll_call import Step, roll_call
+from msctx.sharding.roll_call import Collective, roll_call
 
 BUCKET_ELEMENTS = 1 << 23  # 32 MiB of float32
 _CAN_WAIT = hasattr(_pynative_executor, "queue_backward_final_callback")  # not in MindSpore 2.7.0
@@ -28,7 +28,7 @@ class _Slot:
 
 
 class Reducer:
-    """For parameters whose gradients are summed over the same axes, and divided by `replicas`.
+    """Reduces the gradients of parameters that are summed over the same axes, and divided by `replicas`.
 
     `sliced_over` are the axes along which ranks hold other parts of them.
     """
@@ -88,7 +88,7 @@ class Reducer:
             return ops.zeros_like(gradient)
         if self._waiting is None:
             if self._replicas > 1 and not self._sliced_over:
-                roll_call(Step.BACKWARD)
+                roll_call(Collective.BACKWARD)
             self._waiting = list(_buckets(self._slots))
             _pynative_executor.queue_backward_final_callback(self._finish)
         slot.arrived = total
@@ -169,7 +169,7 @@ def sum_over_copies(parameter: Parameter, axis: Axis, copies: int) -> None:
 
 
 def global_norm(parameters: Sequence[Parameter], gradients: Sequence[Tensor], world: Axis) -> Tensor:
-    """Of the gradients of the whole network: each element counts once, however it is split or copied."""
+    """Each element of the whole network's gradients counts once, however it is split or copied."""
     whole = split = ms.Tensor([0.0], ms.float32)
     placements = [placement_of(parameter) for parameter in parameters]
     for placement, gradient in zip(placements, gradients, strict=True):
@@ -191,7 +191,7 @@ def add_hook(parameter: Parameter, hook: Callable[[Tensor], Tensor]) -> None:
 
 
 def _buckets(slots: list[_Slot]) -> Iterator[list[_Slot]]:
-    """Of the trained weights, the last first, which is how a backward pass usually reaches them."""
+    """The last trained weights come first, which is how a backward pass usually reaches them."""
     bucket: list[_Slot] = []
     elements = 0
     for slot in reversed(slots):

@@ -14,7 +14,7 @@ _LAYER_DROP = re.compile(r"layer_?drop|drop_?layer|stochastic_depth")
 
 
 def units_of(plans: Mapping[str, CellPlan], policy: Policy) -> dict[str, list[Parameter]]:
-    """By path, the parameters that are gathered together. Outside the units, each layer gathers its own."""
+    """Maps each unit's path to the parameters that are gathered together. Any other layer gathers its own."""
     paths = {path for path, plan in plans.items() if plan.is_unit} or _default_units(plans, policy)
     for path in plans:  # a list is never called, so its members stand for it
         if path and _parent(path) in paths and _is_list(plans[_parent(path)].cell):
@@ -28,7 +28,7 @@ def units_of(plans: Mapping[str, CellPlan], policy: Policy) -> dict[str, list[Pa
 
 
 def _default_units(plans: Mapping[str, CellPlan], policy: Policy) -> set[str]:
-    """For `model` the top-level cells; otherwise the layers of each list, but for those inside another's layer.
+    """`model` takes the top-level cells. Other states take the layers of each outermost list.
 
     Ranks may run different experts, or drop different layers. So a cell that chooses is one unit with all its choices.
     """
@@ -66,7 +66,7 @@ def _parent(path: str) -> str:
 
 
 def _ancestors(path: str) -> Iterator[str]:
-    """From the cell itself up to the network."""
+    """Yields the paths from the cell itself up to the network."""
     while path:
         yield path
         path = _parent(path)

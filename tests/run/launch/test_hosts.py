@@ -7,7 +7,7 @@ import pytest
 
 from msctx.config import read_config
 from msctx.dialects import make_job
-from msctx.host.npu_smi import Device
+from msctx.host.npu_smi import Npu
 from msctx.host.process import Launcher, detect_process
 from msctx.host.topology import Host
 from msctx.job.mesh import INFERENCE_ORDER, Mesh
@@ -22,7 +22,7 @@ FLASH = {"model": {"model_config": {"use_flash_attention": True}}}
 
 
 def host(name="910B3", busy=()):
-    cards = (Device(n, name, memory_mib=65536, used_mib=3400, processes=(9,) * (n in busy)) for n in range(8))
+    cards = (Npu(n, name, memory_mib=65536, used_mib=3400, processes=(9,) * (n in busy)) for n in range(8))
     return Host((), tuple(cards))
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from msctx.diagnostics import SetupError
-from msctx.run.launch.cluster import Cluster
+from msctx.run.launch.cluster import HostGroup
 from msctx.run.launch.peers import Peers
 
 
@@ -19,7 +19,7 @@ def node():
     with ExitStack() as stack:
 
         def make(rank, nodes=2):
-            return stack.enter_context(closing(Peers(Cluster(nodes, nodes, rank, *address))))
+            return stack.enter_context(closing(Peers(HostGroup(nodes, nodes, rank, *address))))
 
         make.address = address
         yield make

@@ -17,7 +17,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from msctx.run.launch.cluster import Cluster
+from msctx.run.launch.cluster import HostGroup
 from msctx.run.launch.msrun import log_folder
 from msctx.run.launch.peers import Peers
 from msctx.run.logs.reader import Log
@@ -61,7 +61,7 @@ def as_node_1(folder, code, *flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address, port = probe.getsockname()
     place = ("--nodes", "2", "--node-rank", "1", "--master-addr", address, "--master-port", str(port))
-    with closing(Peers(Cluster(2, 2, 0, address, port))) as master:
+    with closing(Peers(HostGroup(2, 2, 0, address, port))) as master:
         launch = start(folder, code, *place, "--skip-host-checks", *flags)
         master.meet(time.monotonic() + 60)
         errors = launch.communicate(timeout=60)[1]
@@ -130,7 +130,7 @@ def test_a_bar_is_shown_before_its_line_ends(tmp_path):
 
 
 def test_jobs_that_start_together_get_a_folder_each(tmp_path):
-    clusters = [Cluster(8), Cluster(8, nodes=2, node_rank=1), Cluster(2)] * 8
+    clusters = [HostGroup(8), HostGroup(8, nodes=2, node_rank=1), HostGroup(2)] * 8
     with ThreadPoolExecutor(8) as pool:
         folders = list(pool.map(lambda cluster: log_folder(cluster, "", tmp_path, create=True), clusters))
     logs = [

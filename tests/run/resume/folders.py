@@ -13,7 +13,7 @@ from msctx.dialects import make_job
 from msctx.run import starts
 from msctx.run.folder import JobFolder
 from msctx.run.record import Ending
-from msctx.run.resume.choice import Mode, choose
+from msctx.run.resume.choice import StartMode, choose
 from msctx.system.messages import Messenger
 
 DP, MP = "parallel_config.data_parallel", "parallel_config.model_parallel"
@@ -62,7 +62,7 @@ def chosen(**overrides):
     return dry_run(overrides, resume=True)[0]["resume"]
 
 
-def start(mode=Mode.RESUME, **overrides):
+def start(mode=StartMode.RESUME, **overrides):
     """What a real launch writes before it starts the ranks. Returns what it calls when they have ended."""
     job = make_job(load_config("job.yaml", overrides=overrides))
     choice = choose(job, mode, JobFolder.of(job).resume)

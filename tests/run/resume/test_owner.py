@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from msctx import api
 from msctx.diagnostics import MsctxError, SetupError
-from msctx.run.resume.choice import Mode
+from msctx.run.resume.choice import StartMode
 from tests.run.resume.folders import DP, MP, chosen, contents, cut, dry_run, save, save_iteration, start
 from tests.support import MODEL, small_job, write_yaml
 
@@ -193,7 +193,7 @@ def test_a_start_without_a_flag_is_refused_and_starting_over_deletes_nothing(tmp
         dry_run()
     assert dry_run(start_over=True)[0]["resume"] is None
     assert contents(tmp_path / "output") == before
-    start(Mode.START_OVER)
+    start(StartMode.START_OVER)
     (aside,) = tmp_path.glob("output/earlier/*")
     assert {tmp_path / "output" / path.relative_to(aside): data for path, data in contents(aside).items()} == before
     assert chosen() is None
@@ -209,7 +209,7 @@ def test_an_evaluation_may_use_the_folder_and_leaves_the_strategy(tmp_path):
     end = start()
     save(tmp_path, 500)
     end()
-    start(Mode.FRESH, run_mode="eval")(0)
+    start(StartMode.FRESH, run_mode="eval")(0)
     shutil.rmtree(tmp_path / "output/strategy")
     assert chosen(**{DP: 2})["set"]["auto_trans_ckpt"]
 

@@ -1,6 +1,6 @@
 """Lets the real loading code run on a checkpoint of any size, by giving it tensors with a shape and no values.
 
-A hollow array lies in one read-only mapping that is never touched. Whatever is copied or joined from it is hollow too.
+A meta tensor lies in one read-only mapping that is never touched. Whatever is copied or joined from it is one too.
 """
 
 import mmap
@@ -20,27 +20,27 @@ _SPACE = np.frombuffer(mmap.mmap(-1, 2**38, flags=mmap.MAP_PRIVATE, prot=mmap.PR
 _DTYPE_PREFIXES = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U", "bool": "BOOL"}
 
 
-class _Hollow(np.ndarray):  # type: ignore[misc]
+class _MetaArray(np.ndarray):  # type: ignore[misc]
     """All its strides are 0, so that no transposing or reshaping has to copy it."""
 
     def __reduce_ex__(self, _protocol: Any) -> Any:  # processes that convert a checkpoint pass tensors to one another
-        return hollow, (self.shape, self.dtype)
+        return meta_tensors, (self.shape, self.dtype)
 
     def __eq__(self, other: object) -> bool:  # as in `None in tensors`
         return self is other
 
     def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:
-        return hollow(self.shape, dtype)
+        return meta_tensors(self.shape, dtype)
 
     def copy(self, *_: Any, **__: Any) -> Any:
         return self
 
 
-def hollow(shape: Sequence[int], dtype: Any) -> Any:
-    return _Hollow(shape, dtype, _SPACE, strides=[0] * len(shape))
+def meta_tensors(shape: Sequence[int], dtype: Any) -> Any:
+    return _MetaArray(shape, dtype, _SPACE, strides=[0] * len(shape))
 
 
-def is_hollow(value: Any) -> bool:
+def is_meta(value: Any) -> bool:
     array = _array(value)
     return isinstance(array, np.ndarray) and bool(np.may_share_memory(array, _SPACE))
 
@@ -72,7 +72,7 @@ def read_no_values() -> None:
 def _copying(copy: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(copy)
     def copied(a: Any, *args: Any, **kwargs: Any) -> Any:
-        return _contiguous(_array(a)) if is_hollow(a) else copy(a, *args, **kwargs)
+        return _contiguous(_array(a)) if is_meta(a) else copy(a, *args, **kwargs)
 
     return copied
 
@@ -81,7 +81,7 @@ def _sharing(arguments_for: Callable[..., Any]) -> Callable[..., Any]:
     """A new Parameter copies its data."""
 
     def shared(data: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_hollow(data):
+        if is_meta(data):
             return Tensor, Tensor.from_numpy(_contiguous(_array(data)))
         return arguments_for(data, *args, **kwargs)
 
@@ -98,18 +98,18 @@ def _giving_arrays(load: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _detached(array: Any) -> Any:
-    """From the file that it was read from."""
-    return hollow(array.shape, array.dtype) if is_hollow(array) else array.copy()
+    """The result no longer refers to the file that it was read from."""
+    return meta_tensors(array.shape, array.dtype) if is_meta(array) else array.copy()
 
 
 def _joining(join: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(join)
     def joined(arrays: Any, axis: Any = 0, *args: Any, **kwargs: Any) -> Any:
-        if axis is None or not isinstance(arrays, list | tuple) or not any(map(is_hollow, arrays)):
+        if axis is None or not isinstance(arrays, list | tuple) or not any(map(is_meta, arrays)):
             return join(arrays, axis, *args, **kwargs)
         # Values of no bytes cost nothing to join, and NumPy still refuses shapes that do not fit.
         shapes = [np.empty(each.shape, np.dtype([])) for each in arrays]
-        return hollow(join(shapes, axis).shape, _array(next(filter(is_hollow, arrays))).dtype)
+        return meta_tensors(join(shapes, axis).shape, _array(next(filter(is_meta, arrays))).dtype)
 
     return joined
 
