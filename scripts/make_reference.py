@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the source, and docs/json.md from what the commands print. Needs no MindSpore."""
+"""Writes the reference page api.md from the source, and json.md from what the commands print. Needs no MindSpore."""
 
 import ast
 import json
@@ -83,7 +83,7 @@ FIELDS = {
     "peak_mib": "the peak as the dry run counts it, without fragmentation",
     "needed_mib": "the expected need on a device",
     **{
-        f"{part}_mib": "see [Sizing](sizing.md#estimate)"
+        f"{part}_mib": "see [Sizing](../guides/sizing.md#estimate)"
         for part in ("weights", "gradients", "optimizer", "activations")
     },
     "cache_mib": "the KV cache",
@@ -319,4 +319,4 @@ PAGES = {"api.md": api_page, "json.md": json_page}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():
-        (ROOT / "docs" / name).write_text(page())
+        (ROOT / "docs/reference" / name).write_text(page())

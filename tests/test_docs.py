@@ -15,12 +15,12 @@ from msctx.cli import main
 from msctx.rules import reference
 from msctx.run.explain import REFERENCES
 from tests.host.hosts import A2, write_host
-from tests.support import ROOT, msctx, output_of, python, write_yaml
+from tests.support import ROOT, free_port, msctx, output_of, python, run, write_yaml
 
 GENERATED = {"rules.md": reference.rule_reference, "options.md": reference.option_reference}
 GENERATED |= {"failures.md": REFERENCES["failures"]}
 GENERATED |= runpy.run_path(str(ROOT / "scripts/make_reference.py"))["PAGES"]
-PAGES = [page for page in (*ROOT.glob("README*.md"), *sorted(ROOT.glob("docs/*.md"))) if page.name not in GENERATED]
+PAGES = [page for page in (*ROOT.glob("README*.md"), *sorted(ROOT.glob("docs/*/*.md"))) if page.name not in GENERATED]
 CHINESE = [page for page in PAGES if page.name.endswith(".zh.md")]
 TUTORIALS = [page for page in PAGES if page.name.startswith("tutorial") and page not in CHINESE]
 
@@ -82,7 +82,20 @@ def follow(block, checkout):
         assert [line for line in shown if line not in printed] == [], output_of(result)
 
 
-@pytest.mark.parametrize("block", blocks("python"))
+def test_each_way_to_start_the_readmes_script_works(tmp_path):
+    readme = ROOT / "README.md"
+    (tmp_path / "job.yaml").write_text(blocks_of(readme, "yaml")[0])
+    (tmp_path / "train.py").write_text(blocks_of(readme, "python")[0])
+    check, launch, msrun, plain = (shlex.split(line, comments=True) for line in blocks_of(readme, "sh")[1].splitlines())
+    assert "no mistakes found" in run(*check, cwd=tmp_path).stdout
+    assert "rank 0 of 2" in output_of(run(*launch, cwd=tmp_path))
+    run(msrun[0], "--join=True", f"--master_port={free_port()}", *msrun[1:], cwd=tmp_path)
+    assert "rank 1 of 2" in (tmp_path / "worker_1.log").read_text()
+    (tmp_path / "job.yaml").write_text(blocks_of(readme, "yaml")[0].replace("parallel: true", "parallel: false"))
+    assert "rank 0 of 1" in run(*plain, cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("block", [each for each in blocks("python") if not each.id.startswith("README")])
 def test_code_runs(block, checkout):
     config = write_yaml(checkout / "job.yaml", {"context": {"device_target": "CPU", "mode": 1}})
     result = python("-c", block, env={"MSCTX_CONFIG": str(config)}, cwd=checkout)
@@ -102,16 +115,18 @@ def test_commands_too_long_to_run_exist_and_parse(block):
         if program == "msctx":
             main.get_command(click.Context(main), words[0]).make_context(words[0], words[1:])
         else:
-            assert program in ("pip", "python") or (ROOT / program).is_file()
+            assert program in ("pip", "python", "msrun") or (ROOT / program).is_file()
 
 
 @pytest.mark.parametrize("name", GENERATED)
 def test_generated_pages_are_current(name):
-    assert (ROOT / "docs" / name).read_text() == GENERATED[name]()
+    assert (ROOT / "docs/reference" / name).read_text() == GENERATED[name]()
 
 
 def test_links_lead_somewhere():
-    for page in (*PAGES, ROOT / "docs/json.md"):
+    for page in (*PAGES, ROOT / "docs/reference/json.md", ROOT / "docs/reference/rules.md"):
         for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (path or page.name)).read_text())
-            assert not heading or heading in [text.lower().replace(" ", "-") for text in headings], (page, heading)
+            assert not heading or heading in [
+                re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+            ], (page, heading)

@@ -1,4 +1,4 @@
-"""The record of a run: which job a folder belongs to, and each of its starts. docs/resume.md has the format."""
+"""The record of a run: which job a folder belongs to, and each of its starts. The manual has its format."""
 
 import json
 from collections.abc import Sequence
