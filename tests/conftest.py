@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from msctx.rehearsal.standin import cann_variables
-from tests.support import reference_environment
+from tests.support import NOT_APPLICABLE, reference_environment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -42,3 +42,13 @@ def dry_run_env():
 def driver_env(tmp_path_factory):
     """The same for the shared reference driver, which brings a stand-in of its own."""
     return reference_environment(tmp_path_factory.mktemp("reference-standin"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI, a test that lacks a tool or a download would otherwise pass unseen."""
+    report = yield
+    if os.environ.get("CI") == "true" and report.skipped and NOT_APPLICABLE not in str(report.longrepr):
+        report.outcome = "failed"
+        report.longrepr = f"CI may not skip this test: {report.longrepr[2]}"
+    return report

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,8 +18,9 @@ ROOT = Path(__file__).resolve().parents[1]
 REFERENCES = ROOT / "tests" / "references"
 SHARED = ROOT.parent / "shared"
 MODEL = "model.model_config"
+NOT_APPLICABLE = "does not apply: "
 
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"{NOT_APPLICABLE}../shared is absent")
 needs_mindformers = pytest.mark.skipif(not importlib.util.find_spec("mindformers"), reason="no MindFormers")
 
 
@@ -89,3 +91,18 @@ def rehearse(folder, *words, timeout=900):
     assert ranks, output_of(result)
     assert result.returncode == (not all(rank["passed"] for rank in ranks))
     return ranks
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def does_not_apply(reason):
+    """The one kind of skip that CI allows: nothing could be installed that would let the test run."""
+    return f"{NOT_APPLICABLE}{reason}"
+
+
+def slow_cases(*cases):
+    return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.slow) for case in cases]

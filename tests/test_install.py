@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -65,7 +66,6 @@ def megabytes(folder):
     return sum(path.lstat().st_size for path in folder.rglob("*")) / 1e6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("interpreter", PYTHONS)
 def test_the_light_install_runs_every_command_that_needs_no_mindspore(tmp_path, repository, interpreter):
     scripts, work = tmp_path / "venv/bin", tmp_path / "work"
@@ -85,6 +85,21 @@ def test_the_light_install_runs_every_command_that_needs_no_mindspore(tmp_path, 
         result = run(scripts / "msctx", *words.split(), cwd=work)
         assert result.returncode == 1, output_of(result)
         assert "MindSpore" in output_of(result) and "Traceback" not in output_of(result)
+
+
+def test_the_demo_trains_and_resumes(tmp_path):
+    for name in ("scripts", "configs", "examples"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    # It finds its environment installed already: this one.
+    (tmp_path / ".venv").mkdir()
+    (tmp_path / ".venv/bin").symlink_to(os.path.dirname(sys.executable))
+    (tmp_path / ".venv/installed").write_text(f"--editable . {run('cksum', 'pyproject.toml', cwd=tmp_path).stdout}")
+    result = run(tmp_path / "scripts/demo.sh", env={"PYTHON": "false"})
+    assert result.returncode == 0, output_of(result)
+    steps = re.findall(r"step (\d+)/\d+  loss ([\d.]+)", result.stdout + result.stderr)
+    assert [int(step) for step, _ in steps] == [10, 20, 30, 40, 50, 60]
+    assert float(steps[-1][1]) < float(steps[0][1])
 
 
 @pytest.mark.slow

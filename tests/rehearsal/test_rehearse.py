@@ -15,6 +15,7 @@ from msctx.rehearsal.standin import has_real_cann
 from tests.support import (
     MODEL,
     SHARED,
+    does_not_apply,
     msctx,
     needs_mindformers,
     needs_shared,
@@ -114,7 +115,9 @@ def test_ctrl_c_leaves_no_child(job, dry_run_env):
     assert (parent.wait(20), child.is_running()) == (130, False)
 
 
-@pytest.mark.skipif(mindspore_release() == (2, 7, 0), reason="MindSpore 2.7.0 sets up its simulation while it compiles")
+@pytest.mark.skipif(
+    mindspore_release() == (2, 7, 0), reason=does_not_apply("MindSpore 2.7.0 sets up its simulation while it compiles")
+)
 def test_no_thread_spins_while_a_rank_waits(job):
     wait = "import time; start = time.process_time(); time.sleep(1); sys.exit(time.process_time() - start > 0.5)"
     (job / "train.py").write_text(f"{SCRIPT}    {wait}\n")

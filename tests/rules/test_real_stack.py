@@ -1,6 +1,7 @@
 """Severity is earned: MindFormers must fail each error rule's bad example for that reason, and pass its good one."""
 
 from pathlib import Path
+from random import Random
 
 import pytest
 
@@ -12,9 +13,9 @@ from msctx.rules import RULES
 from tests.dialects.pynative_oracles import trainer_verdicts
 from tests.rules.files import write_safetensors
 from tests.rules.reasons import REASONS
-from tests.support import needs_mindformers, needs_shared, python, small_job, write_yaml
+from tests.support import needs_mindformers, needs_shared, python, slow_cases, small_job, write_yaml
 
-pytestmark = [pytest.mark.slow, needs_shared, needs_mindformers]
+pytestmark = [needs_shared, needs_mindformers]
 
 BEYOND_THE_DRIVER = {
     "not-in-release": "MindFormers drops the option before MindSpore sees it; see tests/runtime/test_options.py",
@@ -33,6 +34,8 @@ BEYOND_THE_DRIVER = {
 }
 ERRORS = [code for code, rule in RULES.items() if rule.severity == "error" and code not in BEYOND_THE_DRIVER]
 PYNATIVE_ERRORS = [code for code in ERRORS if RULES[code].example == "pynative"]
+GRAPH_ERRORS = [code for code in ERRORS if code not in PYNATIVE_ERRORS]
+SAMPLE = Random(0).sample(GRAPH_ERRORS, 4)  # CI has time for these
 
 
 @pytest.fixture(scope="module")
@@ -53,21 +56,22 @@ def with_a_whole_dataset(tree):
     return nested({"train_dataset_task": task, "parallel.full_batch": False}, onto=tree)
 
 
-@pytest.mark.parametrize("mended", [False, True], ids=["bad", "good"])
-@pytest.mark.parametrize("code", [code for code in ERRORS if code not in PYNATIVE_ERRORS])
-def test_real_stack_agrees(code, mended, tmp_path, driver_env, judge):
+@pytest.mark.parametrize("fixed", [False, True], ids=["bad", "good"])
+@pytest.mark.parametrize("code", [*SAMPLE, *slow_cases(*(code for code in GRAPH_ERRORS if code not in SAMPLE))])
+def test_real_stack_agrees(code, fixed, tmp_path, driver_env, judge):
     rule = RULES[code]
-    tree = with_a_whole_dataset(small_job(rule.example, rule.bad, rule.good if mended else {}))
+    tree = with_a_whole_dataset(small_job(rule.example, rule.bad, rule.good if fixed else {}))
     path = write_yaml(tmp_path / "job.yaml", tree)
     job = make_job(read_config(path), rule.facts.get("ranks"))
     if job.task.trains:
-        error = judge(f"{code}-{mended}", tree, job.world_size, 0)[1]["error"]
+        error = judge(f"{code}-{fixed}", tree, job.world_size, 0)[1]["error"]
     else:
         result = python(Path(__file__).with_name("real_stack.py"), path, job.world_size, env=driver_env, cwd=tmp_path)
         error = "" if "DRY RUN: passed" in result.stdout else result.stderr.rpartition("\n    raise ")[2]
-    assert not error if mended else REASONS[code] in error, error
+    assert not error if fixed else REASONS[code] in error, error
 
 
+@pytest.mark.slow
 def test_the_pynative_trainer_agrees(tmp_path):
     write_safetensors(tmp_path / "same_model/model.safetensors", {"model.embed_tokens.weight": (1024, 512)})
     corpus = {"train_dataset.dataloader.config.data_path": ["1", "data/corpus"]}

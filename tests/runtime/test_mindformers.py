@@ -13,7 +13,7 @@ from tests.support import SHARED, needs_mindformers, needs_shared, output_of, py
 
 pytestmark = needs_mindformers
 
-# Each has its row in docs/mindformers.md.
+# Each has its row in docs/guides/mindformers.md.
 DELIBERATE = {
     "env.MS_DEV_GRAPH_KERNEL_FLAGS": "graph_kernel_flags",
     "parallel.strategy_ckpt_save_file": "strategy_ckpt_config",

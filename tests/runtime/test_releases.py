@@ -4,7 +4,17 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.support import msctx, needs_mindformers, output_of, python, rehearse, reports, small_job, write_yaml
+from tests.support import (
+    does_not_apply,
+    msctx,
+    needs_mindformers,
+    output_of,
+    python,
+    rehearse,
+    reports,
+    small_job,
+    write_yaml,
+)
 
 pytestmark = needs_mindformers
 
@@ -45,7 +55,7 @@ def test_an_unedited_script_gets_our_builder(tmp_path):
 )
 def test_their_builder_stays_when_asked_or_when_ours_would_refuse(tmp_path, flags, context):
     if context and version("mindformers") < "1.9":
-        pytest.skip("this release hands an unknown key to MindSpore, which refuses it")
+        pytest.skip(does_not_apply("this release hands an unknown key to MindSpore, which refuses it"))
     job = {"run_mode": "train", "context": {"device_target": "CPU", **context}}
     result, (rank,) = launch(tmp_path, job, "--workers", 1, *flags)
     assert not rank["ours"]

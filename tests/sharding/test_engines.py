@@ -7,7 +7,7 @@ import pytest
 
 from msctx.host.versions import mindspore_release
 from tests.sharding.cluster import reports_of
-from tests.support import ROOT, msctx, output_of, rehearse, reports, write_yaml
+from tests.support import ROOT, does_not_apply, msctx, output_of, rehearse, reports, write_yaml
 
 HERE = Path(__file__).parent
 
@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 )
 def test_eager_sharding_computes_what_the_whole_network_does(tmp_path, dp, mp, cp):
     if dp * cp > 1 and mindspore_release() < (2, 7, 2):
-        pytest.skip("before 2.7.2, the CPU backend reduces only over all ranks")
+        pytest.skip(does_not_apply("before 2.7.2, the CPU backend reduces only over all ranks"))
     mode = f"parallel.parallel_mode={'SEMI_AUTO_PARALLEL' if dp > 1 else 'STAND_ALONE'}"
     ranks = reports_of(tmp_path, "eager_rank.py", dp=dp, mp=mp, cp=cp, settings=[mode])
     assert [rank["saves"] for rank in ranks] == ([True] + [False] * (mp * cp - 1)) * dp

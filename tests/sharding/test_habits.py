@@ -3,7 +3,7 @@
 import pytest
 
 from tests.sharding.cluster import launch, reports_of
-from tests.support import ROOT, rehearse, run, write_yaml
+from tests.support import ROOT, does_not_apply, rehearse, run, write_yaml
 
 RELEASE_OF_STATES = "b3f138a"
 ON_BOTH = ("overflow", "resuming", "whole_weights", "adapters_and_buffers")
@@ -75,7 +75,7 @@ def test_the_loss_scaling_example_backs_off_and_learns(tmp_path):
 def test_a_state_of_the_first_release_still_loads(tmp_path):
     """training_rank.py saves on its first leg, and resumes on its second."""
     if run("git", "archive", "--output", tmp_path / "old.tar", RELEASE_OF_STATES, "msctx", cwd=ROOT).returncode:
-        pytest.skip("the repository's history is not here")
+        pytest.skip(does_not_apply("the repository's history is not here"))
     run("tar", "xf", "old.tar", cwd=tmp_path, check=True)
     reports_of(tmp_path, "training_rank.py", 0, dp=2, env={"PYTHONPATH": str(tmp_path)})
     (tmp_path / "msctx").rename(tmp_path / "old")

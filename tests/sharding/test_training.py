@@ -5,6 +5,7 @@ import pytest
 
 from msctx.host.versions import mindspore_release
 from tests.sharding.cluster import launch, reports_of
+from tests.support import slow_cases
 
 
 @pytest.mark.parametrize(
@@ -93,8 +94,10 @@ def test_pitfalls(tmp_path, axis):
             assert 2**-11 < rank["bfloat16"]["gap"] < 2**-6  # three roundings to 8 bits
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("rank", "call", "step"), [(1, 1, 1), (0, 1, 1), (0, 2, 1), (0, 3, 1), (0, 4, 2), (0, 6, 2)])
+@pytest.mark.parametrize(
+    ("rank", "call", "step"),
+    [(0, 3, 1), *slow_cases((1, 1, 1), (0, 1, 1), (0, 2, 1), (0, 4, 2), (0, 6, 2))],
+)
 def test_a_rank_that_is_killed_while_saving_leaves_a_whole_state(tmp_path, rank, call, step):
     assert "SIGKILL" in launch(tmp_path, "killed_rank.py", rank, call, dp=2).stderr
     assert reports_of(tmp_path, "killed_rank.py", dp=2) == [{"step": step, "values": [step]}] * 2
