@@ -155,6 +155,5 @@ def _near_devices(host: Host, devices: list[Npu]) -> dict[int, list[Core]]:
 
 def _split(items: Sequence[T], parts: int) -> list[list[T]]:
     """Runs whose lengths differ by one at most, the longer ones first."""
-    share, left_over = divmod(len(items), parts)
-    lengths = (share + 1 if part < left_over else share for part in range(parts))
+    lengths = (len(items[part::parts]) for part in range(parts))  # as if they were dealt out in turn
     return [list(items[start:end]) for start, end in pairwise(accumulate(lengths, initial=0))]
