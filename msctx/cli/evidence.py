@@ -7,7 +7,7 @@ import click
 
 from msctx.cli.progress import headed
 from msctx.diagnostics import printable, some_of, to_yaml
-from msctx.rehearsal.evidence import DataEvidence, ModelEvidence, ScheduleEvidence, WeightEvidence
+from msctx.rehearsal.evidence import DataEvidence, ModelEvidence, NumberEvidence, ScheduleEvidence, WeightEvidence
 
 if TYPE_CHECKING:
     from msctx.api import RehearseResult
@@ -21,6 +21,7 @@ def echo_evidence(rehearsed: "RehearseResult") -> None:
         "weights": result.weights and _weights(result.weights),
         "data": result.data and _data(result.data),
         "schedule": result.schedule and _schedule(result.schedule, result.data),
+        "numbers": result.numbers and _numbers(result.numbers),
     }
     click.echo()
     for name, lines in parts.items():
@@ -30,6 +31,9 @@ def echo_evidence(rehearsed: "RehearseResult") -> None:
         click.echo(headed("warning", printable(warning)))
     if not rehearsed.passed:
         click.echo("The rehearsal failed.")
+    elif result.numbers:
+        unproven = ", ".join([*rehearsed.unproven, "the numbers of sharding and of Ascend's kernels"])
+        click.echo(f"The rehearsal passed, but these are unproven: {unproven}.")
     elif rehearsed.unproven:
         click.echo(f"The rehearsal passed, but these are unproven: {', '.join(rehearsed.unproven)}.")
     else:
@@ -69,3 +73,16 @@ def _schedule(schedule: ScheduleEvidence, data: DataEvidence | None) -> Iterator
         yield f"saves every {interval:,} steps, and at the end{listed}"
     elif schedule.save_seconds:
         yield f"saves every {schedule.save_seconds:,g} seconds, and at the end"
+
+
+def _numbers(numbers: NumberEvidence) -> Iterator[str]:
+    verdict = "agree with" if numbers.agrees else "differ from"
+    sizes = f"by at most {numbers.largest_difference:.1e}, where the largest is {numbers.largest_logit:.3g}"
+    yield f"the logits {verdict} those of the folder's own model: they are apart {sizes}"
+    parts = [f"{numbers.tokens} tokens", f"{numbers.layers} of {numbers.of_layers} layers"]
+    if numbers.experts:
+        parts.append(f"the first {numbers.experts} experts")
+    parts.append(f"{numbers.vocabulary_rows:,} rows of the vocabulary")
+    yield f"computed on the CPU in float32: {', '.join(parts)}"
+    if numbers.turned_off:
+        yield f"turned off for this: {', '.join(numbers.turned_off)}"

@@ -23,6 +23,7 @@ from msctx.config.schema.kinds import (
     NATURAL,
     NUMBER,
     TEXT,
+    WHOLE,
     Kind,
     either,
     list_of,
@@ -46,6 +47,7 @@ _LEGACY_NAMES = {
     "vocab_size": ("padded_vocab_size",),
     "max_position_embeddings": ("max_position_embedding",),
 }
+_LAYER_PATTERNS = ("moe_layer_freq", "first_k_dense_replace", "nope_layer_interval", "window_attn_skip_freq")
 _MOST_LAYERS = 10_000  # keeps the lists of layers small
 _CAPACITY = ANY_NUMBER.where(lambda value: value < 100, "a number below 100")
 _LAYER_PATTERN: Kind[int | tuple[object, ...]] = either(NATURAL, list_of(ANYTHING)).called(
@@ -165,6 +167,11 @@ class ModelReader(ABC):
             dynamic_shapes=field("is_dynamic", FLAG, False, reports=False),
             mtp_loss_factor=field("mtp_loss_scaling_factor", ANY_NUMBER, reports=False),
             tied_embeddings=flag("tie_word_embeddings"),
+            norm_eps=field("layernorm_epsilon", ANY_NUMBER, reports=False),
+            pad_token=field("pad_token_id", WHOLE, reports=False),
+            window=field("window_size", ANYTHING),
+            layer_patterns=tuple(field(name, ANYTHING) for name in _LAYER_PATTERNS),
+            dropouts=tuple(field(name, ANY_NUMBER, reports=False) for name in ("hidden_dropout", "attention_dropout")),
             qk_norm=flag("qk_layernorm"),
             qkv_bias=flag("add_qkv_bias"),
             float32_residual=flag("fp32_residual_connection"),

@@ -124,7 +124,8 @@ def _near_devices(host: Host, devices: list[Npu]) -> dict[int, list[Core]]:
     # A device leaves its socket only when that has no core left for it.
     tenants: dict[int | None, list[int]] = {socket: [] for socket in sockets}
     homeless: list[int] = []
-    for device, own in home.items():
+    # Those whose own node has cores stay first.
+    for device, own in sorted(home.items(), key=lambda pair: not (pair[1] and pair[1].cores)):
         has_room = own is not None and len(tenants.get(own.socket, ())) < size.get(own.socket, 0)
         (tenants[own.socket] if own and has_room else homeless).append(device)
     for device in homeless:

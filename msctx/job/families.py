@@ -52,6 +52,7 @@ class Family:
     pynative_converts_weights: bool = False  # whether that class can load Hugging Face's weights, since 2.1
     has_experts: bool = False
     has_dense_layers: bool = True  # False: only where the config asks for some
+    balances_on_request: bool = False  # transformers adds its auxiliary loss only under `output_router_logits`
     has_kv_heads: bool = True
     has_qkv_bias: bool = False  # always, though neither its config.json nor mcore's class says so
     has_only_qkv_bias: bool = False  # where its config.json says `attention_bias`
@@ -111,7 +112,7 @@ FAMILIES = {
         Family("qwen3", _MCORE, _QK_NORM, "Qwen3ForCausalLM", training_keys=_ROPE, in_pynative=True,
                pynative_pipeline=False),
         Family("qwen3_moe", _MCORE, _QK_NORM, "Qwen3MoeForCausalLM", training_keys=_QWEN3_MOE_TRAINING,
-               has_experts=True, has_dense_layers=False),
+               has_experts=True, has_dense_layers=False, balances_on_request=True),
         Family("deepseek_v3", _MCORE, {}, "DeepseekV3ForCausalLM", training_keys=_LATENT_TRAINING, has_experts=True,
                in_pynative=True),
         Family("deepseek_v4", has_experts=True, has_kv_heads=False, in_pynative=True, pynative_converts_weights=True),

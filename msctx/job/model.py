@@ -129,6 +129,11 @@ class Model:
     dynamic_shapes: Setting[bool]
     mtp_loss_factor: Setting[float]
     tied_embeddings: Setting[bool]
+    norm_eps: Setting[float]
+    pad_token: Setting[int]  # where no mask comes with the data, it is hidden from attention
+    window: Setting[object]  # of sliding attention: the tokens before and after
+    layer_patterns: tuple[Setting[object], ...]  # each makes some layers differ from the others
+    dropouts: tuple[Setting[float], ...]
     qk_norm: Setting[bool]
     qkv_bias: Setting[bool]
     float32_residual: Setting[bool]

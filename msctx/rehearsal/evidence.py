@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import isfinite
 from typing import Any
 
 from msctx.diagnostics import some_of
@@ -29,6 +30,7 @@ class DataEvidence:
     counted_tokens: int = 0
     next_token_labels: int = 0  # the counted tokens whose label is the token that follows
     largest_id: int | None = None
+    first_tokens: Sequence[int] = ()  # of the first sample
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,33 @@ class ScheduleEvidence:
 
 
 @dataclass(frozen=True)
+class NumberEvidence:
+    """MindFormers' logits on the CPU, against those of the Hugging Face folder's own model."""
+
+    agrees: bool
+    largest_difference: float
+    layers: int  # the first ones, which were computed
+    tokens: int
+    largest_logit: float
+    of_layers: int
+    vocabulary_rows: int
+    experts: int | None = None  # the first ones, where not all were computed
+    begins: str | None = None  # the part of the model in which the difference begins
+    settings: Sequence[str] = ()  # those that could be its cause
+    turned_off: Sequence[str] = ()
+    not_shown: Sequence[str] = ()  # what this comparison could not have found
+
+    def fault(self) -> str:
+        size = f"logits differ by up to {self.largest_difference:.2g}, where the largest is {self.largest_logit:.3g}"
+        if not isfinite(self.largest_logit):
+            size = "the folder's weights give logits that are not finite"
+        lines = [f"MindFormers does not compute the model of the weights' folder: {size}"]
+        if self.begins:
+            lines.append(f"the difference begins in {self.begins}")
+        return "\n".join([*lines, *self.settings])
+
+
+@dataclass(frozen=True)
 class Evidence:
     """Each part is None where it was not real."""
 
@@ -60,9 +89,10 @@ class Evidence:
     data: DataEvidence | None = None
     model: ModelEvidence | None = None
     schedule: ScheduleEvidence | None = None
+    numbers: NumberEvidence | None = None
 
     def faults(self) -> Iterator[tuple[str, str]]:
-        """The code and the message of each."""
+        """Yields the code and the message of each."""
         weights = self.weights
         data = self.data
         model = self.model
@@ -77,6 +107,8 @@ class Evidence:
             yield "unusable-data", f"no token of the first {data.batches_read} batches counts in the loss"
         if data and model and model.vocabulary and (data.largest_id or 0) >= model.vocabulary:
             yield "unusable-data", f"the data has token {data.largest_id}, past a vocabulary of {model.vocabulary}"
+        if self.numbers and not self.numbers.agrees:
+            yield "different-numbers", self.numbers.fault()
 
     def warnings(self) -> Iterator[str]:
         weights = self.weights

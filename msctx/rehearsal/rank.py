@@ -159,10 +159,9 @@ class RankProcess:
         if refused := refused_paths(self.folder):
             text = f"it tried to change {refused[0]}, which belongs to the real job; write under `ctx.output_dir`"
             return replace(result, error=text, source=source_line("", report.get("frames", ())))
-        if faults := [each for each in evidence.faults() if each[0] not in self.rehearsal.options.ignored]:
-            code = faults[0][0]
-            help = f"see `msctx explain {code}`; if this is meant, add `--ignore {code}`"
-            return replace(result, error="\n".join(message for _, message in faults), code=code, help=help)
+        result = result.judged(self.rehearsal.options.ignored)
+        if result.error:
+            return result
         if error := report.get("error"):
             text = summarise(error, log)
             source = source_line(error, report["frames"])

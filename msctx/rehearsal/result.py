@@ -1,9 +1,16 @@
 """What the rehearsal of one rank has shown."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from msctx.rehearsal.evidence import DataEvidence, Evidence, ModelEvidence, ScheduleEvidence, WeightEvidence
+from msctx.rehearsal.evidence import (
+    DataEvidence,
+    Evidence,
+    ModelEvidence,
+    NumberEvidence,
+    ScheduleEvidence,
+    WeightEvidence,
+)
 
 
 @dataclass(frozen=True)
@@ -30,11 +37,21 @@ class RankResult:
     data: DataEvidence | None = None
     model: ModelEvidence | None = None
     schedule: ScheduleEvidence | None = None
+    numbers: NumberEvidence | None = None
     warnings: Sequence[str] = ()
 
     @property
     def evidence(self) -> Evidence:
-        return Evidence(self.weights, self.data, self.model, self.schedule)
+        return Evidence(self.weights, self.data, self.model, self.schedule, self.numbers)
 
     def showing(self, evidence: Evidence) -> "RankResult":
         return replace(self, **vars(evidence), warnings=tuple(evidence.warnings()))
+
+    def judged(self, ignored: Collection[str]) -> "RankResult":
+        """Fails the rank for each fault of its evidence that is not ignored."""
+        faults = [(code, message) for code, message in self.evidence.faults() if code not in ignored]
+        if not faults:
+            return self
+        code = faults[0][0]
+        help = f"see `msctx explain {code}`; if this is meant, add `--ignore {code}`"
+        return replace(self, passed=False, error="\n".join(message for _, message in faults), code=code, help=help)

@@ -13,10 +13,13 @@ from msctx.authoring.stand_ins import CHECKPOINT, DATASET
 from msctx.config.paths import moved_paths, owned_paths
 from msctx.config.schema.releases import RELEASES, TESTED_RELEASE
 from msctx.diagnostics import SetupError
-from msctx.host.process import LAUNCHER_VARIABLES
+from msctx.host.process import LAUNCHER_VARIABLES, REHEARSAL_VARIABLE
+from msctx.huggingface.architecture import NotCovered
+from msctx.huggingface.differences import hugging_face_folder
 from msctx.job import Job
 from msctx.job.registry import installed_release
 from msctx.rehearsal.guard import guard_variables
+from msctx.rehearsal.numbers.request import compute_numbers
 from msctx.rehearsal.options import Rehearsal, has_stand_ins
 from msctx.rehearsal.rank import RankProcess
 from msctx.rehearsal.result import RankResult
@@ -24,6 +27,8 @@ from msctx.rehearsal.standin import cann_variables
 from msctx.run.launch.rank_wrapper import KEEP_BUILDER_VARIABLE
 from msctx.system.files import write_text
 from msctx.system.processes import owning_descendants, user_command
+
+NUMBERS = "numbers"
 
 _BYTES_A_CHILD = 8 * 2**30
 
@@ -39,20 +44,47 @@ def rehearse(rehearsal: Rehearsal, ranks: Sequence[int], progress: Callable[[str
     with owning_descendants(grace_seconds=0.5):
         progress("preparing")
         rehearsal = _prepared(rehearsal)
-        environ = _environment(rehearsal)
+        environ = _guarded_environment(rehearsal)
+        environ |= cann_variables(environ)
         tasks = [(rehearsal, rank) for rank in ranks]
         if build := _separate_build(rehearsal, ranks):
             tasks.insert(0, (_prepared(build), 0))
         results = _run(tasks, script, environ, progress, stops_with_first=bool(build))
-    if not build:
-        first = next((result for result in results if result.rank == 0), results[0])
-        return [
-            result.showing(replace(result.evidence, data=first.data, schedule=first.schedule)) for result in results
-        ]
+        results = _joined_with_build(results, ranks) if build else _sharing_data(results)
+        return _with_numbers(rehearsal, results, progress)
+
+
+def _sharing_data(results: list[RankResult]) -> list[RankResult]:
+    """Only rank 0 is sure to read the data itself."""
+    first = next((result for result in results if result.rank == 0), results[0])
+    return [result.showing(replace(result.evidence, data=first.data, schedule=first.schedule)) for result in results]
+
+
+def _joined_with_build(results: list[RankResult], ranks: Sequence[int]) -> list[RankResult]:
     built, *compiled = results
     if not built.passed:
         return [replace(built, rank=rank) for rank in ranks]
     return [_joined(result, built) for result in compiled]
+
+
+def _with_numbers(rehearsal: Rehearsal, results: list[RankResult], progress: Callable[[str], None]) -> list[RankResult]:
+    """They are the same for every rank, since the CPU computes the whole model."""
+    job = rehearsal.whole_job or rehearsal.job
+    first = results[0]
+    folder = hugging_face_folder(job)
+    if not folder or CHECKPOINT not in first.real or not all(result.passed for result in results):
+        return results
+    progress("computing the numbers on the CPU")
+    work = rehearsal.folder / NUMBERS
+    environ = _guarded_environment(rehearsal) | {REHEARSAL_VARIABLE: str(work)}
+    tokens = first.data.first_tokens if first.data else ()
+    try:
+        numbers = compute_numbers(job, folder, tokens, work, environ, rehearsal.options.time_limit)
+    except NotCovered as reason:
+        return [replace(result, made_up={**result.made_up, NUMBERS: str(reason)}) for result in results]
+    unproven = {NUMBERS: "; ".join(numbers.not_shown)} if numbers.not_shown else {}
+    shown = (result.showing(replace(result.evidence, numbers=numbers)) for result in results)
+    return [replace(each, made_up={**each.made_up, **unproven}).judged(rehearsal.options.ignored) for each in shown]
 
 
 def _separate_build(rehearsal: Rehearsal, ranks: Sequence[int]) -> Rehearsal | None:
@@ -79,12 +111,12 @@ def _joined(result: RankResult, built: RankResult) -> RankResult:
 def _prepared(rehearsal: Rehearsal) -> Rehearsal:
     job = rehearsal.job.with_values(moved_paths(rehearsal.job.config))
     write_text(rehearsal.folder / "config.yaml", job.config.to_yaml())
-    return replace(rehearsal, job=job)
+    whole = rehearsal.whole_job and rehearsal.whole_job.with_values(moved_paths(rehearsal.whole_job.config))
+    return replace(rehearsal, job=job, whole_job=whole)
 
 
-def _environment(rehearsal: Rehearsal) -> dict[str, str]:
+def _guarded_environment(rehearsal: Rehearsal) -> dict[str, str]:
     environ = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
-    environ |= cann_variables(environ)
     environ |= guard_variables(owned_paths(rehearsal.job.config.tree), environ)
     if rehearsal.options.keep_builder:
         environ[KEEP_BUILDER_VARIABLE] = "1"

@@ -15,12 +15,12 @@ from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
 from msctx.job import Job
 from msctx.job.inputs import has_tokenizer
 from msctx.job.registry import installed_release, own_sources
+from msctx.rehearsal.columns import columns_of, model_shifts_labels
 from msctx.rehearsal.rank import TRAINER_CONFIG
 from msctx.runtime.build import build_context
 
 _PROMPT = "Hello, who are you?"
 _PROMPT_TOKENS = 8
-_TOKEN_COLUMNS = ["input_ids", "labels", "loss_mask", "position_ids"]
 
 
 def rehearsed_job() -> Job:
@@ -63,7 +63,7 @@ def _generate(config: Any, steps: int) -> None:
 
 
 def _made_up_dataset(real: Job, config: Any, steps: int) -> Any:
-    columns = _columns(real)
+    columns = columns_of(real)
     sample = {name: _made_up(real, name) for name in columns}
     if real.compiler_shards and not config.parallel.dataset_strategy and real.data.loader.splits_batch:
         config.parallel.dataset_strategy = [[real.mesh.dp, *[1] * column.ndim] for column in sample.values()]
@@ -76,14 +76,6 @@ def _made_up_dataset(real: Job, config: Any, steps: int) -> Any:
     return dataset
 
 
-def _columns(job: Job) -> list[str]:
-    if named := job.data.columns.if_known() or job.data.model_inputs.if_known():
-        return list(named)
-    if job.data.loader.mask_column:
-        return [*_TOKEN_COLUMNS, job.data.loader.mask_column]
-    return _TOKEN_COLUMNS if job.model.code.conversion or job.model.sliced_inputs.value else _TOKEN_COLUMNS[:2]
-
-
 def _made_up(job: Job, column: str) -> Any:
     length = job.model.sequence.value
     strategy = job.batch.strategy.value
@@ -92,7 +84,6 @@ def _made_up(job: Job, column: str) -> Any:
     is_square = job.data.loader.mask_column == column or (isinstance(strategy, tuple) and len(strategy[-1]) == 4)
     if column == "attention_mask" and is_square:
         return np.zeros((1, length, length), np.uint8)
-    # Most legacy models cut the labels from one more token, unless the loader has done it.
-    shifts = job.model.code.shifts_labels and not job.model.sliced_inputs.value
-    tokens = length + (shifts and column in ("input_ids", "labels", "target_ids"))
+    is_longer = model_shifts_labels(job) and column in ("input_ids", "labels", "target_ids")
+    tokens = length + 1 if is_longer else length
     return np.arange(tokens, dtype=np.int32) if column == "position_ids" else np.ones(tokens, np.int32)

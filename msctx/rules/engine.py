@@ -37,6 +37,12 @@ READING_CODES: dict[str, tuple[Severity, str]] = {
         "frozen weights that the strategy file does not list, a model with other layers or names than its checkpoint, "
         "and a checkpoint that lacks a file. `rehearse` and `report` find it.",
     ),
+    "different-numbers": (
+        "error",
+        "`rehearse` ran MindFormers' model with the job's weights on the CPU, and its logits are not those of the "
+        "Hugging Face folder. The job would train another model. The message says in which part the difference "
+        "begins, and which settings differ from config.json. If you mean to change the model, ignore this code.",
+    ),
     "unusable-data": (
         "error",
         "`rehearse` found that the job has 0 steps, that no token counts in the loss, or that a token's id is past "

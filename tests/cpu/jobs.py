@@ -23,7 +23,8 @@ TINY |= {"num_key_value_heads": 2}
 
 def write_model(parent, family="qwen3", **changes):
     """With weights that are large enough for a mistake to show in the logits."""
-    folder = write_folder(parent, family, **TINY | changes)
+    experts = {"moe_intermediate_size": 32} if family == "qwen3_moe" else {}
+    folder = write_folder(parent, family, **TINY | experts | changes)
     draw = np.random.default_rng(0)
     tensors = {}
     for name, shape in shapes_of(json.loads((folder / "config.json").read_text())):
@@ -33,13 +34,18 @@ def write_model(parent, family="qwen3", **changes):
     return folder
 
 
-def write_job(folder, name="job.yaml", *, family="qwen3", task="finetune", steps=12, ranks=1, changes=()):
-    """What `init` writes, with the few changes that the CPU needs."""
-    model = write_model(folder, family)
-    path = folder / name
+def write_init_job(folder, family="qwen3", task="finetune", *, name="job.yaml", steps=12, **sizes):
+    """What `init` writes for a tiny model on one card."""
+    model = write_model(folder, family, **sizes)
     data = _write_corpus(folder) if task == "pretrain" else _write_records(folder, 2 * steps)
     options = {"task": task, "world_size": 1, "global_batch": 2, "seq_length": 64, "graph_mode": True}
-    api.init(model, output=path, data=data, force=True, **options)
+    api.init(model, output=folder / name, data=data, force=True, **options)
+    return folder / name
+
+
+def write_job(folder, name="job.yaml", *, family="qwen3", task="finetune", steps=12, ranks=1, changes=()):
+    """What `init` writes, with the few changes that the CPU needs."""
+    path = write_init_job(folder, family, task, name=name, steps=steps)
     tree = load_config(path).to_dict()
     on_cpu = {
         "use_parallel": ranks > 1,

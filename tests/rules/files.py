@@ -38,6 +38,9 @@ def write_example_files(folder):
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(stored | keys))
         (folder / name / "tokenizer.json").write_text("{}")
+    write_safetensors(folder / "ends_with_2/model.safetensors", {"model.embed_tokens.weight": (1024, 512)})
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 16, "eos_token_id": 2, "rms_norm_eps": 1e-5}
+    (folder / "ends_with_2/config.json").write_text(json.dumps(stored | sizes))
     for rank in range(16):
         (folder / f"saved_by_16_ranks/rank_{rank}").mkdir(parents=True)
         (folder / f"saved_by_16_ranks/rank_{rank}/saved.ckpt").touch()

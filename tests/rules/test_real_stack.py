@@ -23,6 +23,10 @@ BEYOND_THE_DRIVER = {
     "remote-save-url": "MindFormers imports moxing on ModelArts, and that is not on PyPI",
     "dump-path": "MindFormers starts no dump; see tests/runtime/test_single_process.py",
     "setting-lost": "the job runs, and trains another model; see tests/job/test_resolved_model.py",
+    **dict.fromkeys(
+        ("token-hidden", "weights-scrambled", "model-differs"),
+        "the logits show it; see tests/rehearsal/test_numbers.py",
+    ),
     "frozen-weights-not-loaded": "the job runs, with random weights; see tests/rehearsal/test_evidence.py",
     **dict.fromkeys(("folder-key", "checkpoint-wiped", "weights-need-concat"), "needs real files"),
     "mindformers-cannot-read": "its example is bytes, not settings; see tests/rules/test_reading_faults.py",

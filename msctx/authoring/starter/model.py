@@ -9,6 +9,8 @@ from msctx.job.config_json import Stored, is_plain
 from msctx.job.families import AS_LEGACY_LLAMA, Family
 
 _LORA = {"pet_type": "lora", "lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.0}
+# MindFormers hides its pad token from attention, and a model's own pad token is often a real one too.
+_NO_PAD = {"pad_token_id": -1}
 _LEGACY_NAMES = {
     "num_hidden_layers": "num_layers",
     "num_attention_heads": "num_heads",
@@ -60,10 +62,12 @@ def mcore_model(stored: Stored, family: Family, task: str, sequence: int) -> Tre
         if "tie_word_embeddings" not in stored:
             model["tie_word_embeddings"] = False  # not all have a default
         return model | {"block_size": 32, "num_blocks": 1024}
-    model |= {"use_flash_attention": True, "input_sliced_sig": True, "hidden_dropout": 0.0, "offset": 0}
+    model |= {"use_flash_attention": True, "input_sliced_sig": True, "hidden_dropout": 0.0, "offset": 0, **_NO_PAD}
     model |= family.training_keys
     if "router_aux_loss_coef" in stored:
         model["moe_aux_loss_coeff"] = stored["router_aux_loss_coef"]
+    if task != "pretrain" and family.balances_on_request and not stored.get("output_router_logits"):
+        model["moe_aux_loss_coeff"] = 0.0
     if task == "lora":
         targets = ".*linear_q_up_proj|.*linear_kv_up_proj" if is_latent else ".*linear_qkv"
         frozen = {"freeze_include": ["*"], "freeze_exclude": ["*lora*"]}
@@ -82,7 +86,7 @@ def legacy_model(stored: Stored, family: Family, task: str, sequence: int) -> Tr
     if task == "predict":
         model |= {"use_past": True, "is_dynamic": True, "batch_size": 1, "block_size": 32, "num_blocks": 1024}
     else:
-        model |= {"input_sliced_sig": True, "parallel_optimizer": True, "offset": 0}
+        model |= {"input_sliced_sig": True, "parallel_optimizer": True, "offset": 0, **_NO_PAD}
     if task == "lora":
         model["pet_config"] = _LORA | {"target_modules": ".*wq|.*wk|.*wv|.*wo"}
     return {"arch": {"type": "LlamaForCausalLM"}, "model_config": model}

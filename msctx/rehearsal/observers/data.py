@@ -14,6 +14,7 @@ _BATCHES = 4
 _IGNORED_LABEL = -100
 _MOST_TOKENS_SHOWN = 48  # of each stretch that counts, or does not
 _MOST_STRETCHES = 6
+_FIRST_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ def _with_batch(data: DataEvidence, batch: dict[str, Any], reading: Reading) -> 
     return replace(
         data,
         sample=data.sample or _marked(tokens[0], counts[0], reading.decode),
+        first_tokens=data.first_tokens or tokens[0, :_FIRST_TOKENS].tolist(),
         batches_read=data.batches_read + 1,
         tokens=data.tokens + counts.size,
         counted_tokens=data.counted_tokens + int(counts.sum()),

@@ -24,19 +24,19 @@ class _MetaArray(np.ndarray):  # type: ignore[misc]
     """All its strides are 0, so that no transposing or reshaping has to copy it."""
 
     def __reduce_ex__(self, _protocol: Any) -> Any:  # processes that convert a checkpoint pass tensors to one another
-        return meta_tensors, (self.shape, self.dtype)
+        return meta_tensor, (self.shape, self.dtype)
 
     def __eq__(self, other: object) -> bool:  # as in `None in tensors`
         return self is other
 
     def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:
-        return meta_tensors(self.shape, dtype)
+        return meta_tensor(self.shape, dtype)
 
     def copy(self, *_: Any, **__: Any) -> Any:
         return self
 
 
-def meta_tensors(shape: Sequence[int], dtype: Any) -> Any:
+def meta_tensor(shape: Sequence[int], dtype: Any) -> Any:
     return _MetaArray(shape, dtype, _SPACE, strides=[0] * len(shape))
 
 
@@ -99,7 +99,7 @@ def _giving_arrays(load: Callable[..., Any]) -> Callable[..., Any]:
 
 def _detached(array: Any) -> Any:
     """The result no longer refers to the file that it was read from."""
-    return meta_tensors(array.shape, array.dtype) if is_meta(array) else array.copy()
+    return meta_tensor(array.shape, array.dtype) if is_meta(array) else array.copy()
 
 
 def _joining(join: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,7 +109,7 @@ def _joining(join: Callable[..., Any]) -> Callable[..., Any]:
             return join(arrays, axis, *args, **kwargs)
         # Values of no bytes cost nothing to join, and NumPy still refuses shapes that do not fit.
         shapes = [np.empty(each.shape, np.dtype([])) for each in arrays]
-        return meta_tensors(join(shapes, axis).shape, _array(next(filter(is_meta, arrays))).dtype)
+        return meta_tensor(join(shapes, axis).shape, _array(next(filter(is_meta, arrays))).dtype)
 
     return joined
 

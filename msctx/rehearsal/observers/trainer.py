@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from msctx.authoring.stand_ins import CALLBACKS, CHECKPOINT, DATASET
 from msctx.job import Job
+from msctx.rehearsal.columns import model_shifts_labels
 from msctx.rehearsal.evidence import DataEvidence, Evidence, ScheduleEvidence, WeightEvidence
 from msctx.rehearsal.observers.data import Reading, with_first_batches
 from msctx.rehearsal.observers.model import describe, language_model
@@ -39,6 +40,10 @@ class TrainerObserver:
 
     def attach(self, *, compiles: bool) -> None:
         self.loading.attach()
+        if self.job.registry.release.since("1.7"):
+            from msctx.rehearsal.observers.broadcast import answer_broadcast_of_sizes
+
+            answer_broadcast_of_sizes()
         replace_everywhere("mindformers", "build_tokenizer", self._keeping_tokenizer)
         _before(BaseTrainer, "set_train_dataset", self._see_steps)
         _before(BaseTrainer, "count_parameters", self._see_model)
@@ -124,11 +129,10 @@ class TrainerObserver:
         return replace(schedule, saves=True, save_interval=interval or None, save_seconds=seconds or None)
 
     def _reading(self) -> Reading:
-        model = self.job.model
         config = language_model(self.trainer.network).config
         return Reading(
             inputs=self.job.data.model_inputs.if_known() or (),
-            shifts_labels=model.code.shifts_labels and not model.sliced_inputs.value,
+            shifts_labels=model_shifts_labels(self.job),
             pad_id=getattr(config, "pad_token_id", None),
             decode=self._decode,
         )

@@ -1,17 +1,23 @@
 """The model that the job builds, against the config.json beside the weights that it loads."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from msctx.config.document import read_document
 from msctx.diagnostics import ConfigError, to_yaml
 from msctx.dialects import GRAPH_TRAINER, Mcore
+from msctx.huggingface.architecture import NotCovered, architecture_of
+from msctx.huggingface.differences import hidden_token, hugging_face_folder, other_hyperparameters, scrambling_layouts
 from msctx.job import Job
 from msctx.job.config_json import in_older_form, is_plain
 from msctx.job.families import family_called
 from msctx.job.sections import Setting
 from msctx.rules.rule import Finding, Findings, rule
 from msctx.rules.topics.examples import MODEL
+
+_LOADING = {"load_ckpt_format": "safetensors", "auto_trans_ckpt": True, f"{MODEL}.qkv_concat": True}
+_FINE_TUNING = {"pretrained_model_dir": "ends_with_2", **_LOADING}
 
 
 def _stored(job: Job) -> dict[str, Any]:
@@ -65,6 +71,86 @@ def setting_lost(job: Job) -> Findings:
             is_same_form = name != "rope_scaling" or model.code.conversion
             advice = "" if is_same_form else "give it as `extend_method` and `scaling_factor`, as `msctx init` does"
             yield Finding(job.weights.setting, message, {setting: wanted} if is_same_form else {}, advice)
+
+
+@rule(
+    "error",
+    bad={**_FINE_TUNING, f"{MODEL}.pad_token_id": 2},
+    good={f"{MODEL}.pad_token_id": -1},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def token_hidden(job: Job) -> Findings:
+    """Where the data brings no attention mask, MindFormers hides each `pad_token_id` from attention.
+
+    That changes the model if the id is also a real token: an end token, or 0, which is a legacy model's default.
+    With -1 nothing is hidden. Padding at the end of a row does no harm, as long as its labels are -100.
+    """
+    if job.task.trains and job.model.code.is_built_in and (folder := _folder(job)):
+        for difference in hidden_token(job, folder):
+            yield Finding(_given_or_weights(job, difference.setting), difference.message, difference.fix)
+
+
+@rule(
+    "error",
+    bad={
+        **_FINE_TUNING,
+        "use_legacy_format": False,
+        f"{MODEL}.use_interleaved_weight_layout_mlp": False,
+    },
+    good={f"{MODEL}.use_interleaved_weight_layout_mlp": True},
+    dialects=(Mcore,),
+    after_setup=True,
+)
+def weights_scrambled(job: Job) -> Findings:
+    """With `use_legacy_format: false`, Hugging Face's weights are always fused in the interleaved layout.
+
+    A model that is built for another layout loads every tensor, and then reads their rows in the wrong order.
+    """
+    may_be_hugging_faces = job.weights and job.weights.content == "model" and not job.weights.path
+    if job.task.trains and job.model.code.is_built_in and (may_be_hugging_faces or hugging_face_folder(job)):
+        for difference in scrambling_layouts(job):
+            yield Finding(_given_or_weights(job, difference.setting), difference.message, difference.fix)
+
+
+@rule(
+    "error",
+    bad={"load_checkpoint": "ends_with_2", **_LOADING},
+    good={f"{MODEL}.rms_norm_eps": 1e-5},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+    is_last_resort=True,
+)
+def model_differs(job: Job) -> Findings:
+    """The job loads a Hugging Face folder into a model with other settings than the folder's, so the logits change.
+
+    Where the config itself gives the other value, that may be meant, and it is a warning. A rehearsal fails on it
+    all the same, unless `different-numbers` is ignored.
+    """
+    if not job.weights or not job.model.code.is_built_in or job.checkpoints.resumes:
+        return
+    try:
+        model = architecture_of(_stored(job), strict=False)
+    except NotCovered:
+        return
+    for difference in other_hyperparameters(job, model):
+        setting = difference.setting
+        advice = "" if difference.fix else "give them the values of config.json, as `msctx init` does"
+        is_lost = not setting.given and job.task.trains
+        if setting.given or difference.fix:  # `setting-lost` has the scaling that a config leaves out
+            yield Finding(setting, difference.message, difference.fix, advice, confirmed=is_lost)
+
+
+def _folder(job: Job) -> Path | None:
+    """Returns the folder with the config.json of the weights that the job starts from."""
+    for each in job.inputs:
+        if each.content in ("weights", "model") and each.path and (each.path / "config.json").is_file():
+            return each.path
+    return None
+
+
+def _given_or_weights(job: Job, setting: Setting[Any]) -> Setting[Any]:
+    return setting if setting.given or not job.weights else job.weights.setting
 
 
 @rule(
