@@ -3,7 +3,7 @@
 import compileall
 import sys
 
-from benchmarks import binding, rates, sizing, slips, speed, training
+from benchmarks import binding, numbers, rates, settings, sizing, slips, speed, training
 from tests.support import ROOT
 
 BENCHMARKS = {
@@ -24,9 +24,11 @@ BENCHMARKS = {
     "step": training.step,
     "checks": training.checks,
     "build": speed.build,
+    "numbers": numbers.margins,
+    "numbers-cost": numbers.cost,
     "rehearse": speed.rehearse,
 }
-ON_REQUEST = {"references": sizing.remake_references}
+ON_REQUEST = {"references": sizing.remake_references, "settings": settings.hunt_all}
 
 every = BENCHMARKS | ON_REQUEST
 if unknown := set(sys.argv[1:]) - set(every):

@@ -1,26 +1,16 @@
-"""Changes one setting of the model or of the loading at a time, and asks whether `check` speaks where logits move.
-
-python -m benchmarks.settings [FAMILY...]
-"""
+"""Changes one setting of the model or of the loading at a time, and asks whether `check` speaks where logits move."""
 
 import json
-import os
-import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
-
-os.environ["MS_JIT"] = "0"
-
-import mindformers  # noqa: F401  each case is a fork of this process
 
 from msctx import check
 from msctx.config import read_config
 from msctx.config.schema.releases import RELEASES
 from msctx.config.tree import nested
 from msctx.job.registry import installed_release
-from msctx.rehearsal.numbers.child import answer
-from msctx.rehearsal.numbers.request import Request
+from tests.cpu.forks import import_mindformers, numbers
 from tests.cpu.jobs import write_init_job
 from tests.support import MODEL, write_yaml
 
@@ -101,21 +91,6 @@ def changes_for(tree, stored):
             yield {f"{MODEL}.{name}": other, "use_parallel": False}
 
 
-def numbers_of(config, model):
-    request = Request(str(config), 1, str(model), [], str(config.with_name("answer.json")))
-    Path(request.answer).unlink(missing_ok=True)
-    child = os.fork()
-    if not child:
-        log = os.open(config.with_name("numbers.log"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        os.chdir(config.parent)
-        answer(request)
-        os._exit(0)
-    os.waitpid(child, 0)
-    return json.loads(Path(request.answer).read_text()) if os.path.exists(request.answer) else {"unproven": "crashed"}
-
-
 def codes_of(config):
     return {each.code: each.severity for each in check(config).diagnostics if each.severity != "note"}
 
@@ -127,7 +102,7 @@ def hunt(family, folder):
     for changes in changes_for(tree, json.loads((folder / family / "config.json").read_text())):
         config = write_yaml(folder / "changed.yaml", nested(changes, onto=tree))
         codes = {code: severity for code, severity in codes_of(config).items() if code not in usual}
-        found = numbers_of(config, folder / family)
+        found = numbers(config, folder / family)
         if "unproven" in found:
             outcome = "does not run"
         else:
@@ -139,10 +114,11 @@ def hunt(family, folder):
         yield outcome, bool(codes)
 
 
-if __name__ == "__main__":
+def hunt_all():
+    import_mindformers()
     counts = Counter()
-    for name in sys.argv[1:] or FAMILIES:
+    for family in FAMILIES:
         with tempfile.TemporaryDirectory() as scratch:
-            counts.update(hunt(name, Path(scratch)))
+            counts.update(hunt(family, Path(scratch)))
     for (outcome, speaks), count in sorted(counts.items()):
         print(f"{outcome}, and check {'speaks' if speaks else 'is silent'}: {count}")

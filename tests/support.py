@@ -39,13 +39,13 @@ def small_job(kind="dense", *changes):
         tree = nested({f"{MODEL}.{name}": size for name, size in sizes.items()}, onto=tree)
     for change in changes:
         tree = nested(change, onto=tree)
-    return _without_none(tree)
+    return without_none(tree)
 
 
-def _without_none(tree):
+def without_none(tree):
     if not isinstance(tree, dict):
         return tree
-    return {name: _without_none(value) for name, value in tree.items() if value is not None}
+    return {name: without_none(value) for name, value in tree.items() if value is not None}
 
 
 def write_yaml(path, tree):

@@ -102,9 +102,9 @@ def _echo_result(result: RankResult, job: Job, *, compiles: bool) -> None:
         lines.append(f"real: {', '.join(result.real)}")
     lines += [f"not real: {part}, because {reason}" for part, reason in result.made_up.items()]
     if result.peak_mib is not None:
-        cap = memory_cap_mib(job)
+        lines.append(f"peak: {result.peak_mib:,} MiB, and {result.reserved_mib:,} MiB with fragmentation")
         lines.append(
-            f"peak: {result.peak_mib:,} MiB, {result.reserved_mib:,} MiB with fragmentation, of {cap:,.0f} MiB"
+            f"needs: {result.needed_mib:,} MiB with the optimizer's moments, of {memory_cap_mib(job):,.0f} MiB"
         )
     lines += [f"{name}: {path}" for name, path in (("strategy", result.strategy_file), ("log", result.log)) if path]
     for line in lines:

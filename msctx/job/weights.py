@@ -17,9 +17,6 @@ TRAINING_STATE = re.compile(
     rf"{OPTIMIZER_STATE.pattern}|global_|_num$|_scale$|scale_sense|_step$|learning_rate|random_op|inv_freq"
 )
 
-# Each of Adam's two moments is as large as its weight, and has its name after one of these.
-ADAM_MOMENTS = ("adam_m.", "adam_v.")
-
 _LAYER = re.compile(r"(?:model\.|decoder\.)+layers\.(\d+)\.")
 _EMBEDDING = re.compile(
     r"(model\.)?(embed_tokens\.weight|tok_embeddings\.embedding_weight|embedding\.word_embeddings\.weight)"

@@ -17,6 +17,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from msctx.job.weights import OPTIMIZER_STATE
 from msctx.rehearsal.evidence import Evidence
 from msctx.rehearsal.guard import redirect_builders
 from msctx.rehearsal.rank import OBSERVED
@@ -43,6 +44,7 @@ class Observer:
         self.runs: Counter[str] = Counter()
         self.compiling = False
         self.stops_at_compile = not steps
+        self.compiled: dict[int, Any] = {}  # the cells, by their ids
         self.report: dict[str, Any] = {"slices": {}, "graphs": 0}
 
     def update(self, **facts: Any) -> None:
@@ -83,6 +85,7 @@ class Observer:
             self.update(phase="compiling")
             result = compile(*args, **kwargs)  # a graph that is known already is only looked up
             self.compiling = False
+            self.compiled |= {id(each): each for each in args if hasattr(each, "cells_and_names")}
             graph = str(result[0] if isinstance(result, tuple) else result)
             self.runs[graph] += 1
             self.update(phase="running", graphs=len(self.runs))
@@ -91,6 +94,20 @@ class Observer:
             return result
 
         return counted
+
+    def unallocated_state_bytes(self) -> int:
+        """Under MindFormers' wrapper, a dry run leaves the optimizer's moments on the host."""
+        from mindspore.nn import Optimizer
+
+        cells = [cell for network in self.compiled.values() for _, cell in network.cells_and_names()]
+        optimizers = [cell for cell in cells if isinstance(cell, Optimizer) and not getattr(cell, "swap", False)]
+        state = {each.name: each for optimizer in optimizers for each in optimizer.get_parameters()}
+        of_this_stage = self.report["slices"] or state
+        return sum(
+            int(parameter.size * parameter.itemsize)
+            for name, parameter in state.items()
+            if OPTIMIZER_STATE.search(name) and name in of_this_stage and parameter.device == "CPU"
+        )
 
     def _recording_slices(self, slice_parameter: Callable[..., None]) -> Callable[..., None]:
         def recorded(parameter: Any, phase: str, layout: Any) -> None:
@@ -161,6 +178,8 @@ def main(report_path: str, device: str, steps: str, *command: str) -> None:
             observer.update(note="stopped at the first use of a step's result, since a dry run computes no values")
         else:
             observer.update(error=_first_error(error, folder / _SUBPROCESS_ERROR), frames=frames)
+    if plans_memory and observer.compiled:
+        observer.update(unallocated_state_bytes=observer.unallocated_state_bytes())
     observer.update(phase="done")
     if not plans_memory:  # otherwise MindSpore logs the peak as it shuts down
         sys.stdout.flush()

@@ -118,6 +118,8 @@ class Evidence:
             yield f"{len(weights.unused)} tensors of the checkpoint are not used: {some_of(weights.unused)}"
         if data and data.next_token_labels < data.counted_tokens / 2:
             yield "most labels are not the token that follows their input, so they are shifted twice or not at all"
+        if self.numbers and self.numbers.largest_logit == 0:
+            yield "the weights give every token the logit 0, so the numbers could show no mistake"
         if schedule and schedule.saves is False:
             yield "the job never saves: no callback is a CheckpointMonitor"
         if schedule and data and 0 < data.steps < (schedule.save_interval or 0):

@@ -96,9 +96,15 @@ def _mirrored(folder: Path, mirror: Path) -> str:
     return str(mirror)
 
 
-def for_pynative_trainer(config: Config, folder: Path, steps: int) -> dict[str, Any]:
+def for_pynative_trainer(config: Config, folder: Path, steps: int, *, loads: bool) -> dict[str, Any]:
     """The job then takes a few steps, saves nothing, and writes only into `folder`."""
-    changes = {"training.steps": max(steps, 1), "checkpoint.enable_save": False, "profiler.enable_profiling": False}
+    changes: dict[str, Any] = {
+        "training.steps": max(steps, 1),
+        "checkpoint.enable_save": False,
+        "profiler.enable_profiling": False,
+    }
+    if not loads:
+        changes |= {key: "" for key in ("checkpoint.load_path", "checkpoint.base_load_path") if config[key]}
     if config["lr_scheduler.warmup_steps"]:
         changes["lr_scheduler.warmup_steps"] = 0
     return nested(redirections(config.tree, str(folder)) | changes, onto=thaw(config.written))

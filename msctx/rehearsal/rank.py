@@ -9,19 +9,18 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
-from math import prod
 from pathlib import Path
 from typing import Any
 
-from msctx.authoring.stand_ins import DATASET
+from msctx.authoring.stand_ins import CHECKPOINT, DATASET
 from msctx.config import read_config
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
-from msctx.job.weights import ADAM_MOMENTS
 from msctx.rehearsal.evidence import evidence_in
 from msctx.rehearsal.guard import refused_paths
 from msctx.rehearsal.keys import config_key
 from msctx.rehearsal.options import Rehearsal, has_stand_ins
 from msctx.rehearsal.parts import Parts, for_pynative_trainer, trainer_config
+from msctx.rehearsal.pynative import LOADED_WEIGHTS
 from msctx.rehearsal.result import RankResult
 from msctx.run.logs.exception import source_line, summarise
 from msctx.run.logs.failure import failure_in
@@ -102,16 +101,16 @@ class RankProcess:
         job = self.rehearsal.job
         steps = 0 if self.rehearsal.options.build_only else self.rehearsal.options.steps
         path = self.folder / TRAINER_CONFIG
-        write_text(path, read_config(for_pynative_trainer(job.config, self.folder, steps)).to_yaml())
+        has_weights = bool(job.weights and job.weights.path)
+        write_text(path, read_config(for_pynative_trainer(job.config, self.folder, steps, loads=has_weights)).to_yaml())
         parts = ["model", "layout", "dataset"]
-        if job.weights:
-            parts.append("checkpoint")
+        if has_weights:
+            parts.append(CHECKPOINT)
         if steps:
             parts.append("step")
         if find_spec("hyper_parallel"):
-            self.parts = Parts(
-                ["loader", *parts], {"weights": "which of them were loaded is not counted"} if job.weights else {}
-            )
+            absent = {CHECKPOINT: f"{job.weights.name} is not here"} if job.weights and not has_weights else {}
+            self.parts = Parts(["loader", *parts], absent)
         else:
             self.parts = Parts(
                 ["loader"], dict.fromkeys(parts, "hyper-parallel is not installed, so only the loader ran")
@@ -154,8 +153,10 @@ class RankProcess:
             made_up=self.parts.made_up,
         )
         phase = report.get("phase", "starting")
-        evidence = evidence_in(report.get("evidence", {}))
-        result = result.showing(evidence)
+        seen = report.get("evidence", {})
+        if (self.folder / LOADED_WEIGHTS).exists():
+            seen["weights"] = json.loads((self.folder / LOADED_WEIGHTS).read_bytes())
+        result = result.showing(evidence_in(seen))
         if refused := refused_paths(self.folder):
             text = f"it tried to change {refused[0]}, which belongs to the real job; write under `ctx.output_dir`"
             return replace(result, error=text, source=source_line("", report.get("frames", ())))
@@ -171,7 +172,11 @@ class RankProcess:
                 result = replace(result, code=known.signature.code, help=known.signature.help)
             return replace(result, error=text, source=source, key=config_key(text, self.rehearsal.job))
         if phase == "done":
-            return self._with_memory(result, log) if self.rehearsal.options.memory else replace(result, passed=True)
+            return (
+                self._with_memory(result, report, log)
+                if self.rehearsal.options.memory
+                else replace(result, passed=True)
+            )
         if status is None:
             return replace(
                 result, error=f"the time limit of {self.rehearsal.options.time_limit:g} s ended while {phase}"
@@ -179,19 +184,19 @@ class RankProcess:
         lines = [f"the process crashed while {phase}: it {describe_status(status)}", *last_words(log, most=12)]
         return replace(result, error="\n".join(lines), crashed=True)
 
-    def _with_memory(self, result: RankResult, log: list[str]) -> RankResult:
+    def _with_memory(self, result: RankResult, report: dict[str, Any], log: list[str]) -> RankResult:
         figures = dict(re.findall(r"peak memory usage \((with|without) fragments\): (\d+)M", "\n".join(log)))
         if len(figures) < 2:
             return replace(result, error="MindSpore reported no peak: nothing ran on the simulated device")
         peak = int(figures["without"])
         reserved = int(figures["with"])
-        result = replace(result, peak_mib=peak, reserved_mib=reserved)
-        states = (local for name, (_, local) in result.slices.items() if name.startswith(ADAM_MOMENTS))
-        if moments := sum(map(prod, states)) * 4 // 2**20:
-            note = f"a dry run holds Adam's moments only while it updates them: expect up to {moments:,} MiB more"
-            result = replace(result, note=note)
+        moments = report.get("unallocated_state_bytes", 0) // 2**20
+        result = replace(result, peak_mib=peak, reserved_mib=reserved, needed_mib=reserved + moments)
         cap = memory_cap_mib(self.rehearsal.job)
-        if reserved <= cap:
+        if reserved + moments <= cap:
             return replace(result, passed=True)
-        error = f"out of memory: the peak with fragmentation is {reserved:,} MiB, and the limit {cap:,.0f} MiB"
+        parts = f"a peak of {reserved:,} with fragmentation"
+        if moments:
+            parts += f", and {moments:,} for the optimizer's moments"
+        error = f"out of memory: it needs {reserved + moments:,} MiB ({parts}), and the limit is {cap:,.0f} MiB"
         return replace(result, error=error, key=self.rehearsal.job.device.max_memory.key)

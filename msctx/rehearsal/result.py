@@ -20,6 +20,7 @@ class RankResult:
     error: str | None = None
     peak_mib: int | None = None  # without fragmentation
     reserved_mib: int | None = None  # with it
+    needed_mib: int | None = None  # with the optimizer's moments too, where the dry run did not allocate them
     crashed: bool = False
     key: str | None = None
     source: str | None = None

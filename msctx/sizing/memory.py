@@ -26,7 +26,7 @@ class Memory:
 
     @property
     def peak(self) -> float:
-        """This is what MindSpore's dry run counts. In graph mode it holds Adam's moments only during the update."""
+        """This is what MindSpore's dry run counts. MindFormers' graph never allocates the moments there."""
         static = self.static if self.dry_run_holds_moments else self.weights + self.accumulator + self.cache
         return static + max(self.phases.values())
 

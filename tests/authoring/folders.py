@@ -1,6 +1,9 @@
 """Small Hugging Face folders, one for each family that `init` knows."""
 
 import json
+from pathlib import Path
+
+import pytest
 
 from tests.rules.files import write_safetensors
 
@@ -97,6 +100,37 @@ def write_sparse_weights(folder, files):
         write_safetensors(folder / name, part)
         index |= dict.fromkeys(part, name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+
+
+def write_random_weights(folder, layers):
+    """bfloat16 at a trained model's scale, in the first layers and outside the layers. The rest is holes."""
+    import numpy as np
+
+    from msctx.job.weights import layer_of
+    from msctx.system import headers
+
+    write_sparse_weights(folder, 4)
+    draw = np.random.default_rng(0)
+    for path in folder.glob("*.safetensors"):
+        with path.open("r+b") as file:
+            for name, header in headers.safetensors(path).items():
+                if (layer_of(name) or 0) < layers:
+                    values = 0.02 * draw.standard_normal(header.size // 2, np.float32) + ("norm" in name)
+                    file.seek(header.start)
+                    (values.view(np.uint32) >> 16).astype(np.uint16).tofile(file)
+    return folder
+
+
+def smollm2():
+    """The published folder, from the model hub's cache."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
+    try:
+        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+    except LocalEntryNotFoundError:
+        pytest.skip("the model hub cannot be reached")
 
 
 def shapes_of(model):

@@ -11,7 +11,7 @@ import yaml
 from msctx import api
 from msctx.config.tree import leaves
 from msctx.system import headers
-from tests.authoring.folders import MODELS, OFFERED, write_folder, write_weights
+from tests.authoring.folders import MODELS, OFFERED, smollm2, write_folder, write_weights
 from tests.rules.files import write_corpus
 from tests.support import ROOT, SHARED, msctx, needs_mindformers, needs_shared, output_of, python, rehearse
 
@@ -112,14 +112,8 @@ def test_the_real_trainer_gets_the_model_its_weights_and_its_labels(
 
 def test_the_tutorials_lora_job_loads_smollm2(tmp_path, dry_run_env):
     import numpy as np
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    try:
-        files = ["config.json", "tokenizer*.json", "model.safetensors"]
-        published = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
-    except LocalEntryNotFoundError:
-        pytest.skip("the model hub cannot be reached")
+    published = smollm2()
     folder = tmp_path / "model"
     folder.mkdir()
     for name in ("tokenizer.json", "tokenizer_config.json", "model.safetensors"):
@@ -132,7 +126,7 @@ def test_the_tutorials_lora_job_loads_smollm2(tmp_path, dry_run_env):
     assert msctx("init", "model", *words, cwd=tmp_path).returncode == 0
     assert msctx("check", "--strict", "job.yaml", cwd=tmp_path).returncode == 0
     (rank,) = rehearse(tmp_path, "job.yaml")
-    assert (rank["passed"], rank["made_up"]) == (True, {})
+    assert (rank["passed"], rank["made_up"], rank["numbers"]["agrees"]) == (True, {}, True)
 
     report, _ = run_trainer(tmp_path / "job.yaml", 8, dry_run_env)
     tensors = headers.safetensors(folder / "model.safetensors").values()

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -11,7 +12,7 @@ from msctx.authoring.search.probe_config import write_corpus
 from msctx.config import load_config
 from msctx.config.tree import nested
 from tests.authoring.folders import WORDS, shapes_of, write_folder
-from tests.support import MODEL, ROOT, write_yaml
+from tests.support import MODEL, ROOT, output_of, python, write_yaml
 
 ON_THE_CPU = {
     "PYTHONPATH": f"{ROOT / 'tests/cpu/site'}:{ROOT}:{os.environ.get('PYTHONPATH', ROOT)}",
@@ -43,9 +44,9 @@ def write_init_job(folder, family="qwen3", task="finetune", *, name="job.yaml", 
     return folder / name
 
 
-def write_job(folder, name="job.yaml", *, family="qwen3", task="finetune", steps=12, ranks=1, changes=()):
+def write_job(folder, name="job.yaml", *, family="qwen3", task="finetune", steps=12, ranks=1, changes=(), **sizes):
     """What `init` writes, with the few changes that the CPU needs."""
-    path = write_init_job(folder, family, task, name=name, steps=steps)
+    path = write_init_job(folder, family, task, name=name, steps=steps, **sizes)
     tree = load_config(path).to_dict()
     on_cpu = {
         "use_parallel": ranks > 1,
@@ -76,3 +77,22 @@ def _write_records(folder, count):
 def _write_corpus(folder):
     write_corpus(folder, TINY["vocab_size"])
     return folder / "corpus.bin"
+
+
+def numbers_of(*jobs):
+    """Takes pairs of a config and its model's folder."""
+    _in_forks("numbers", *(word for job in jobs for word in job), cwd=jobs[0][0].parent)
+    return [json.loads(Path(f"{config}.numbers.json").read_text()) for config, _ in jobs]
+
+
+def trained(*configs):
+    """Returns what MindFormers' trainer recorded of each job's steps."""
+    _in_forks("train", *configs, cwd=configs[0].parent)
+    for config in configs:
+        assert Path(f"{config}.steps.npz").exists(), Path(f"{config}.log").read_text()[-3000:]
+    return [np.load(f"{config}.steps.npz") for config in configs]
+
+
+def _in_forks(*words, cwd):
+    result = python("-m", "tests.cpu.forks", *words, cwd=cwd, env=ON_THE_CPU, timeout=1500)
+    assert result.returncode == 0, output_of(result)

@@ -9,6 +9,7 @@ from msctx import api, check, load_config
 from msctx.config.tree import nested
 from msctx.sizing.shape import NotUnderstood
 from tests.authoring.folders import QWEN3_32B, write_folder
+from tests.cpu.jobs import ON_THE_CPU, TINY, write_job
 from tests.dialects.pynative_oracles import changed, loader_verdicts, release, trainer_verdicts
 from tests.rehearsal.test_evidence import write_sparse_weights
 from tests.support import SHARED, msctx, needs_mindformers, needs_shared, output_of, small_job, write_yaml
@@ -147,20 +148,46 @@ def test_without_hyper_parallel_a_rehearsal_runs_the_loader_and_says_so(tmp_path
     assert (rank["passed"], "max_nrom" in rank["error"]) == (False, True)
 
 
+def with_hyper_parallel(folder, ranks):
+    """The start of the shared tool is its stand-in, which here becomes a package. Returns the variables for it."""
+    tool = (SHARED / "tools/pynative_dry_run.py").read_text()
+    stand_in = tool[: tool.index("from mindformers.")].replace(
+        "world_size, rank, *paths = sys.argv[1:]", f"world_size, rank = '{ranks}', '0'"
+    )
+    ending = """
+import mindformers.checkpoint.checkpoint as loading
+loading.DeviceCtx = ms.DeviceCtx  # it was imported before the tool replaced it
+"""
+    reimport = "del sys.modules['hyper_parallel']\nimport hyper_parallel\n"
+    (folder / "hyper_parallel.py").write_text(f"{stand_in}\n{reimport}{ending}")
+    trainer_verdicts(folder, ranks)
+    return {"PYTHONPATH": os.pathsep.join([str(release()), str(folder)])}
+
+
+@needs_shared
+@needs_mindformers
+@slow
+def test_a_rehearsal_counts_the_weights_that_its_trainer_loads(tmp_path):
+    env = with_hyper_parallel(tmp_path, 1)
+    graph_job = write_job(tmp_path, "graph.yaml", steps=1, changes={"use_legacy_format": False})
+    assert msctx("launch", graph_job, env=ON_THE_CPU, cwd=tmp_path).returncode == 0
+    (save,) = tmp_path.rglob("iteration_*1")
+    sizes = {f"model.{name}": size for name, size in TINY.items()} | {"model.tie_word_embeddings": True}
+    loading = {"checkpoint.load_path": str(save), "checkpoint.no_load_optim": True, "model.num_hidden_layers": 2}
+    loading["train_dataset.dataloader.config.data_path"] = ["1", "data/corpus"]
+    job = write_yaml(tmp_path / "job.yaml", small_job("pynative", sizes, loading))
+    words = ("rehearse", job, "--build-only", "--no-check", "--world-size", 1, "--format", "json", "--output", "logs")
+    (rank,) = json.loads(msctx(*words, env=env, cwd=tmp_path).stdout)["ranks"]
+    assert (rank["passed"], rank["weights"]["loaded"], rank["weights"]["missing"]) == (True, 18, []), rank
+    (rank,) = json.loads(msctx(*words, "--set", "model.num_hidden_layers=3", env=env, cwd=tmp_path).stdout)["ranks"]
+    assert (rank["passed"], rank["code"], len(rank["weights"]["missing"])) == (False, "weights-not-loaded", 8), rank
+
+
 @needs_shared
 @needs_mindformers
 @slow
 def test_with_hyper_parallel_a_rehearsal_runs_the_trainer(tmp_path):
-    """The start of the shared tool is its stand-in, which here becomes a package."""
-    tool = (SHARED / "tools/pynative_dry_run.py").read_text()
-    stand_in = tool[: tool.index("from mindformers.")].replace(
-        "world_size, rank, *paths = sys.argv[1:]", "world_size, rank = '8', '0'"
-    )
-    (tmp_path / "hyper_parallel.py").write_text(
-        f"{stand_in}\ndel sys.modules['hyper_parallel']\nimport hyper_parallel\n"
-    )
-    trainer_verdicts(tmp_path, 8)
-    env = {"PYTHONPATH": os.pathsep.join([str(release()), str(tmp_path)])}
+    env = with_hyper_parallel(tmp_path, 8)
     for values, passed in (({}, True), ({"optimizer.type": "Adam"}, False)):
         job = write_yaml(tmp_path / "job.yaml", changed("clean", values))
         words = ("--world-size", 8, "--no-check", "--format", "json", "--output", "logs")

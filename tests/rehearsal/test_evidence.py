@@ -8,7 +8,7 @@ from msctx import api
 from msctx.system import headers
 from tests.authoring.folders import QWEN3_32B, write_folder, write_sparse_weights
 from tests.rules.files import write_safetensors
-from tests.support import MODEL, msctx, needs_mindformers, rehearse
+from tests.support import MODEL, msctx, needs_mindformers, rehearse, small_job, write_yaml
 
 pytestmark = needs_mindformers
 slow = pytest.mark.slow
@@ -48,6 +48,7 @@ def test_a_sound_job_shows_each_part(tmp_path):
     assert (model["name"], model["differences"]) == ("TrainingQwen3ForCausalLM", {"rms_norm_eps": [2e-6, 0.001]})
     assert 0 < model["trainable"] < model["parameters"] / 20
     assert any("saves only when it ends" in warning for warning in rank["warnings"])
+    assert any("could show no mistake" in warning for warning in rank["warnings"])  # these weights are all 0
 
 
 @pytest.mark.parametrize("depth", [["--build-only"], pytest.param([], marks=slow)], ids=["built", "compiled"])
@@ -137,3 +138,19 @@ def test_a_large_checkpoint_costs_no_memory_and_no_disk(tmp_path):
     rank = build(tmp_path)
     assert (rank["weights"]["loaded"], rank["weights"]["total"], rank["model"]["parameters"]) == (515, 515, 32762123264)
     assert sum(path.lstat().st_blocks for path in tmp_path.rglob("*")) * 512 < 2**28
+
+
+def test_memory_is_judged_with_the_moments_that_a_dry_run_leaves_out(tmp_path):
+    write_yaml(tmp_path / "job.yaml", small_job("dense", {f"{MODEL}.vocab_size": 65536}))
+    (rank,) = rehearse(tmp_path, "job.yaml", "--memory", "--no-check", "--set", "context.max_device_memory=1.5GB")
+    moments = 8 * rank["model"]["parameters"] / 2**20
+    assert rank["needed_mib"] - rank["reserved_mib"] == pytest.approx(moments, abs=2)
+    assert rank["reserved_mib"] < 1536 < rank["needed_mib"]
+    assert (rank["passed"], "moments" in rank["error"]) == (False, True)
+
+
+def test_a_rank_that_gets_its_data_from_another_passes(tmp_path):
+    write_job(tmp_path)
+    api.search(tmp_path / "job.yaml", pin={"mp": 2, "pp": 2}, write=tmp_path / "split.yaml")
+    (rank,) = rehearse(tmp_path, "split.yaml", "--rank", 7)
+    assert rank["passed"] and rank["graphs"], rank

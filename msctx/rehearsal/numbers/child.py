@@ -66,7 +66,7 @@ def numbers_of(job: Job, folder: Path, real_tokens: list[int], scratch: Path) ->
         begins=begins,
         settings=[] if agrees else [each.message for each in all_differences(job, folder, whole)],
         turned_off=config.turned_off,
-        not_shown=list(_not_shown(job, whole, found.largest_logit)),
+        not_shown=list(_not_shown(job, whole)),
     )
 
 
@@ -95,10 +95,8 @@ def _refuse_if_too_large(cut: Cut) -> None:
         )
 
 
-def _not_shown(job: Job, model: Architecture, largest_logit: float) -> Iterator[str]:
-    """Yields what a short sample, or these weights, cannot show."""
-    if largest_logit == 0:
-        yield "the weights give every token the logit 0, so no mistake could show"
+def _not_shown(job: Job, model: Architecture) -> Iterator[str]:
+    """Yields what a short sample cannot show."""
     sequence = job.model.sequence.value
     window = job.model.window.if_known()
     windows = [kind.window for kind in model.layers if kind.window]

@@ -31,6 +31,8 @@ def compute_numbers(
     if not job.task.trains:
         raise NotCovered("a prediction's kernels run only on Ascend")
     read_architecture(folder)
+    if job.config.is_pynative_file:
+        raise NotCovered("MindFormers 2's PyNative trainer does not run on the CPU")
     request = Request(
         str(work / "config.yaml"), job.world_size, str(folder.absolute()), list(tokens), str(work / "answer.json")
     )
