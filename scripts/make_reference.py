@@ -97,6 +97,7 @@ FIELDS = {
     "ranks": "one entry for each rank",
     "passed": "whether the rank was built and compiled, and its evidence shows no fault",
     "reserved_mib": "the peak with fragmentation",
+    "rehearse needed_mib": "that, and the optimizer's moments where the dry run left them out; `--memory` judges this",
     "crashed": "whether the process died without an exception",
     "source": "the line of the script",
     "note": "a limit of this result",
@@ -123,6 +124,20 @@ FIELDS = {
     "counted_tokens": "that count in the loss",
     "next_token_labels": "the counted tokens whose label is the next token",
     "largest_id": "of a token or a label",
+    "first_tokens": "the ids with which the first sample begins",
+    "numbers": "null unless the job loads a Hugging Face folder, and its logits could be compared",
+    "agrees": "whether MindFormers' logits are those of the folder's own model",
+    "largest_difference": "between the two models' logits",
+    "largest_logit": "of the folder's own model",
+    "rehearse layers": "the number of layers that were computed, from the first",
+    "of_layers": "the number that the model has",
+    "numbers.tokens": "the number of tokens whose logits were compared",
+    "vocabulary_rows": "the number of rows of the vocabulary that were computed",
+    "rehearse experts": "the number of experts that were computed, from the first; null for all",
+    "begins": "the part of the model in which the difference begins",
+    "rehearse settings": "a message for each setting that differs from config.json",
+    "turned_off": "the keys that were turned off for the CPU",
+    "not_shown": "what the comparison could not have found",
     "rehearse name": "the model's class",
     "trainable": "the number of parameters that are trained",
     "of_one_rank": "true if the numbers are of one rank's slices, as in a prediction",
@@ -239,13 +254,15 @@ def outputs():
             yield command, json.loads(result.stdout)
     yield "measure", MeasureResult().to_dict()
     parts = (evidence.WeightEvidence(0, 0, [], [], []), evidence.DataEvidence(0, 0), evidence.ModelEvidence("", 0, 0))
-    shown = evidence.Evidence(*parts, evidence.ScheduleEvidence(0, 0, True))
+    numbers = evidence.NumberEvidence(True, 0, 0, 0, 0, 0, 0)
+    shown = evidence.Evidence(*parts, evidence.ScheduleEvidence(0, 0, True), numbers)
     yield "rehearse", {"ranks": [asdict(RankResult(0, True).showing(shown))], "unproven": []}
 
 
 def field_rows(command, value, prefix=""):
     for name, item in value.items():
-        key = f"{command} {name}" if f"{command} {name}" in FIELDS else name
+        parent = prefix.removesuffix(".").rpartition(".")[2]
+        key = next(each for each in (f"{parent}.{name}", f"{command} {name}", name) if each in FIELDS or each == name)
         yield f"| `{prefix}{name}` | {FIELDS[key]} |"
         if isinstance(item, dict) and key not in FREE_FORM:
             yield from field_rows(command, item, f"{prefix}{name}.")

@@ -10,6 +10,7 @@ import msctx
 from msctx import MsctxError, api
 from msctx.cli import main
 from msctx.dialects import make_job
+from msctx.job.config_json import in_older_form
 from msctx.rehearsal.quick import cut
 from msctx.rules import check_job
 from msctx.rules.topics import examples as keys
@@ -61,13 +62,21 @@ def test_a_new_layout_of_a_job_that_resumes_is_resharded_or_refused(tmp_path):
 def test_a_legacy_model_must_be_given_its_folders_rope(tmp_path, transformers):
     folder = write_folder(tmp_path, "llama", transformers)
     write_safetensors(folder / "model.safetensors", {"model.embed_tokens.weight": (1024, 512)})
-    loads = {**keys.RESHARDS, "load_checkpoint": str(folder)}
+    loads = {
+        **keys.RESHARDS,
+        "load_checkpoint": str(folder),
+        f"{MODEL}.pad_token_id": -1,
+        f"{MODEL}.rms_norm_eps": 2e-6,
+    }
     errors = msctx.check(small_job("legacy", loads), mindformers="1.9").errors
     assert [(each.code, each.fix) for each in errors] == [
         ("setting-lost", {f"{MODEL}.theta": 5e5}),
         ("setting-lost", {}),
     ]
     stated = {f"{MODEL}.theta": 5e5, f"{MODEL}.extend_method": "LLAMA3"}
+    stated |= {f"{MODEL}.num_heads": 8, f"{MODEL}.num_layers": 2}
+    assert list(found(loads, stated, kind="legacy")) == ["model-differs"]
+    stated[f"{MODEL}.scaling_factor"] = in_older_form(json.loads((folder / "config.json").read_text()))["rope_scaling"]
     assert found(loads, stated, kind="legacy") == {}
 
 

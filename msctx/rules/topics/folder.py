@@ -14,10 +14,8 @@ from msctx.job.config_json import in_older_form, is_plain
 from msctx.job.families import family_called
 from msctx.job.sections import Setting
 from msctx.rules.rule import Finding, Findings, rule
-from msctx.rules.topics.examples import MODEL
-
-_LOADING = {"load_ckpt_format": "safetensors", "auto_trans_ckpt": True, f"{MODEL}.qkv_concat": True}
-_FINE_TUNING = {"pretrained_model_dir": "ends_with_2", **_LOADING}
+from msctx.rules.topics.examples import FINE_TUNES, LOADS_HUGGING_FACE, MODEL
+from msctx.system import headers
 
 
 def _stored(job: Job) -> dict[str, Any]:
@@ -75,7 +73,7 @@ def setting_lost(job: Job) -> Findings:
 
 @rule(
     "error",
-    bad={**_FINE_TUNING, f"{MODEL}.pad_token_id": 2},
+    bad={**FINE_TUNES, f"{MODEL}.pad_token_id": 2},
     good={f"{MODEL}.pad_token_id": -1},
     dialects=GRAPH_TRAINER,
     after_setup=True,
@@ -94,7 +92,7 @@ def token_hidden(job: Job) -> Findings:
 @rule(
     "error",
     bad={
-        **_FINE_TUNING,
+        **FINE_TUNES,
         "use_legacy_format": False,
         f"{MODEL}.use_interleaved_weight_layout_mlp": False,
     },
@@ -115,7 +113,7 @@ def weights_scrambled(job: Job) -> Findings:
 
 @rule(
     "error",
-    bad={"load_checkpoint": "ends_with_2", **_LOADING},
+    bad={"load_checkpoint": "ends_with_2", **LOADS_HUGGING_FACE},
     good={f"{MODEL}.rms_norm_eps": 1e-5},
     dialects=GRAPH_TRAINER,
     after_setup=True,
@@ -127,7 +125,9 @@ def model_differs(job: Job) -> Findings:
     Where the config itself gives the other value, that may be meant, and it is a warning. A rehearsal fails on it
     all the same, unless `different-numbers` is ignored.
     """
-    if not job.weights or not job.model.code.is_built_in or job.checkpoints.resumes:
+    if not job.weights or not job.weights.path or not headers.tensors_in(job.weights.path):
+        return
+    if not job.model.code.is_built_in or job.checkpoints.resumes:
         return
     try:
         model = architecture_of(_stored(job), strict=False)
