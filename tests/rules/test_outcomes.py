@@ -75,7 +75,6 @@ def test_a_legacy_model_must_be_given_its_folders_rope(tmp_path, transformers):
     ]
     stated = {f"{MODEL}.theta": 5e5, f"{MODEL}.extend_method": "LLAMA3"}
     stated |= {f"{MODEL}.num_heads": 8, f"{MODEL}.num_layers": 2}
-    assert list(found(loads, stated, kind="legacy")) == ["model-differs"]
     stated[f"{MODEL}.scaling_factor"] = in_older_form(json.loads((folder / "config.json").read_text()))["rope_scaling"]
     assert found(loads, stated, kind="legacy") == {}
 

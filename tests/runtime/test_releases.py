@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 import pytest
 
+from tests.cpu.jobs import write_init_job
 from tests.support import (
     does_not_apply,
     msctx,
@@ -74,3 +75,11 @@ def test_its_trainer_compiles_a_sharded_model_after_our_builder(tmp_path):
     (rank,) = rehearse(tmp_path, write_yaml(tmp_path / "job.yaml", job))
     assert rank["passed"], rank
     assert rank["slices"]["model.layers.0.feed_forward.w2.weight"] == [[512, 1024], [512, 512]]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
+def test_the_numbers_of_inits_job_agree(tmp_path, family):
+    if version("mindformers").startswith("1.6"):
+        pytest.skip(does_not_apply("init writes no fine-tuning job for MindFormers 1.6"))
+    (rank,) = rehearse(tmp_path, write_init_job(tmp_path, family), "--build-only")
+    assert rank["passed"] and rank["numbers"]["agrees"], rank
