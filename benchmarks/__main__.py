@@ -3,12 +3,13 @@
 import compileall
 import sys
 
-from benchmarks import binding, numbers, rates, settings, sizing, slips, speed, training
+from benchmarks import binding, numbers, prepare, rates, settings, sizing, slips, speed, training
 from tests.support import ROOT
 
 BENCHMARKS = {
     "slips": slips.found,
     "check": speed.check,
+    "prepare": prepare.speed,
     "launch": speed.launch,
     "restart": speed.restart,
     "diagnose": speed.diagnose,

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import msctx
 from msctx import api
 from msctx.cli import main
+from msctx.huggingface.data.result import PrepareResult
 from msctx.rehearsal import evidence
 from msctx.rehearsal.result import RankResult
 from msctx.run.measure.command import MeasureResult
@@ -124,6 +125,24 @@ FIELDS = {
     "counted_tokens": "that count in the loss",
     "next_token_labels": "the counted tokens whose label is the next token",
     "largest_id": "of a token or a label",
+    "labels_two_ahead": "the other counted tokens whose label is the token after the next",
+    "padding": "the share of the tokens that are padding, from 0 to 1",
+    "cut": "the share of the rows that end in the middle of a sample; null for a corpus",
+    "end_tokens": "the model's, in a fine-tuning job",
+    "learns_to_stop": "whether one of them is a label; null where that was not looked at",
+    "init data": "what `prepare` prints, if `init` prepared the data; else null",
+    "init steps": "in all epochs; null if the data is not here",
+    "choices": "what it chose that costs something, or that you may not expect",
+    "prepare seq_length": "the tokens in a row",
+    "prepare samples": "that are in the file",
+    "too_long": "the samples that were left out",
+    "bad_records": "the records that `--skip-bad` left out",
+    "prepare rows": "in the file",
+    "prepare tokens": "in the file, without padding",
+    "median_length": "of a sample, in tokens",
+    "longest": "the tokens of the longest sample, also if it was left out",
+    "unused_columns": "those that hold ids or tags, or that `--drop` names",
+    "prepare notes": "what you should know of this data",
     "first_tokens": "the ids with which the first sample begins",
     "numbers": "null unless the job loads a Hugging Face folder, and its logits could be compared",
     "agrees": "whether MindFormers' logits are those of the folder's own model",
@@ -252,6 +271,7 @@ def outputs():
         for command, words in examples(Path(folder)).items():
             result = CliRunner().invoke(main, [*command.split(), "--format", "json", *map(str, words)])
             yield command, json.loads(result.stdout)
+    yield "prepare", PrepareResult("", 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, (), "", ()).to_dict()
     yield "measure", MeasureResult().to_dict()
     parts = (evidence.WeightEvidence(0, 0, [], [], []), evidence.DataEvidence(0, 0), evidence.ModelEvidence("", 0, 0))
     numbers = evidence.NumberEvidence(True, 0, 0, 0, 0, 0, 0)

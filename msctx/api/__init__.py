@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from msctx.api._measure import measure as measure
     from msctx.api._migrate import MigrateResult as MigrateResult
     from msctx.api._migrate import migrate as migrate
+    from msctx.api._prepare import PrepareResult as PrepareResult
+    from msctx.api._prepare import prepare as prepare
     from msctx.api._rehearse import RehearseResult as RehearseResult
     from msctx.api._rehearse import rehearse as rehearse
     from msctx.api._report import ReportResult as ReportResult
@@ -44,7 +46,7 @@ if TYPE_CHECKING:
 
 # By the steps of a job's life.
 STEPS = {
-    "start": ("init", "migrate"),
+    "start": ("init", "prepare", "migrate"),
     "check": ("check", "show", "diff", "explain", "schema"),
     "size": ("estimate", "search", "measure"),
     "prove": ("rehearse",),

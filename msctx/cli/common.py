@@ -75,16 +75,18 @@ def format_option(*more: str) -> Decorator:
     return click.option("--format", type=choice, default="text", callback=_remember_format, help="Output format.")
 
 
+set_option = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=lambda _context, _option, pairs: parse_overrides(pairs),
+    help="Override a dotted key of the config; repeatable.",
+)
+
+
 def config_options(*more_formats: str, world_size_aliases: tuple[str, ...] = ()) -> Decorator:
     """`--set`, `--world-size` and `--format`."""
-    overrides = click.option(
-        "--set",
-        "overrides",
-        multiple=True,
-        metavar="KEY=VALUE",
-        callback=lambda _context, _option, pairs: parse_overrides(pairs),
-        help="Override a dotted key of the config; repeatable.",
-    )
     world_size = click.option(
         "--world-size",
         *world_size_aliases,
@@ -93,7 +95,7 @@ def config_options(*more_formats: str, world_size_aliases: tuple[str, ...] = ())
         metavar="N",
         help="Ranks in the job.  [default: the product of the parallel degrees]",
     )
-    return lambda command: overrides(world_size(format_option(*more_formats)(command)))
+    return lambda command: set_option(world_size(format_option(*more_formats)(command)))
 
 
 def complete_path(_context: click.Context, _parameter: click.Parameter, begun: str) -> list["CompletionItem"]:

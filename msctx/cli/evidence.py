@@ -57,6 +57,9 @@ def _weights(weights: WeightEvidence) -> Iterator[str]:
 def _data(data: DataEvidence) -> Iterator[str]:
     tokens = f", {data.tokens_per_step:,} tokens a step" if data.tokens_per_step else ""
     yield f"{data.samples:,} samples, {data.steps:,} steps{tokens}"
+    if data.padding is not None:
+        cut = "" if data.cut is None else f", and {data.cut:.0%} of the rows end in the middle of a sample"
+        yield f"{data.padding:.0%} of the first tokens are padding{cut}"
     if data.tokens:
         yield f"{data.counted_tokens:,} of the first {data.tokens:,} tokens count in the loss, marked [[like this]]:"
         yield (data.sample or "").replace("\n", "\\n")

@@ -7,6 +7,7 @@ from msctx import api
 from msctx.authoring.sized_job import STARTER_RELEASES
 from msctx.cli import common
 from msctx.cli.cluster import measured_option, task_options
+from msctx.cli.prepare import data_options, echo_prepared
 from msctx.cli.progress import working
 from msctx.config.schema.kinds import MAX_RANKS
 from msctx.diagnostics import printable
@@ -29,9 +30,17 @@ from msctx.diagnostics import printable
     "--global-batch",
     type=common.whole(1, 2**24),
     metavar="B",
-    help="Samples in a step.  [default: 32, or 256 in pre-training]",
+    help="Sequences in a step.  [default: about 32 samples, or 256 sequences in pre-training]",
 )
-@click.option("--data", metavar="PATH", help="A JSON file of requests and answers, or a corpus in Megatron's format.")
+@click.option(
+    "--data",
+    multiple=True,
+    metavar="PATH",
+    help="Data as `prepare` takes it, a file that it wrote, or a corpus in Megatron's format; repeatable.",
+)
+@click.option("--epochs", type=common.whole(1, 2**16), metavar="N", help="Passes over the data.  [default: 1]")
+@data_options
+@common.set_option
 @click.option(
     "--mindformers",
     type=click.Choice(STARTER_RELEASES),
@@ -50,8 +59,11 @@ def init(format: str, **options: Any) -> None:
     if format == "json":
         common.echo_json(result.to_dict())
         return
+    if result.data:
+        echo_prepared(result.data)
     estimate = result.best.estimate
     click.echo(printable(f"wrote {result.output}: {result.best.layout.mesh}"))
+    common.echo_lines(f"  {choice}" for choice in result.choices)
     if result.left_out:
         keys = ", ".join(result.left_out)
         click.echo(printable(f"left out, since MindFormers has no use for these keys of config.json: {keys}"))

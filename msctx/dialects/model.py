@@ -84,6 +84,10 @@ class ModelReader(ABC):
         """Reads a key that has no other name."""
         return self._resolve((name,), name, kind, fallback, reports=True)
 
+    def _end_tokens(self) -> Setting[object]:
+        of_generation = self.reader.read("generation_config.eos_token_id", ANYTHING)
+        return of_generation if of_generation.given else self.field("eos_token_id", ANYTHING)
+
     def flag(self, name: str, fallback: bool = False) -> Setting[bool]:
         return self.field(name, FLAG, fallback)
 
@@ -169,6 +173,7 @@ class ModelReader(ABC):
             tied_embeddings=flag("tie_word_embeddings"),
             norm_eps=field("layernorm_epsilon", ANY_NUMBER, reports=False),
             pad_token=field("pad_token_id", WHOLE, reports=False),
+            end_tokens=self._end_tokens(),
             window=field("window_size", ANYTHING),
             layer_patterns=tuple(field(name, ANYTHING) for name in _LAYER_PATTERNS),
             dropouts=tuple(field(name, ANY_NUMBER, reports=False) for name in ("hidden_dropout", "attention_dropout")),

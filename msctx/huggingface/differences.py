@@ -63,6 +63,11 @@ def hidden_token(job: Job, folder: Path) -> Iterator[ModelDifference]:
     has_mask = "attention_mask" in inputs or "actual_seq_len" in inputs
     if has_mask or any(each.if_known() for each in job.model.compressed_masks):
         return
+    if job.is_mcore and not job.registry.release.since("1.8"):
+        if not special_tokens(folder).is_only_padding(0):
+            cause = f"MindFormers {job.registry.release.name} hides token 0 from attention, whatever `{pad.name}` says"
+            yield ModelDifference(pad, f"{cause}; use the packed data of `msctx prepare`, or a later release", {})
+        return
     if pad.if_known() not in range(job.model.vocab.value):
         return
     special = special_tokens(folder)

@@ -1,5 +1,6 @@
-"""A folder's special tokens, read from its JSON files without a tokenizer."""
+"""What a folder's files say about its tokenizer, read without one."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from msctx.job.prepared import TokenizerIdentity
+
 _ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*')
+_VOCABULARY_FILES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt")
+_USUAL_LENGTH = 4096
 _START_CHARACTERS = 2**20  # tokenizer.json lists its added tokens before a vocabulary of many megabytes
 
 
@@ -67,6 +72,46 @@ def chat_template(folder: Path) -> str | None:
         named = {each.get("name"): each.get("template") for each in template if isinstance(each, Mapping)}
         template = named.get("default")
     return template if isinstance(template, str) else None
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return _vocabulary_file(folder) is not None
+
+
+def tokenizer_identity(folder: Path) -> TokenizerIdentity | None:
+    file = _vocabulary_file(folder)
+    return TokenizerIdentity(_digest(file.read_bytes()), _vocabulary_digest(file)) if file else None
+
+
+def has_other_tokenizer(folder: Path, identity: TokenizerIdentity) -> bool:
+    file = _vocabulary_file(folder)
+    return bool(
+        file and _digest(file.read_bytes()) != identity.file and _vocabulary_digest(file) != identity.vocabulary
+    )
+
+
+def _vocabulary_file(folder: Path) -> Path | None:
+    return next((file for pattern in _VOCABULARY_FILES for file in sorted(folder.glob(pattern))), None)
+
+
+def _vocabulary_digest(file: Path) -> str:
+    content = read_json(file) if file.name == "tokenizer.json" else {}
+    with suppress(LookupError, TypeError):
+        listed = content["model"]["vocab"]
+        ids = listed if isinstance(listed, dict) else {entry[0]: index for index, entry in enumerate(listed)}
+        added = {entry["content"]: entry["id"] for entry in content.get("added_tokens", ())}
+        return _digest(json.dumps(ids | added, sort_keys=True).encode())
+    return _digest(file.read_bytes())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def usual_length(folder: Path) -> int:
+    """Returns the length of a sequence where the user names none."""
+    positions = read_json(folder / "config.json").get("max_position_embeddings")
+    return min(positions, _USUAL_LENGTH) if type(positions) is int and positions > 1 else _USUAL_LENGTH
 
 
 def read_json(path: Path) -> Mapping[str, Any]:

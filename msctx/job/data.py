@@ -6,6 +6,8 @@ from typing import Literal
 from msctx.job.component import Component
 from msctx.job.setting import Setting, absent, fixed
 
+COMPRESSED_MASK_LENGTH = 2048  # the shortest sequence that a compressed attention mask serves
+
 Content = Literal["weights", "strategy", "model", "corpus", "mindrecord", "data", "tokenizer"]
 NamedPath = tuple[Setting[object], Content]
 Need = tuple[Component, tuple[str, ...]]  # the section must have one of these keys

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import gcd, lcm
+from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from msctx.config import Config, Mode, ParallelMode, read_config
@@ -19,6 +20,7 @@ from msctx.job.mesh import COMPILER_ORDER, INFERENCE_ORDER, Mesh
 from msctx.job.registry import Registry
 from msctx.job.sections import Changes, Setting
 from msctx.job.stages import Chunks, chunks_of_ranges, count_for, layers_of_each_stage, layers_per_chunk
+from msctx.system import headers
 
 T = TypeVar("T")
 
@@ -131,6 +133,19 @@ class Job:
     def weights(self) -> Input | None:
         """The checkpoint; failing that the model's folder, whose weights MindFormers then loads."""
         return next((each for content in ("weights", "model") for each in self.inputs if each.content == content), None)
+
+    @property
+    def pretrained_folder(self) -> Path | None:
+        """The folder with the config.json of the model that the job starts from, if it is here."""
+        folders = (each.path for each in self.inputs if each.content in ("weights", "model") and each.path)
+        return next((folder for folder in folders if (folder / "config.json").is_file()), None)
+
+    @property
+    def fine_tunes(self) -> bool:
+        """A job in the `train` mode does so too if it takes only the weights of a checkpoint."""
+        has_weights = bool(self.weights and self.weights.path and headers.tensors_in(self.weights.path))
+        starts_from_weights = self.task.trains and has_weights and not self.checkpoints.resumes
+        return self.task.run_mode.value == "finetune" or starts_from_weights
 
     @property
     def is_mindformers(self) -> bool:

@@ -131,6 +131,7 @@ class Model:
     tied_embeddings: Setting[bool]
     norm_eps: Setting[float]
     pad_token: Setting[int]  # where no mask comes with the data, it is hidden from attention
+    end_tokens: Setting[object]  # at which generation stops: one, or a list
     window: Setting[object]  # of sliding attention: the tokens before and after
     layer_patterns: tuple[Setting[object], ...]  # each makes some layers differ from the others
     dropouts: tuple[Setting[float], ...]
@@ -158,6 +159,11 @@ class Model:
         experts = self.experts
         dense = (self.layers, self.hidden, self.heads, self.kv_heads, self.head_size, self.ffn, self.vocab)
         return (*dense, experts.count, experts.ffn, experts.groups, experts.dense_layers, experts.layer_pattern)
+
+    @property
+    def cuts_labels(self) -> bool:
+        """Most legacy models take one token more, and cut their labels from it, unless the loader has done that."""
+        return self.code.shifts_labels and not self.sliced_inputs.value
 
     @property
     def values_per_head(self) -> int:

@@ -11,8 +11,3 @@ def columns_of(job: Job) -> list[str]:
         return [*TOKEN_COLUMNS, job.data.loader.mask_column]
     takes_masks = job.model.code.conversion or job.model.sliced_inputs.value
     return list(TOKEN_COLUMNS if takes_masks else TOKEN_COLUMNS[:2])
-
-
-def model_shifts_labels(job: Job) -> bool:
-    """Most legacy models cut the labels from one more token, unless the loader has done it."""
-    return job.model.code.shifts_labels and not job.model.sliced_inputs.value

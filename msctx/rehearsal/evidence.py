@@ -7,6 +7,10 @@ from typing import Any
 
 from msctx.diagnostics import some_of
 
+_MUCH_PADDING = 0.5
+_ALL_COUNTS = 0.95  # as in plain text, which may be cut anywhere
+_USE_PREPARE = "make the data with `msctx prepare`"
+
 
 @dataclass(frozen=True)
 class WeightEvidence:
@@ -29,8 +33,25 @@ class DataEvidence:
     tokens: int = 0
     counted_tokens: int = 0
     next_token_labels: int = 0  # the counted tokens whose label is the token that follows
+    labels_two_ahead: int = 0  # the others whose label is the token after that
+    padding: float | None = None  # as a share of the tokens
+    cut: float | None = None  # the share of the rows that end in the middle of a sample; None for a corpus
+    end_tokens: Sequence[int] = ()  # the model's, in a fine-tuning job
+    learns_to_stop: bool | None = None  # whether one of them is a label; more batches are read to find one
     largest_id: int | None = None
     first_tokens: Sequence[int] = ()  # of the first sample
+
+    @property
+    def is_shifted_twice(self) -> bool:
+        return self.labels_two_ahead > self.counted_tokens / 2
+
+    def warnings(self) -> Iterator[str]:
+        if self.next_token_labels < self.counted_tokens / 2 and not self.is_shifted_twice:
+            yield "most labels are not the token that follows their input"
+        if self.padding and self.padding > _MUCH_PADDING:
+            yield f"{self.padding:.0%} of the tokens are padding; `msctx prepare` packs samples"
+        if self.cut and self.counted_tokens < self.tokens * (1 - (self.padding or 0)) * _ALL_COUNTS:
+            yield f"{self.cut:.0%} of the rows end in the middle of a sample; `msctx prepare` cuts no answer"
 
 
 @dataclass(frozen=True)
@@ -107,6 +128,12 @@ class Evidence:
             yield "unusable-data", f"no token of the first {data.batches_read} batches counts in the loss"
         if data and model and model.vocabulary and (data.largest_id or 0) >= model.vocabulary:
             yield "unusable-data", f"the data has token {data.largest_id}, past a vocabulary of {model.vocabulary}"
+        if data and data.is_shifted_twice:
+            cause = "the labels are shifted twice, so the model learns to predict the token after the next"
+            yield "labels-shifted-twice", f"{cause}; {_USE_PREPARE}"
+        if data and data.counted_tokens and data.learns_to_stop is False:
+            ends = " or ".join(map(str, data.end_tokens))
+            yield "never-stops", f"no label is the model's end token, {ends}, so it unlearns to stop; {_USE_PREPARE}"
         if self.numbers and not self.numbers.agrees:
             yield "different-numbers", self.numbers.fault()
 
@@ -116,8 +143,8 @@ class Evidence:
         schedule = self.schedule
         if weights and weights.unused:
             yield f"{len(weights.unused)} tensors of the checkpoint are not used: {some_of(weights.unused)}"
-        if data and data.next_token_labels < data.counted_tokens / 2:
-            yield "most labels are not the token that follows their input, so they are shifted twice or not at all"
+        if data:
+            yield from data.warnings()
         if self.numbers and self.numbers.largest_logit == 0:
             yield "the weights give every token the logit 0, so the numbers could show no mistake"
         if schedule and schedule.saves is False:

@@ -15,7 +15,7 @@ from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE
 from msctx.job import Job
 from msctx.job.inputs import has_tokenizer
 from msctx.job.registry import installed_release, own_sources
-from msctx.rehearsal.columns import columns_of, model_shifts_labels
+from msctx.rehearsal.columns import columns_of
 from msctx.rehearsal.rank import TRAINER_CONFIG
 from msctx.runtime.build import build_context
 
@@ -84,6 +84,6 @@ def _made_up(job: Job, column: str) -> Any:
     is_square = job.data.loader.mask_column == column or (isinstance(strategy, tuple) and len(strategy[-1]) == 4)
     if column == "attention_mask" and is_square:
         return np.zeros((1, length, length), np.uint8)
-    is_longer = model_shifts_labels(job) and column in ("input_ids", "labels", "target_ids")
+    is_longer = job.model.cuts_labels and column in ("input_ids", "labels", "target_ids")
     tokens = length + 1 if is_longer else length
     return np.arange(tokens, dtype=np.int32) if column == "position_ids" else np.ones(tokens, np.int32)

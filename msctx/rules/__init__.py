@@ -44,6 +44,7 @@ TOPICS = {
     "mixes": Topic("Features together", depends_on_layout=True),
     "inference": Topic("Inference", depends_on_layout=True),
     "data": Topic("Data"),
+    "labels": Topic("Labels and end tokens"),
     "files": Topic("Files"),
     "weights": Topic("Weights"),
     "checkpoints": Topic("Checkpoints", depends_on_layout=True),

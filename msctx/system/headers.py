@@ -13,6 +13,7 @@ from pathlib import Path
 STATE_INDEX = "msctx_state.json"  # marks the folder of a state that `ctx.save` wrote
 
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_PARQUET_MAGIC = b"PAR1"
 _MEGATRON_MAGIC = b"MMIDIDX\x00\x00"
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents
 _MEGATRON_TOKEN_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 8, 7: 4, 8: 2}
@@ -93,22 +94,25 @@ def safetensors_header(tensors: Mapping[str, TensorHeader], metadata: Mapping[st
     return len(text).to_bytes(8, "little") + text
 
 
-def megatron_corpus(index: Path) -> None:
-    """Its index must be whole, and the .bin beside it as long as the index says."""
+def megatron_corpus(index: Path) -> int:
+    """Returns its number of tokens. Its index must be whole, and the .bin beside it as long as the index says."""
     header = _start(index, _MEGATRON_HEADER.size)
     if len(header) < _MEGATRON_HEADER.size or not header.startswith(_MEGATRON_MAGIC):
         raise ValueError("is not a Megatron index")
+    token_type: int
     _, _, token_type, sequences, documents = _MEGATRON_HEADER.unpack(header)
     _refuse_if_short(index.stat().st_size, len(header) + 12 * sequences + 8 * documents)
     if not sequences:
         raise ValueError("holds no text")
+    token_bytes = _MEGATRON_TOKEN_BYTES.get(token_type, 1)
     with index.open("rb") as file:  # all the lengths come first, and then all the offsets
         file.seek(len(header) + 4 * (sequences - 1))
         length = int.from_bytes(file.read(4), "little")
         file.seek(len(header) + 12 * sequences - 8)
-        end = int.from_bytes(file.read(8), "little") + length * _MEGATRON_TOKEN_BYTES.get(token_type, 1)
+        end = int.from_bytes(file.read(8), "little") + length * token_bytes
     if (size := index.with_suffix(".bin").stat().st_size) < end:
         raise ValueError(f"describes {end:,} bytes, but its .bin has {size:,}")
+    return end // token_bytes
 
 
 def mindrecord(path: Path) -> tuple[str, ...]:
@@ -131,6 +135,19 @@ def mindrecord_files(path: Path) -> list[Path]:
         if path.is_dir()
         else [path]
     )
+
+
+def parquet_footer(path: Path) -> bytes:
+    """Returns the file's metadata, in which each text stands as it is."""
+    if _start(path, len(_PARQUET_MAGIC)) != _PARQUET_MAGIC:
+        raise ValueError("is not a Parquet file")
+    with path.open("rb") as file:
+        end = file.seek(max(path.stat().st_size - 8, 0))
+        length = int.from_bytes(file.read(4), "little")
+        if file.read() != _PARQUET_MAGIC or length > end:
+            raise ValueError("is truncated: it lacks the footer of a Parquet file")
+        file.seek(end - length)
+        return file.read(length)
 
 
 def json_data(path: Path) -> None:

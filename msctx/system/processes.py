@@ -6,7 +6,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from threading import current_thread, main_thread
 
 import psutil
@@ -54,6 +54,15 @@ def owning_descendants(grace_seconds: float = 2) -> Iterator[None]:
             yield
         finally:
             is_ending = True
+
+
+def interruptible() -> AbstractContextManager[None]:
+    """A signal raises Interrupted, so that what is half written is removed."""
+
+    def interrupt(number: signal.Signals) -> None:
+        raise Interrupted(number)
+
+    return on_stop_signal(interrupt)
 
 
 @contextmanager

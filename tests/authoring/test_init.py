@@ -1,6 +1,7 @@
 """From a model's folder to a config that passes `check --strict`, fits, and rehearses."""
 
 import json
+import shlex
 
 import pytest
 import yaml
@@ -85,8 +86,8 @@ def test_a_file_is_never_replaced_unasked_and_paths_stay_text(tmp_path):
     (tmp_path / "job.yaml").write_text("mine")
     result, output = init(folder, "lora", "--data", data)
     assert (result.exit_code, output.read_text()) == (1, "mine")
-    assert init(folder, "lora", "--data", data, "--force")[0].exit_code == 0
-    assert yaml.safe_load(output.read_text())["train_dataset"]["data_loader"]["data_files"] == str(data)
+    result, _ = init(folder, "lora", "--data", data, "--force", "--format", "json")
+    assert shlex.split(json.loads(result.stdout)["next"][0])[:4] == ["msctx", "prepare", str(folder), str(data)]
 
 
 def test_a_prediction_is_sized_from_a_folder(tmp_path):
@@ -101,25 +102,6 @@ def test_a_prediction_is_sized_from_a_folder(tmp_path):
     assert (result["verdict"], result["compared_with_dry_run"]) == ("fits", False)
     (best,) = json.loads(command("search", folder, *flags).stdout)["candidates"]
     assert best["set"]["parallel_config.model_parallel"] == 2
-
-
-@pytest.mark.parametrize(
-    ("text", "first_handler"),
-    [
-        ('[{"instruction": "a", "output": "b"}]', "AlpacaInstructDataHandler"),
-        ('\ufeff{"prompt": "a", "completion": "b"}\r\n{"prompt": "c", "completion": "d"}', "rename_columns"),
-        ('[{"messages": [{"role": "user", "content": "a"}]}]', "the user's turn as `instruction`"),
-        ('{"text": "a"}', "preprocess_indexed_dataset.py"),
-        ("[]", "does not begin with a JSON record"),
-    ],
-)
-def test_the_first_record_chooses_the_handler(tmp_path, text, first_handler):
-    (tmp_path / "data.jsonl").write_text(text)
-    result, output = init(write_folder(tmp_path, "qwen3"), "lora", "--data", tmp_path / "data.jsonl")
-    if output.exists():
-        assert yaml.safe_load(output.read_text())["train_dataset"]["data_loader"]["handler"][0]["type"] == first_handler
-    else:
-        assert first_handler in result.stderr
 
 
 def test_a_key_that_nothing_reads_is_named(tmp_path):

@@ -35,7 +35,7 @@ def adapters_of(model, steps):
 def samples_of(steps, step):
     """A packed row is taken apart, so that torch sees each sample alone."""
     for row, (tokens, labels) in enumerate(zip(steps["input_ids"][step], steps["labels"][step], strict=True)):
-        ends = np.unique(steps["actual_seq_len"][step][row]) - row * len(tokens) if "actual_seq_len" in steps else []
+        ends = np.flatnonzero(steps["position_ids"][step][row] == 0)
         for sample in zip(np.split(tokens, ends), np.split(labels, ends), strict=True):
             if (sample[1] != -100).any():
                 yield [torch.tensor(each).long() for each in sample]

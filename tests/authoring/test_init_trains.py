@@ -86,7 +86,7 @@ def test_the_real_trainer_gets_the_model_its_weights_and_its_labels(
     elif task != "predict":
         record = {"instruction": "a", "output": "b c d"} if ranks == 1 else {"prompt": "a", "completion": "b c d"}
         options = {"data": tmp_path / "data.json"}
-        options["data"].write_text(json.dumps([record] * 64))
+        options["data"].write_text(json.dumps([record] * 400))
     api.init(folder, task=task, world_size=ranks, output=tmp_path / "job.yaml", mindformers="1.9", **options)
     report, log = run_trainer(tmp_path / "job.yaml", ranks, dry_run_env)
 

@@ -35,11 +35,11 @@ def write_model(parent, family="qwen3", **changes):
     return folder
 
 
-def write_init_job(folder, family="qwen3", task="finetune", *, name="job.yaml", steps=12, **sizes):
+def write_init_job(folder, family="qwen3", task="finetune", *, name="job.yaml", steps=12, length=64, **sizes):
     """What `init` writes for a tiny model on one card."""
     model = write_model(folder, family, **sizes)
     data = _write_corpus(folder) if task == "pretrain" else _write_records(folder, 2 * steps)
-    options = {"task": task, "world_size": 1, "global_batch": 2, "seq_length": 64, "graph_mode": True}
+    options = {"task": task, "world_size": 1, "global_batch": 2, "seq_length": length, "graph_mode": True}
     api.init(model, output=folder / name, data=data, force=True, **options)
     return folder / name
 
@@ -69,7 +69,8 @@ def write_job(folder, name="job.yaml", *, family="qwen3", task="finetune", steps
 
 def _write_records(folder, count):
     draw = np.random.default_rng(1)
-    records = [{name: " ".join(draw.choice(WORDS[:7], 4)) for name in ("instruction", "output")} for _ in range(count)]
+    words = (" ".join(draw.choice(WORDS[:7], size)) for _ in range(count) for size in (4, 8, 6, 7, 8, 4))
+    records = [{"instruction": prompt, "output": next(words)} for prompt in words]
     (folder / "data.json").write_text(json.dumps(records))
     return folder / "data.json"
 

@@ -22,7 +22,7 @@ WITHOUT_MASK = {
 
 
 def job(parent, name, family, changes=(), task="finetune", **sizes):
-    """Returns the config, and the folder of its model."""
+    """Returns the config, and the folder of its model. Its samples are packed, and the reference takes each alone."""
     folder = parent / name
     folder.mkdir()
     tree = read_config(write_init_job(folder, family, task, **sizes)).to_dict()
@@ -39,6 +39,7 @@ def test_each_job_that_init_writes_computes_the_folders_model(tmp_path):
     jobs.append(job(tmp_path, "transformers-5", "qwen3_moe", transformers=5, norm_topk_prob=False))
     jobs.append(job(tmp_path, "pad-is-an-end", "llama", pad_token_id=2))
     jobs.append(job(tmp_path, "newer-format", "qwen3", NEWER_FORMAT))
+    jobs += [job(tmp_path, f"{each}-compressed-mask", each, length=2048, steps=200) for each in families]
     for (config, _), found in zip(jobs, numbers_of(*jobs), strict=True):
         assert found.get("numbers", {}).get("agrees"), (config, found)
         assert (found["numbers"]["layers"], found["numbers"]["tokens"]) == (2, LENGTH)

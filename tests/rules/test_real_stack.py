@@ -27,6 +27,10 @@ BEYOND_THE_DRIVER = {
         ("token-hidden", "weights-scrambled", "model-differs"),
         "the logits show it; see tests/rehearsal/test_numbers.py",
     ),
+    **dict.fromkeys(
+        ("labels-shifted-twice", "never-stops", "prepared-data", "sample-ends"),
+        "the trainer's batches show it; see tests/rehearsal/test_labels.py",
+    ),
     "frozen-weights-not-loaded": "the job runs, with random weights; see tests/rehearsal/test_evidence.py",
     **dict.fromkeys(("folder-key", "checkpoint-wiped", "weights-need-concat"), "needs real files"),
     "mindformers-cannot-read": "its example is bytes, not settings; see tests/rules/test_reading_faults.py",

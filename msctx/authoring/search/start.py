@@ -18,7 +18,6 @@ from msctx.sizing.cluster import cluster_of
 from msctx.sizing.estimate import estimate
 from msctx.sizing.shape import shape_of
 
-_LEAST_BATCH = {"pretrain": 256, "finetune": 32, "lora": 32, "predict": 1}
 _MOST_CACHED_SEQUENCES = 32
 
 
@@ -53,7 +52,7 @@ def fewest_devices(space: Space, more_than: int, progress: Callable[[str], None]
 
 def start(starter: Starter, world_size: int, global_batch: int | None, settings: Mapping[str, Any]) -> LaidOutStarter:
     """`settings` go on top of the starter's config, such as the cluster's."""
-    global_batch = global_batch or -(-_LEAST_BATCH[starter.task] // world_size) * world_size
+    global_batch = global_batch or starter.usual_batch(world_size)
     tree = nested(settings, onto=starter.tree(global_batch))
     job = make_job(read_config(tree), mindformers=starter.release.name)
     raise_reading_errors(job)

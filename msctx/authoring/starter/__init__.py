@@ -3,22 +3,32 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 from pathlib import Path
 
 from msctx.authoring.starter import data as datasets
 from msctx.authoring.starter import model as models
+from msctx.authoring.starter.data import Corpus, PreparedFile
 from msctx.config.document import read_document
 from msctx.config.paths import placeholder
 from msctx.config.schema.releases import MindFormers
 from msctx.config.tree import Tree, thaw
 from msctx.diagnostics import MsctxError, to_yaml
+from msctx.huggingface.tokens import special_tokens, usual_length
 from msctx.job.config_json import Stored, in_older_form
+from msctx.job.data import COMPRESSED_MASK_LENGTH
 from msctx.job.families import AS_LEGACY_LLAMA, BIAS_CALLBACK, FAMILIES, Family, family_called
 from msctx.system import headers
 
 TASKS = ("pretrain", "finetune", "lora", "predict")
+FLAG_FOR_KEY = {"model.model_config.seq_length": "--seq-length", "runner_config.epochs": "--epochs"}
 
 _LEARNING_RATES = {"pretrain": 1e-4, "finetune": 1e-5, "lora": 1e-4}
+_USUAL_SAMPLES_IN_A_STEP = {"pretrain": 256, "finetune": 32, "lora": 32, "predict": 1}
+_FEWEST_STEPS = 10  # in an epoch; the default batch shrinks for them
+_STEPS_WITHOUT_CORPUS = 1000
+_SAVES = 5
+_MOST_STEPS_BETWEEN_SAVES = 500
 
 
 def folder_for(config: str | os.PathLike[str]) -> str:
@@ -34,9 +44,10 @@ class Starter:
     task: str
     release: MindFormers
     seq_length: int | None = None
-    data: str | None = None
+    data: Corpus | PreparedFile | None = None
     graph_mode: bool = False
     output_dir: str = "./output"
+    epochs: int = 1
 
     @property
     def has_pynative_class(self) -> bool:
@@ -45,7 +56,41 @@ class Starter:
     @property
     def writes_pynative(self) -> bool:
         """Only pre-training qualifies, since any other task loads the folder's weights. The tree is migrated later."""
-        return self.has_pynative_class and self.task == "pretrain" and not self.graph_mode
+        is_corpus = isinstance(self._data, Corpus)
+        return self.has_pynative_class and self.task == "pretrain" and is_corpus and not self.graph_mode
+
+    @property
+    def sequence(self) -> int:
+        return self.seq_length or usual_length(self.folder)
+
+    @property
+    def rows(self) -> int | None:
+        """The number of sequences in one epoch, if the data is here."""
+        data = self._data
+        return data.rows if isinstance(data, PreparedFile) else data.tokens and (data.tokens - 1) // self.sequence
+
+    def usual_batch(self, world_size: int) -> int:
+        """A packed row holds many samples, so that few rows make a step."""
+        data = self._data
+        rows: float = _USUAL_SAMPLES_IN_A_STEP[self.task]
+        if isinstance(data, PreparedFile) and data.rows and data.samples and self.task != "pretrain":
+            rows *= data.rows / data.samples
+        for_each_rank = ceil(rows / world_size)
+        if self.rows is not None:
+            for_each_rank = min(for_each_rank, self.rows // (_FEWEST_STEPS * world_size))
+        return max(for_each_rank, 1) * world_size
+
+    def steps(self, global_batch: int) -> int | None:
+        """Megatron's loader runs from one epoch into the next, and Hugging Face's drops the rest of each."""
+        if self.rows is None:
+            return None
+        if isinstance(self._data, Corpus):
+            return self.epochs * self.rows // global_batch
+        return self.epochs * (self.rows // global_batch)
+
+    def save_interval(self, global_batch: int) -> int:
+        steps = self.steps(global_batch)
+        return min(ceil(steps / _SAVES), _MOST_STEPS_BETWEEN_SAVES) if steps else _MOST_STEPS_BETWEEN_SAVES
 
     def tree(self, global_batch: int) -> Tree:
         """Raises MsctxError for a model or a task that this release cannot run."""
@@ -133,9 +178,13 @@ class Starter:
         )
 
     @property
-    def _sequence(self) -> int:
-        positions = self._stored.get("max_position_embeddings")
-        return self.seq_length or min(4096, positions if type(positions) is int else 4096)
+    def _data(self) -> Corpus | PreparedFile:
+        return self.data or (PreparedFile() if self.task != "pretrain" and self.release.since("1.7") else Corpus())
+
+    @property
+    def _hides_token_0(self) -> bool:
+        """MindFormers 1.7's mcore does so, whatever `pad_token_id` says, unless it gets or compresses the mask."""
+        return self._is_mcore and not self.release.since("1.8") and self.task != "predict"
 
     @cached_property
     def _has_converted_weights(self) -> bool:
@@ -166,20 +215,32 @@ class Starter:
         stored = self._stored
         family = self._family
         if not self._is_mcore:
-            return models.legacy_model(stored, family, self.task, self._sequence)
+            return models.legacy_model({**stored, **self._end_tokens}, family, self.task, self.sequence)
         own = models.mcore_keys(stored, family, self.release)
         if self._reads_folder:  # only what it has under another name
             own = {name: value for name, value in own.items() if value != self._as_saved.get(name)}
         model = {"model_type": family.name, "architectures": [self._architecture]} | own
-        model |= models.mcore_model(stored, family, self.task, self._sequence)
+        model |= models.mcore_model(stored, family, self.task, self.sequence)
         if self.task in ("finetune", "lora") and not self._has_converted_weights:
             model["qkv_concat"] = True
+        if self._hides_token_0 and not self._is_packed and self.sequence >= COMPRESSED_MASK_LENGTH:
+            model["use_attn_mask_compression"] = True
         return {"model_config": model}
+
+    @property
+    def _is_packed(self) -> bool:
+        return isinstance(self._data, PreparedFile) and self._data.is_packed
+
+    @property
+    def _end_tokens(self) -> Tree:
+        """A legacy model reads no generation_config.json, which may name more of them than config.json."""
+        ends = sorted(special_tokens(self.folder).ends)
+        return {"eos_token_id": ends} if self.task == "predict" and len(ends) > 1 else {}
 
     def _training(self, global_batch: int) -> Tree:
         loader, columns = self._loader(global_batch)
         parallel: Tree = {"parallel_mode": 1, "enable_alltoall": True, "full_batch": False}
-        parallel["dataset_strategy"] = [[1, 1]] * len(columns)
+        parallel["dataset_strategy"] = datasets.dataset_strategy(columns)
         if self.task == "lora":
             parallel["strategy_ckpt_config"] = {"only_trainable_params": False}
         optimizer = {
@@ -191,7 +252,7 @@ class Starter:
         schedule = {"type": "CosineWithWarmUpLR", "learning_rate": _LEARNING_RATES[self.task], "warmup_ratio": 0.03}
         saving = {
             "prefix": self.task,
-            "save_checkpoint_steps": 500,
+            "save_checkpoint_steps": self.save_interval(global_batch),
             "keep_checkpoint_max": 2,
             "integrated_save": False,
             "checkpoint_format": "safetensors",
@@ -203,7 +264,7 @@ class Starter:
         return {
             "parallel": parallel,
             **datasets.sections(loader, columns),
-            "runner_config": {"epochs": 1},
+            "runner_config": {"epochs": 1 if isinstance(self._data, Corpus) else self.epochs},
             "optimizer": optimizer,
             "lr_schedule": schedule | {"total_steps": -1},
             "runner_wrapper": {"type": "MFTrainOneStepCell", "scale_sense": 1.0, "use_clip_grad": True},
@@ -211,17 +272,10 @@ class Starter:
         }
 
     def _loader(self, global_batch: int) -> tuple[Tree, list[str]]:
-        takes_json = self.task != "pretrain" and self.release.since("1.7")
-        if not (datasets.is_json(self.data) if self.data else takes_json):
-            samples = datasets.PRETRAINING_STEPS * global_batch
-            return datasets.megatron_loader(self.data, self._sequence, self._stored.get("eos_token_id"), samples)
-        if not takes_json:
-            job = "pre-training" if self.task == "pretrain" else f"MindFormers {self.release.name}"
-            raise MsctxError(f"for {job}, --data cannot be JSON; {datasets.TO_MEGATRON}")
-        if not self._is_mcore:  # the handler adds a token for a legacy model, and would add a BOS to each of its parts
-            tokenizer = datasets.legacy_tokenizer(self.folder) | {"add_bos_token": False}
-            return datasets.json_loader(self.data, self._sequence - 1, tokenizer)
-        tokenizer = {"trust_remote_code": "auto_map" in self._stored, "padding_side": "right"}
-        if not self._reads_folder:
-            tokenizer["pretrained_model_dir"] = os.path.abspath(self.folder)
-        return datasets.json_loader(self.data, self._sequence, tokenizer)
+        data = self._data
+        if isinstance(data, PreparedFile):
+            return datasets.prepared_loader(data, self.sequence, self.release)
+        samples = (self.steps(global_batch) or _STEPS_WITHOUT_CORPUS) * global_batch
+        end = self._stored.get("eos_token_id")
+        with_mask = self._hides_token_0 and self.sequence < COMPRESSED_MASK_LENGTH
+        return datasets.megatron_loader(data.prefix, self.sequence, end, samples, with_mask=with_mask)

@@ -12,7 +12,8 @@ from mindspore.dataset import GeneratorDataset
 
 from msctx.huggingface.reference import Trace
 from msctx.job import Job
-from msctx.rehearsal.columns import columns_of, model_shifts_labels
+from msctx.job.data import COMPRESSED_MASK_LENGTH
+from msctx.rehearsal.columns import columns_of
 from msctx.rehearsal.numbers import operators
 from msctx.rehearsal.numbers.cut import Cut
 from msctx.rehearsal.numbers.sample import LENGTH, Sample
@@ -35,6 +36,7 @@ def mindformers_trace(job: Job, config_file: Path, cut: Cut, sample: Sample) -> 
     sys.path += job.registry.sources
     row = {name: _column(job, name, sample) for name in columns_of(job)}
     network = _loaded_network(config_file, row)
+    _shorten(network)
     operators.run_eagerly()
     network.set_train(True)
     trace = Trace()
@@ -64,6 +66,14 @@ def _loaded_network(config_file: Path, row: dict[str, Any]) -> Any:
     return trainer.trainer.network
 
 
+def _shorten(network: Any) -> None:
+    """A model with a compressed mask is built for a longer sequence, by which its experts would reshape."""
+    for _, cell in network.cells_and_names():
+        for part in (cell, getattr(cell, "token_dispatcher", None)):
+            if getattr(part, "seq_length", None) == COMPRESSED_MASK_LENGTH:
+                part.seq_length = LENGTH  # type: ignore[union-attr]
+
+
 def _nothing(*_: Any, **__: Any) -> None:
     return None
 
@@ -72,15 +82,14 @@ def _column(job: Job, name: str, sample: Sample) -> Any:
     """Makes the column as MindFormers' loaders do for a row of packed samples."""
     parts = np.searchsorted(sample.ends, np.arange(LENGTH), side="right")
     if name == "actual_seq_len":
-        return np.array([*sample.ends, *[LENGTH] * job.data.loader.mask_length.value], np.int32)[
-            : job.data.loader.mask_length.value
-        ]
+        entries = job.data.loader.mask_length.value
+        return np.array([*sample.ends, *[LENGTH] * entries][:entries], np.int32)
     if name == "attention_mask":
         is_visible = np.tri(LENGTH, dtype=bool) & (parts[:, None] == parts[None, :])
         return (~is_visible)[None].astype(np.int32)
     if name == "position_ids":
         return np.concatenate([np.arange(len(part), dtype=np.int32) for part in sample.parts])
-    tokens = sample.tokens + sample.tokens[:1] if model_shifts_labels(job) else sample.tokens
+    tokens = sample.tokens + sample.tokens[:1] if job.model.cuts_labels else sample.tokens
     return np.array(tokens, np.int32) if name == "input_ids" else np.ones(len(tokens), np.int32)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from msctx.authoring.stand_ins import CHECKPOINT, DATASET, with_stand_ins
 from msctx.config.tree import Tree, lookup, nested
 from msctx.job import Job
+from msctx.job.data import COMPRESSED_MASK_LENGTH
 from msctx.rehearsal.numbers.cut import Cut
 from msctx.rehearsal.numbers.sample import LENGTH
 
@@ -14,7 +15,6 @@ _MODEL = "model.model_config"
 _HALF_TYPES = ("bfloat16", "bf16", "float16", "fp16")
 _MCORE_TYPES = ("params_dtype", "compute_dtype")
 _LEGACY_TYPES = ("param_init_type", "compute_dtype")
-_COMPRESSED_MASK_LENGTH = 2048
 # The CPU cannot run these, or their result is random. None should change what the weights compute.
 _TURNED_OFF: dict[str, Any] = {
     "recompute_config.recompute": False,
@@ -94,7 +94,7 @@ def _sizes(job: Job, cut: Cut) -> dict[str, Any]:
     is_compressed = any(each.if_known() for each in masks)
     sizes: dict[str, Any] = {
         model.layers.key: layers,
-        model.sequence.key: _COMPRESSED_MASK_LENGTH if is_compressed else LENGTH,
+        model.sequence.key: COMPRESSED_MASK_LENGTH if is_compressed else LENGTH,
     }
     if not job.is_mcore:  # its table of positions would otherwise follow the shorter sequence
         sizes[model.rope.positions.key] = max(model.rope.positions.if_known() or 0, model.sequence.value)

@@ -18,7 +18,7 @@ _native_cast = ops.Cast.__call__
 _native_batch_matmul = primitives.BatchMatMul.__call__
 _WHOLE_MASK_MODES = (0, 1)
 _CAUSAL_MODES = (2, 3)
-_BAND_MODE = 4
+_BAND_MODES = (4, 8)  # 8 is for packed samples; legacy Llama gives it the band that is causal
 
 
 def _rms_norm(operator: Any, inputs: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,7 +70,7 @@ def _hidden_by(operator: Any, length: int, mask: Tensor, sample_ends: Tensor) ->
         hidden = np.zeros((length, length), bool) if mask is None else mask.asnumpy() != 0
     elif operator.sparse_mode in _CAUSAL_MODES:
         hidden = distances < 0
-    elif operator.sparse_mode == _BAND_MODE:
+    elif operator.sparse_mode in _BAND_MODES:
         hidden = (distances > operator.pre_tokens) | (-distances > operator.next_tokens)
     else:
         raise NotImplementedError(f"Unsupported op [FlashAttentionScore with sparse_mode {operator.sparse_mode}]")

@@ -1,20 +1,23 @@
 """Reads the first batches that the trainer would get."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
+from msctx.huggingface.data.marking import Decode, marked_sample
 from msctx.rehearsal.evidence import DataEvidence
 
+Array = Any
+
 _BATCHES = 4
+_ROWS_FOR_AN_END_TOKEN = 1000
 _IGNORED_LABEL = -100
-_MOST_TOKENS_SHOWN = 48  # of each stretch that counts, or does not
-_MOST_STRETCHES = 6
 _FIRST_TOKENS = 64
+_LEAST_PADDING = 2  # one token that does not count may be the sample's last
 
 
 @dataclass(frozen=True)
@@ -24,73 +27,90 @@ class Reading:
     inputs: Sequence[str]  # to which the columns go, where the config says so
     shifts_labels: bool
     pad_id: int | None
-    decode: Callable[[list[int]], str]
+    decode: Decode
+    end_tokens: Collection[int]
+    must_learn_to_stop: bool
+    may_cut: bool  # False for a corpus, which has no samples
+
+
+@dataclass(frozen=True)
+class _Row:
+    tokens: Array
+    labels: Array  # for each input; `tokens` may have one more
+    counts: Array
+
+    def labels_ahead(self, distance: int) -> Array:
+        """Says for each label whether it counts, and is the token so far after its input."""
+        later = self.tokens[distance:]
+        found = np.zeros_like(self.counts)
+        found[: len(later)] = self.labels[: len(later)] == later
+        return found & self.counts
+
+    @property
+    def padding(self) -> int:
+        """Returns the length of the last run of one token, of which nothing counts."""
+        is_real = self.counts | (self.tokens[: len(self.counts)] != self.tokens[-1])
+        length = len(is_real) - 1 - int(np.flatnonzero(is_real).max(initial=-1))
+        return length if length >= _LEAST_PADDING else 0
+
+    def is_cut(self, end_tokens: Collection[int]) -> bool:
+        return not self.padding and not np.isin(self.labels[self.counts][-1:], list(end_tokens)).any()
+
+    def has_label(self, tokens: Collection[int]) -> bool:
+        return bool(np.isin(self.labels[self.counts], list(tokens)).any())
 
 
 def with_first_batches(data: DataEvidence, dataset: Any, reading: Reading) -> DataEvidence:
     with closing(_batches(dataset, reading.inputs)) as batches:
-        for batch in islice(batches, _BATCHES):
-            tokens = batch.get("input_ids")
-            if tokens is None or tokens.ndim != 2:  # no language model
-                return data
-            data = _with_batch(data, batch, reading)
-    return data
+        first = list(islice(batches, _BATCHES))
+        if not first or any(np.ndim(batch.get("input_ids")) != 2 for batch in first):  # no language model
+            return data
+        columns = [batch[name] for batch in first for name in ("input_ids", "labels") if name in batch]
+        data = replace(data, largest_id=max(int(column.max()) for column in columns))
+        if any(batch.get("labels", batch["input_ids"]).shape != batch["input_ids"].shape for batch in first):
+            return data  # a class for each sample
+        rows = [row for batch in first for row in _rows(batch, reading)]
+        data = _with_rows(replace(data, batches_read=len(first)), rows, reading)
+        if not reading.must_learn_to_stop or not reading.end_tokens:
+            return data
+        later = islice((row for batch in batches for row in _rows(batch, reading)), _ROWS_FOR_AN_END_TOKEN)
+        stops = any(row.has_label(reading.end_tokens) for row in chain(rows, later))
+        return replace(data, end_tokens=sorted(reading.end_tokens), learns_to_stop=stops)
 
 
 def _batches(dataset: Any, inputs: Sequence[str]) -> Any:
     names = inputs or dataset.get_col_names()
     iterator = dataset.create_tuple_iterator(output_numpy=True, num_epochs=1)
     try:
-        yield from (dict(zip(names, columns, strict=False)) for columns in iterator)
+        for columns in iterator:
+            yield {name: column for name, column in zip(names, columns, strict=False) if name != "attention_mask"}
     finally:
         iterator.stop()
 
 
-def _with_batch(data: DataEvidence, batch: dict[str, Any], reading: Reading) -> DataEvidence:
+def _rows(batch: dict[str, Array], reading: Reading) -> Iterator[_Row]:
     tokens = batch["input_ids"]
     inputs = tokens
-    labels = batch.get("labels", tokens)
-    largest = max(int(tokens.max()), int(labels.max()), data.largest_id or 0)
-    if labels.shape != tokens.shape:  # a class for each sample
-        return replace(data, largest_id=largest)
+    labels: Array = batch.get("labels", tokens)
     if reading.shifts_labels:
         inputs = tokens[:, :-1]
         labels = labels[:, 1:]
     mask = batch.get("loss_mask")
     mask = inputs != reading.pad_id if mask is None or mask.shape != inputs.shape else mask != 0
-    counts = mask & (labels != _IGNORED_LABEL)
-    following = tokens[:, 1:]
-    width = following.shape[1]
+    return map(_Row, tokens, labels, mask & (labels != _IGNORED_LABEL))
+
+
+def _with_rows(data: DataEvidence, rows: list[_Row], reading: Reading) -> DataEvidence:
+    tokens = sum(len(row.counts) for row in rows)
+    is_learnt = [False, *rows[0].counts.tolist()]  # the loss at one position is that of the token at the next
     return replace(
         data,
-        sample=data.sample or _marked(tokens[0], counts[0], reading.decode),
-        first_tokens=data.first_tokens or tokens[0, :_FIRST_TOKENS].tolist(),
-        batches_read=data.batches_read + 1,
-        tokens=data.tokens + counts.size,
-        counted_tokens=data.counted_tokens + int(counts.sum()),
-        next_token_labels=data.next_token_labels + int((counts[:, :width] & (labels[:, :width] == following)).sum()),
-        largest_id=largest,
+        sample=marked_sample(rows[0].tokens.tolist(), is_learnt, reading.decode),
+        first_tokens=rows[0].tokens[:_FIRST_TOKENS].tolist(),
+        tokens=tokens,
+        counted_tokens=sum(int(row.counts.sum()) for row in rows),
+        next_token_labels=sum(int(row.labels_ahead(1).sum()) for row in rows),
+        labels_two_ahead=sum(int((row.labels_ahead(2) & ~row.labels_ahead(1)).sum()) for row in rows),
+        padding=sum(row.padding for row in rows) / tokens,
+        cut=sum(row.is_cut(reading.end_tokens) for row in rows) / len(rows) if reading.may_cut else None,
     )
-
-
-def _marked(tokens: Any, counts: Any, decode: Callable[[list[int]], str]) -> str:
-    """The loss at one position is that of the token at the next."""
-    is_learnt = np.concatenate([[False], counts]).tolist()
-    stretches = groupby(zip(tokens.tolist(), is_learnt, strict=False), key=lambda pair: pair[1])
-    texts = []
-    for is_counted, pairs in stretches:
-        text = _shortened([token for token, _ in pairs], decode)
-        texts.append(f"[[{text}]]" if is_counted else text)
-    if len(texts) > _MOST_STRETCHES:
-        texts = [*texts[:_MOST_STRETCHES], "..."]
-    return " ".join(texts)
-
-
-def _shortened(tokens: list[int], decode: Callable[[list[int]], str]) -> str:
-    if len(tokens) > 3 and len(set(tokens[1:])) == 1:  # padding
-        repeats = len(tokens) if tokens[0] == tokens[1] else len(tokens) - 1
-        return f"{decode(tokens[:2])} (x {repeats})"
-    if len(tokens) <= _MOST_TOKENS_SHOWN:
-        return decode(tokens)
-    half = _MOST_TOKENS_SHOWN // 2
-    return f"{decode(tokens[:half])} ... {decode(tokens[-half:])}"

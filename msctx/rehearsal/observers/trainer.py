@@ -1,9 +1,9 @@
 """Watches MindFormers' trainer up to its first step, and gathers the evidence."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import wraps
-from pathlib import Path
+from functools import cached_property, wraps
 from typing import Any
 
 import mindspore
@@ -13,8 +13,9 @@ from mindformers.trainer.base_trainer import BaseTrainer
 from tokenizers import Tokenizer
 
 from msctx.authoring.stand_ins import CALLBACKS, CHECKPOINT, DATASET
+from msctx.huggingface.tokens import special_tokens
 from msctx.job import Job
-from msctx.rehearsal.columns import model_shifts_labels
+from msctx.job.prepared import prepared_inputs
 from msctx.rehearsal.evidence import DataEvidence, Evidence, ScheduleEvidence, WeightEvidence
 from msctx.rehearsal.observers.data import Reading, with_first_batches
 from msctx.rehearsal.observers.model import describe, language_model
@@ -132,18 +133,38 @@ class TrainerObserver:
         config = language_model(self.trainer.network).config
         return Reading(
             inputs=self.job.data.model_inputs.if_known() or (),
-            shifts_labels=model_shifts_labels(self.job),
+            shifts_labels=self.job.model.cuts_labels,
             pad_id=getattr(config, "pad_token_id", None),
             decode=self._decode,
+            end_tokens=self._end_tokens(),
+            must_learn_to_stop=self.job.fine_tunes,
+            may_cut=not self.job.data.loader.is_megatron,
         )
 
+    def _end_tokens(self) -> set[int]:
+        """The model's folder knows them. Without one, they are those of the config and of the job's tokenizer."""
+        job = self.job
+        prepared = {token for _, record in prepared_inputs(job.inputs) for token in record.end_tokens}
+        if job.pretrained_folder and (ends := special_tokens(job.pretrained_folder).ends):
+            return prepared | ends
+        stated = job.model.end_tokens.value if job.model.end_tokens.given else None
+        tokens = [*(stated if isinstance(stated, tuple) else [stated])]
+        tokens += [getattr(tokenizer, "eos_token_id", None) for tokenizer in self.tokenizers]
+        return prepared | {token for token in tokens if type(token) is int}
+
     def _decode(self, tokens: list[int]) -> str:
-        folder = next((each.path for each in self.job.inputs if each.content == "model" and each.path), Path(""))
-        if not self.tokenizers and (folder / "tokenizer.json").is_file():
-            self.tokenizers.append(Tokenizer.from_file(str(folder / "tokenizer.json")))
-        if not self.tokenizers or min(tokens) < 0:
+        if not self._decoder or min(tokens) < 0:
             return " ".join(map(str, tokens))
-        return str(self.tokenizers[0].decode(tokens, skip_special_tokens=False))
+        return str(self._decoder.decode(tokens, skip_special_tokens=False))
+
+    @cached_property
+    def _decoder(self) -> Any:
+        """The model's own tokenizer shows what the model reads, also where the data was made with another."""
+        folder = self.job.pretrained_folder
+        if folder and (folder / "tokenizer.json").is_file():
+            with suppress(Exception):  # which tokenizers raises for a damaged file
+                return Tokenizer.from_file(str(folder / "tokenizer.json"))
+        return next(iter(self.tokenizers), None)
 
     def _keeping_tokenizer(self, build: Callable[..., Any]) -> Callable[..., Any]:
         def built(*args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from msctx.host.fault_tolerance import FaultTolerance
 from msctx.job import Job
 from msctx.job.mesh import resplit
 from msctx.rules.rule import Finding, Findings, rule
-from msctx.rules.topics.examples import CORPUS, DATASET_STRATEGY, DP, FULL_BATCH, MODEL, SINK_MODE
+from msctx.rules.topics.examples import COMPRESSED_CORPUS, CORPUS, DATASET_STRATEGY, DP, FULL_BATCH, MODEL, SINK_MODE
 
 _USUAL_COLUMNS = 4
 
@@ -106,3 +106,28 @@ def sliced_inputs(job: Job) -> Findings:
     if job.data.loader.needs_sliced_inputs and not sliced.value and (sliced.given or is_legacy):
         confirmed = is_legacy and job.registry.release.is_tested
         yield Finding(sliced, "this loader needs `input_sliced_sig`", {sliced: True}, confirmed=confirmed, safe=True)
+
+
+@rule(
+    "error",
+    bad={**CORPUS, **COMPRESSED_CORPUS, "micro_batch_interleave_num": 2},
+    good={"micro_batch_interleave_num": 1},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def sample_ends(job: Job) -> Findings:
+    """With `create_compressed_eod_mask`, the loader counts where each sample ends from the start of its micro batch.
+
+    It does not know of interleaved copies, nor before MindFormers 1.9 of gradient accumulation. All but the first
+    part of such a batch then get the ends of other rows.
+    """
+    batch = job.batch
+    mask = job.data.loader.compressed_mask
+    if not job.task.trains or not mask.if_known() or not job.compiler_shards:
+        return
+    if batch.interleaved_copies.value > 1:
+        message = f"with `{mask.name}`, each interleaved copy but the first gets the wrong ends of its samples"
+        yield Finding(batch.interleaved_copies, message, {batch.interleaved_copies: 1})
+    if job.mesh.pp == 1 and batch.accumulation.value > 1 and not job.registry.release.since("1.9"):
+        message = f"with `{mask.name}`, each accumulated batch but the first gets the wrong ends of its samples"
+        yield Finding(batch.accumulation, message, advice=f"turn `{mask.name}` off, or use MindFormers 1.9 or later")

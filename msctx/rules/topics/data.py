@@ -10,7 +10,8 @@ from msctx.config.schema.values import (
 from msctx.diagnostics import nearest, to_yaml
 from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
 from msctx.job import Job
-from msctx.job.sections import Changes, Component
+from msctx.job.data import COMPRESSED_MASK_LENGTH
+from msctx.job.sections import Component
 from msctx.rules.rule import Finding, Findings, renaming, rule
 from msctx.rules.topics.examples import ALPACA, CORPUS, HANDLERS, LOADER, MODEL, PACKING, RECORDS, STREAMING
 
@@ -122,11 +123,6 @@ def stream_loses_samples(job: Job) -> Findings:
         yield Finding(streaming, "packing a stream skips every second sample, and can fail at its end", advice=advice)
 
 
-def _cuts_labels(job: Job) -> bool:
-    """Whether the model takes one token more, and makes its labels from the sample."""
-    return job.model.code.shifts_labels and not job.model.sliced_inputs.value
-
-
 def _lacking_sections(job: Job) -> Findings:
     data = job.data
     code = job.model.code
@@ -156,7 +152,7 @@ def sequence_lengths(job: Job) -> Findings:
     loader = job.data.loader
     positions = job.model.rope.positions
     if loader.length.given and not model.dynamic_shapes.if_known() and not job.data.dynamic_batch.if_known():
-        cuts_labels = _cuts_labels(job) and not loader.needs_sliced_inputs
+        cuts_labels = model.cuts_labels and not loader.needs_sliced_inputs
         given = loader.length.value + loader.extra_tokens
         taken = model.sequence.value + cuts_labels
         if given != taken:
@@ -169,31 +165,6 @@ def sequence_lengths(job: Job) -> Findings:
     if has_limit and positions.value < model.sequence.value:
         message = f"a sequence of {model.sequence.value} is longer than the model's {positions.value} positions"
         yield Finding(positions, message, advice="shorten `seq_length`, or extend the positions", confirmed=False)
-
-
-@rule(
-    "warning",
-    bad={**RECORDS, HANDLERS: [ALPACA | {"padding": False}, PACKING]},
-    good={HANDLERS: [ALPACA]},
-    dialects=ANY_TRAINER,
-)
-def labels_shifted_twice(job: Job) -> Findings:
-    """Each label must be the token that follows its input. This job shifts them twice: it runs, but learns wrongly.
-
-    Since MindFormers 1.7 the Alpaca handler shifts the labels. So does packing with `pack_strategy: pack`, and a legacy
-    model without `input_sliced_sig`.
-    """
-    loader = job.data.loader
-    model = job.model
-    cause = "so the model learns to predict the token after the next"
-    if len(loader.label_shifts) > 1:
-        advice = "remove this handler and the loader's masks; use `padding: true`, and the columns input_ids and labels"
-        yield Finding(loader.label_shifts[1], f"packing shifts the labels a second time, {cause}", advice=advice)
-    elif loader.label_shifts and not loader.needs_sliced_inputs and _cuts_labels(job):
-        fix: Changes = {model.sliced_inputs: True}
-        if loader.length.given:
-            fix[loader.length] = model.sequence.value - 1
-        yield Finding(loader.label_shifts[0], f"this handler and the model both shift the labels, {cause}", fix)
 
 
 @rule(
@@ -284,6 +255,8 @@ def compressed_mask(job: Job) -> Findings:
         return
     _, *masks = job.model.compressed_masks
     for mask in (*masks, job.data.loader.compressed_mask):
-        if mask.if_known() and job.model.sequence.value < 2048:
-            message = f"`{mask.name}` needs a sequence of 2048 or more, not {job.model.sequence.value}"
+        if mask.if_known() and job.model.sequence.value < COMPRESSED_MASK_LENGTH:
+            message = (
+                f"`{mask.name}` needs a sequence of {COMPRESSED_MASK_LENGTH} or more, not {job.model.sequence.value}"
+            )
             yield Finding(mask, message, {mask: False})

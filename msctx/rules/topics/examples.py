@@ -58,6 +58,19 @@ LOADS_HUGGING_FACE = {**RESHARDS, f"{MODEL}.qkv_concat": True}
 FINE_TUNES = {"pretrained_model_dir": "ends_with_2", **LOADS_HUGGING_FACE}
 RATE = {"type": "ConstantWarmUpLR", "learning_rate": 1.0e-5, "warmup_steps": 1}
 RECORDS = {f"{LOADER}.type": "HFDataLoader", f"{LOADER}.path": "json", "pretrained_model_dir": "with_tokenizer"}
+COMPRESSED_CORPUS = {
+    f"{MODEL}.seq_length": 2048,
+    f"{LOADER}.config.seq_length": 2048,
+    f"{LOADER}.config.create_compressed_eod_mask": True,
+    "train_dataset.input_columns": None,
+    "parallel.dataset_strategy": None,
+}
+PREPARED = {
+    f"{LOADER}.type": "HFDataLoader",
+    f"{LOADER}.path": "parquet",
+    f"{LOADER}.data_files": "rows_of_256.parquet",
+    f"{LOADER}.create_attention_mask": True,
+}
 STREAMING = {f"{LOADER}.streaming": True, f"{LOADER}.size": 64, f"{LOADER}.dataset_state_dir": "state"}
 PYNATIVE_EXPERTS: dict[str, object] = {
     "model.model_type": "deepseek_v3",

@@ -8,6 +8,7 @@ from msctx.config.paths import is_placeholder
 from msctx.dialects import ANY_TRAINER
 from msctx.job import Job
 from msctx.job.inputs import Input, has_tokenizer
+from msctx.job.prepared import prepared_data
 from msctx.rules.rule import Finding, Findings, rule
 from msctx.rules.topics.examples import CORPUS, LOADER
 from msctx.system import headers
@@ -108,6 +109,8 @@ def _files(given: Input) -> Iterator[tuple[Path, Callable[[Path], object]]]:
         yield from ((path, headers.mindrecord) for path in records or [given.path / "*.mindrecord"])
     elif given.content in ("data", "tokenizer") and given.path.suffix in (".json", ".jsonl"):
         yield given.path, headers.json_data
+    elif given.content == "data" and given.path.suffix == ".parquet" and given.path.is_file():
+        yield given.path, prepared_data
 
 
 @rule("error", bad={"pretrained_model_dir": "empty_folder"}, good={"pretrained_model_dir": None}, after_setup=True)

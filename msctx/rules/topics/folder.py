@@ -1,7 +1,6 @@
 """The model that the job builds, against the config.json beside the weights that it loads."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from msctx.config.document import read_document
@@ -84,7 +83,7 @@ def token_hidden(job: Job) -> Findings:
     That changes the model if the id is also a real token: an end token, or 0, which is a legacy model's default.
     With -1 nothing is hidden. Padding at the end of a row does no harm, as long as its labels are -100.
     """
-    if job.task.trains and job.model.code.is_built_in and (folder := _folder(job)):
+    if job.task.trains and job.model.code.is_built_in and (folder := job.pretrained_folder):
         for difference in hidden_token(job, folder):
             yield Finding(_given_or_weights(job, difference.setting), difference.message, difference.fix)
 
@@ -139,14 +138,6 @@ def model_differs(job: Job) -> Findings:
         is_lost = not setting.given and job.task.trains
         if setting.given or difference.fix:  # `setting-lost` has the scaling that a config leaves out
             yield Finding(setting, difference.message, difference.fix, advice, confirmed=is_lost)
-
-
-def _folder(job: Job) -> Path | None:
-    """Returns the folder with the config.json of the weights that the job starts from."""
-    for each in job.inputs:
-        if each.content in ("weights", "model") and each.path and (each.path / "config.json").is_file():
-            return each.path
-    return None
 
 
 def _given_or_weights(job: Job, setting: Setting[Any]) -> Setting[Any]:
