@@ -40,9 +40,8 @@ def prepared(model, data):
     output = data.with_suffix(".parquet")
     cost = measure(*MSCTX, "prepare", model, data, "--output", output, "--force")
     record = prepared_data(output)
-    print(
-        f"{record.samples:,} samples, {record.tokens:,} tokens, {1 - record.tokens / record.rows / record.length:.2%} padding"
-    )
+    padding = 1 - record.tokens / (record.rows * record.length)
+    print(f"{record.samples:,} samples, {record.tokens:,} tokens, {padding:.2%} padding")
     return cost
 
 

@@ -106,3 +106,15 @@ def does_not_apply(reason):
 
 def slow_cases(*cases):
     return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.slow) for case in cases]
+
+
+def side_package(name, *requirements):
+    """Returns a folder for PYTHONPATH, into which these are installed once, without their dependencies."""
+    folder = ROOT / f".venv-package-{name}"
+    if not folder.is_dir():
+        draft = Path(f"{folder}-{os.getpid()}")
+        if python("-m", "pip", "install", "--no-deps", "--target", draft, *requirements).returncode:
+            pytest.skip(f"{requirements[0]} cannot be installed")
+        if not folder.is_dir():
+            draft.rename(folder)
+    return folder

@@ -19,7 +19,10 @@ MAY_KNOW_KEYS = (
     "authoring/facts.py",
     "authoring/stand_ins.py",
     "authoring/search/probe_config.py",
+    "export/choice.py",
     "huggingface/architecture.py",
+    "huggingface/config_json.py",
+    "huggingface/layouts.py",
     "huggingface/names.py",
     "job/families.py",
     "rehearsal/numbers/on_cpu.py",
@@ -29,7 +32,7 @@ MAY_KNOW_KEYS = (
 )
 DOTTED_KEY = re.compile(rf"({'|'.join(TOP_LEVEL_KEYS)})\.(\w+\.)*\w*")
 NOT_A_KEY = re.compile(
-    r"msctx\.(api|cli|rehearsal|runtime|system|sharding\.randomness)\b.*|msctx\.|.*\.(json|yaml|safetensors|log|py)"
+    r"msctx\.(api|cli|export|rehearsal|runtime|system|sharding\.randomness)\b.*|msctx\.|.*\.(json|yaml|safetensors|log|py)"
 )
 FILES = [path for path in PACKAGE.rglob("*.py") if not str(path.relative_to(PACKAGE)).startswith(MAY_KNOW_KEYS)]
 

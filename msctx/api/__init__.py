@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from msctx.api._estimate import estimate as estimate
     from msctx.api._explain import ExplainResult as ExplainResult
     from msctx.api._explain import explain as explain
+    from msctx.api._export import ExportResult as ExportResult
+    from msctx.api._export import export as export
     from msctx.api._init import InitResult as InitResult
     from msctx.api._init import init as init
     from msctx.api._launch import LaunchResult as LaunchResult
@@ -51,7 +53,7 @@ STEPS = {
     "size": ("estimate", "search", "measure"),
     "prove": ("rehearse",),
     "run": ("launch", "doctor", "topo"),
-    "look back": ("report", "diagnose"),
+    "look back": ("report", "diagnose", "export"),
 }
 COMMANDS = tuple(name for names in STEPS.values() for name in names)
 

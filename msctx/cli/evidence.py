@@ -21,7 +21,7 @@ def echo_evidence(rehearsed: "RehearseResult") -> None:
         "weights": result.weights and _weights(result.weights),
         "data": result.data and _data(result.data),
         "schedule": result.schedule and _schedule(result.schedule, result.data),
-        "numbers": result.numbers and _numbers(result.numbers),
+        "numbers": result.numbers and number_lines(result.numbers),
     }
     click.echo()
     for name, lines in parts.items():
@@ -78,7 +78,7 @@ def _schedule(schedule: ScheduleEvidence, data: DataEvidence | None) -> Iterator
         yield f"saves every {schedule.save_seconds:,g} seconds, and at the end"
 
 
-def _numbers(numbers: NumberEvidence) -> Iterator[str]:
+def number_lines(numbers: NumberEvidence) -> Iterator[str]:
     verdict = "agree with" if numbers.agrees else "differ from"
     sizes = f"by at most {numbers.largest_difference:.1e}, where the largest is {numbers.largest_logit:.3g}"
     yield f"the logits {verdict} those of the folder's own model: they are apart {sizes}"

@@ -219,6 +219,7 @@ class Dialect(Reader, ABC):
             bind_cpus=self.optional("msctx.bind_cpus", TEXT),
             compare_ranks=self.read("msctx.compare_ranks", FLAG),
             reduce_degrees=self.read("msctx.reduce_degrees", FLAG),
+            model_dir=self.optional("msctx.model_dir", TEXT),
             sharding=self.optional("msctx.sharding", SECTION),
         )
 

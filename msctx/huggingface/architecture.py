@@ -159,6 +159,13 @@ def architecture_of(config_json: Stored, *, strict: bool = True) -> Architecture
     return architecture
 
 
+def with_defaults(config_json: Stored) -> dict[str, Any]:
+    """Adds the values that transformers takes for the keys that are left out."""
+    model = architecture_of(config_json, strict=False)
+    derived = {"head_dim": model.head_size, "num_key_value_heads": model.kv_heads}
+    return _KEYS[model.family] | dict(config_json) | derived
+
+
 def _unknown_keys(stored: Stored, read: Mapping[str, Any]) -> list[str]:
     known = {*read, *DESCRIPTIVE, *_WITHOUT_EFFECT} - {"quantization_config", "auto_map"}
     unknown = [name for name, value in stored.items() if name not in known and value is not None]

@@ -32,7 +32,7 @@ _OF_EXPERTS: dict[str, tuple[object, ...]] = {
     "moe_router_topk_scaling_factor": (1.0,),
 }
 # Legacy Llama's `extend_method`, as transformers calls it.
-_LEGACY_SCALING = {"LLAMA3": "llama3", "LINEAR": "linear", "PI": "linear", "YARN": "yarn"}
+LEGACY_SCALINGS = {"LLAMA3": "llama3", "LINEAR": "linear", "PI": "linear", "YARN": "yarn"}
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ def _other_scaling(job: Job, model: Architecture) -> Iterator[ModelDifference]:
     """The two name their kinds and keys differently, so the rates at which they turn are compared."""
     method = job.model.rope.kind
     with suppress(TypeError, ValueError, LookupError, ArithmeticError):  # which the trainer refuses by itself
-        rates, factor = _legacy_rope(job, model.rope).rates(1)
+        rates, factor = legacy_rope(job, model.rope).rates(1)
         own_rates, own_factor = model.rope.rates(1)
         if not all(map(isclose, [*rates, factor], [*own_rates, own_factor])):
             scaling = to_yaml(dict(model.rope.scaling)) if model.rope.scaling else "none"
@@ -142,12 +142,12 @@ def _other_scaling(job: Job, model: Architecture) -> Iterator[ModelDifference]:
             yield ModelDifference(method if method.given else job.model.rope.scaling, message, {})
 
 
-def _legacy_rope(job: Job, rope: RotaryEmbedding) -> RotaryEmbedding:
+def legacy_rope(job: Job, rope: RotaryEmbedding) -> RotaryEmbedding:
     method = str(job.model.rope.kind.if_known())
     written: Any = job.model.rope.scaling.if_known()
     if method == "NTK":
         return replace(rope, base=rope.base * written, scaling={})
-    if method not in _LEGACY_SCALING:
+    if method not in LEGACY_SCALINGS:
         return replace(rope, scaling={})
     scaling = written if isinstance(written, Mapping) else {"factor": written}
-    return replace(rope, scaling={**scaling, "rope_type": _LEGACY_SCALING[method]})
+    return replace(rope, scaling={**scaling, "rope_type": LEGACY_SCALINGS[method]})

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
-from pathlib import Path
 
 import numpy as np
 
 from msctx.huggingface import names
 from msctx.huggingface.architecture import Architecture, LayerKind, NotCovered
 from msctx.huggingface.tensors import Array, TensorFiles
-from msctx.system import headers
 
 
 @dataclass
@@ -25,9 +23,9 @@ class Trace:
 class ReferenceModel:
     """`model` may have fewer layers or experts than the folder. The first ones are then taken."""
 
-    def __init__(self, folder: Path, model: Architecture) -> None:
+    def __init__(self, tensors: TensorFiles, model: Architecture) -> None:
         self._model = model
-        self._tensors = TensorFiles(headers.whole_files(folder))
+        self._tensors = tensors
         self._needed = names.shapes_of(model)
         for name, shape in self._needed.items():
             header = self._tensors.headers.get(name)

@@ -15,6 +15,8 @@ Array = Any
 
 # By the format's name: the NumPy type that holds its bytes.
 STORAGE_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+# NaN and infinity have all these bits. NumPy's own test is slow for float16.
+_EXPONENTS = {np.dtype(np.uint16): 0x7F80, np.dtype(np.float16): 0x7C00}
 
 
 class TensorFiles:
@@ -28,6 +30,10 @@ class TensorFiles:
                 raise MsctxError(f"{file} {headers.reason(error)}") from error
             self.headers |= found
             self._files |= dict.fromkeys(found, file)
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> "TensorFiles":
+        return cls(headers.whole_files(folder))
 
     def stored(self, name: str, rows: Sequence[int] | None = None) -> Array:
         """Returns the tensor, or some of its rows, in its storage type."""
@@ -49,3 +55,32 @@ def as_float32(stored: Array) -> Array:
     widened = stored.astype(np.uint32)
     widened <<= 16  # a bfloat16 is the upper half of a float32
     return widened.view(np.float32)
+
+
+def store_rounded(values: Array, target: Array) -> None:
+    """Rounds float32 values to the nearest of the target's storage type, and ties to even. They must be finite."""
+    if target.dtype != np.uint16:
+        with np.errstate(over="ignore"):
+            target[...] = values
+        return
+    bits = values.view(np.uint32)
+    upper = bits >> 16
+    upper &= 1
+    upper += 0x7FFF
+    upper += bits
+    upper >>= 16
+    target[...] = upper
+
+
+def rounded(stored: Array, dtype: str) -> Array:
+    if stored.dtype == STORAGE_TYPES[dtype]:
+        return stored
+    result = np.empty(stored.shape, STORAGE_TYPES[dtype])
+    store_rounded(as_float32(stored), result)
+    return result
+
+
+def is_finite(stored: Array) -> bool:
+    if stored.dtype not in _EXPONENTS:
+        return bool(np.isfinite(stored).all())
+    return bool((stored.view(np.uint16) & 0x7FFF).max() < _EXPONENTS[stored.dtype])

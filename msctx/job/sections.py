@@ -234,4 +234,5 @@ class MsctxOptions:
     bind_cpus: Setting[str | None]
     compare_ranks: Setting[bool]
     reduce_degrees: Setting[bool]
+    model_dir: Setting[str | None]
     sharding: Setting[Mapping[str, Any] | None]

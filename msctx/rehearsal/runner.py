@@ -14,7 +14,7 @@ from msctx.config.paths import moved_paths, owned_paths
 from msctx.config.schema.releases import RELEASES, TESTED_RELEASE
 from msctx.diagnostics import SetupError
 from msctx.host.process import LAUNCHER_VARIABLES, REHEARSAL_VARIABLE
-from msctx.huggingface.architecture import NotCovered
+from msctx.huggingface.architecture import NotCovered, read_architecture
 from msctx.huggingface.differences import hugging_face_folder
 from msctx.job import Job
 from msctx.job.registry import installed_release
@@ -79,6 +79,7 @@ def _with_numbers(rehearsal: Rehearsal, results: list[RankResult], progress: Cal
     environ = _guarded_environment(rehearsal) | {REHEARSAL_VARIABLE: str(work)}
     tokens = first.data.first_tokens if first.data else ()
     try:
+        read_architecture(folder)  # which may refuse it at once
         numbers = compute_numbers(job, folder, tokens, work, environ, rehearsal.options.time_limit)
     except NotCovered as reason:
         return [replace(result, made_up={**result.made_up, NUMBERS: str(reason)}) for result in results]

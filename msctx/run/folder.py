@@ -51,6 +51,10 @@ class JobFolder:
     def strategy(self) -> Path:
         return self.output / "strategy"
 
+    def strategy_of(self, copy: str | None) -> Path:
+        """A start's strategy files are copied before the next start replaces them."""
+        return self.resume / copy if copy else self.strategy
+
     @property
     def to_hold(self) -> list[Path]:
         """The folders that no other launch may use meanwhile."""

@@ -61,11 +61,14 @@ class JobIdentity:
 
     def changes_since(self, earlier: "JobIdentity") -> list[str]:
         """Lists what has changed in the data and the hyperparameters."""
-        changes = [str(each) for each in compare(earlier._facts(), self._facts())]
+        changes = [str(each) for each in self.settings_changed_since(earlier)]
         for name, fingerprint in self.data.items():
             if fingerprint and earlier.data.get(name) not in (None, fingerprint):
                 changes.append(f"the content of {name}")
         return changes
+
+    def settings_changed_since(self, earlier: "JobIdentity") -> tuple[Difference, ...]:
+        return compare(earlier._facts(), self._facts())
 
     def _defining(self) -> dict[str, Any]:
         adapters = {f"adapters.{name}": value for name, value in self.adapters.items()}

@@ -8,11 +8,12 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from msctx.diagnostics import SetupError
-from msctx.system.files import Pathlike, cache_folder, replacing, write_text
+from msctx.system.files import Pathlike, cache_folder, keep_private, replacing, write_text
 
 _CHUNK_BYTES = 2**20
 
@@ -67,3 +68,47 @@ def _digest(path: Pathlike) -> str:
         while chunk := file.read(_CHUNK_BYTES):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    """Like OutputFile, but an earlier one always needs `--force`: what it was made from may be gone by now."""
+
+    path: Path
+    force: bool = False
+    inputs: Sequence[Path] = ()
+    untouched: Sequence[Path] = ()  # folders into which it may not go
+
+    def __post_init__(self) -> None:
+        real = self.path.resolve()
+        holds_input = any(each.resolve().is_relative_to(real) for each in self.inputs)
+        if holds_input or any(real.is_relative_to(each.resolve()) for each in self.untouched):
+            raise SetupError(f"this command reads what is in {self.path}; name another folder for --output")
+        if real.exists() and not real.is_dir():
+            raise SetupError(f"{self.path} is a file; name a folder for --output")
+        content = list(real.iterdir()) if real.exists() else []
+        is_a_model = any(each.suffix == ".safetensors" for each in content) and not any(map(Path.is_dir, content))
+        if content and not is_a_model:
+            raise SetupError(f"{self.path} is not empty, and is no model's folder; name a new folder for --output")
+        if content and not self.force:
+            raise SetupError(f"{self.path} exists; name another folder for --output, or replace it with --force")
+
+    @contextmanager
+    def writing(self, *, copy_of: Sequence[Pathlike] = ()) -> Iterator[Path]:
+        """Yields a new folder, which takes the path if the block ends well."""
+        real = self.path.resolve()
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=real.parent, prefix=f".{real.name[-50:]}-") as scratch:
+            draft = Path(scratch, "new")
+            earlier = Path(scratch, "earlier")
+            draft.mkdir()
+            yield draft
+            keep_private(draft, copy_of)
+            replace(self)  # checks again, since the work may have taken long
+            try:
+                if real.exists():
+                    real.rename(earlier)
+                draft.rename(real)
+            finally:
+                if earlier.exists() and not real.exists():
+                    earlier.rename(real)

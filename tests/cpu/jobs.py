@@ -38,7 +38,7 @@ def write_model(parent, family="qwen3", **changes):
 def write_init_job(folder, family="qwen3", task="finetune", *, name="job.yaml", steps=12, length=64, **sizes):
     """What `init` writes for a tiny model on one card."""
     model = write_model(folder, family, **sizes)
-    data = _write_corpus(folder) if task == "pretrain" else _write_records(folder, 2 * steps)
+    data = _write_corpus(folder) if task == "pretrain" else write_records(folder, 2 * steps)
     options = {"task": task, "world_size": 1, "global_batch": 2, "seq_length": length, "graph_mode": True}
     api.init(model, output=folder / name, data=data, force=True, **options)
     return folder / name
@@ -67,7 +67,7 @@ def write_job(folder, name="job.yaml", *, family="qwen3", task="finetune", steps
     return write_yaml(path, nested(on_cpu | dict(changes), onto=tree))
 
 
-def _write_records(folder, count):
+def write_records(folder, count):
     draw = np.random.default_rng(1)
     words = (" ".join(draw.choice(WORDS[:7], size)) for _ in range(count) for size in (4, 8, 6, 7, 8, 4))
     records = [{"instruction": prompt, "output": next(words)} for prompt in words]

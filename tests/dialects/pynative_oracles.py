@@ -4,13 +4,11 @@ import json
 import os
 import sys
 from functools import cache
-from pathlib import Path
 
-import pytest
 import yaml
 
 from msctx.config.tree import nested
-from tests.support import ROOT, SHARED, python, reference_environment
+from tests.support import SHARED, python, reference_environment, side_package
 
 SLIPS = SHARED / "pynative-slips"
 LOADS = """
@@ -29,14 +27,7 @@ for path in sys.argv[2:]:
 
 @cache
 def release(name="2.1"):
-    """The folder for PYTHONPATH. It is installed once, without its dependencies."""
-    folder = ROOT / f".venv-package-mindformers-{name}"
-    if not folder.is_dir():
-        draft = Path(f"{folder}-{os.getpid()}")
-        if python("-m", "pip", "install", "--no-deps", "--target", draft, f"mindformers=={name}.0").returncode:
-            pytest.skip(f"MindFormers {name} cannot be installed")
-        draft.rename(folder) if not folder.is_dir() else None
-    return folder
+    return side_package(f"mindformers-{name}", f"mindformers=={name}.0")
 
 
 def loader_verdicts(files, name="2.1"):

@@ -1,13 +1,9 @@
 """Models with real chat templates, and conversations for them."""
 
 import json
-import os
 from functools import cache
-from pathlib import Path
 
-import pytest
-
-from tests.support import ROOT, python
+from tests.support import side_package
 
 SPECIAL_TOKENS = {
     "qwen": ["<|im_end|>", "<|endoftext|>", "<|im_start|>", "<think>", "</think>", "<tool_call>", "</tool_call>"],
@@ -41,14 +37,7 @@ WITH_TOOLS = [
 @cache
 def real_template(name):
     """TRL's wheel holds the templates of published models, and beside most one that marks the assistant's turns."""
-    folder = ROOT / ".venv-package-trl"
-    if not folder.is_dir():
-        draft = Path(f"{folder}-{os.getpid()}")
-        if python("-m", "pip", "install", "--no-deps", "--target", draft, "trl==1.20.0").returncode:
-            pytest.skip("TRL cannot be installed")
-        if not folder.is_dir():
-            draft.rename(folder)
-    return (folder / f"trl/chat_templates/{name}.jinja").read_text()
+    return (side_package("trl", "trl==1.20.0") / f"trl/chat_templates/{name}.jinja").read_text()
 
 
 def add_tokenizer(folder, template=PLAIN_CHATML, kind="smollm"):

@@ -8,6 +8,7 @@ import pytest
 from msctx.huggingface.architecture import NotCovered, architecture_of, read_architecture
 from msctx.huggingface.names import shapes_of
 from msctx.huggingface.reference import ReferenceModel
+from msctx.huggingface.tensors import TensorFiles
 from tests.authoring.folders import as_transformers_5_saves
 
 torch = pytest.importorskip("torch")
@@ -84,20 +85,22 @@ def logits_of(model, tokens):
 def test_it_gives_the_logits_of_transformers(tmp_path, case):
     model = saved_model(tmp_path, *CASES[case])
     architecture = read_architecture(tmp_path)
-    trace = ReferenceModel(tmp_path, architecture).forward([TOKENS])
+    trace = ReferenceModel(TensorFiles.of_folder(tmp_path), architecture).forward([TOKENS])
     np.testing.assert_allclose(trace.logits, logits_of(model, TOKENS), atol=3e-5)
     assert shapes_of(architecture) == {name: tuple(each.shape) for name, each in model.named_parameters()}
     # transformers 5 describes the same model with other keys.
     stored = json.loads((tmp_path / "config.json").read_text())
     newer = architecture_of(as_transformers_5_saves(stored))
-    assert (ReferenceModel(tmp_path, newer).forward([TOKENS]).logits == trace.logits).all()
+    assert (ReferenceModel(TensorFiles.of_folder(tmp_path), newer).forward([TOKENS]).logits == trace.logits).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_it_reads_16_bit_weights_some_rows_and_packed_samples(tmp_path, dtype):
     model = saved_model(tmp_path, "qwen3", {}, dtype)
     rows = [3, 7, 49]
-    trace = ReferenceModel(tmp_path, read_architecture(tmp_path)).forward([TOKENS[:15], TOKENS[15:]], rows)
+    trace = ReferenceModel(TensorFiles.of_folder(tmp_path), read_architecture(tmp_path)).forward(
+        [TOKENS[:15], TOKENS[15:]], rows
+    )
     alone = np.concatenate([logits_of(model, TOKENS[:15]), logits_of(model, TOKENS[15:])])
     np.testing.assert_allclose(trace.logits, alone[:, rows], atol=3e-5)
 

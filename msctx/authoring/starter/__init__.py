@@ -107,6 +107,8 @@ class Starter:
             "model": self._model(),
             "context": {"mode": 0, "device_target": "Ascend", "max_device_memory": "58GB"},
         }
+        if self.task == "pretrain":  # no key of MindFormers' can name the folder without loading its weights
+            tree["msctx"] = {"model_dir": os.path.abspath(self.folder)}
         if not predicts:
             return tree | self._training(global_batch)
         if is_mcore:

@@ -287,6 +287,7 @@ _OWN_ROWS = _section(
     Option("bind_cpus", choice("on", "off", "required"), "Bind CPUs; `required` fails where that is denied"),
     Option("compare_ranks", FLAG, "Stop when ranks have different settings", default=True),
     Option("reduce_degrees", FLAG, "In inference, lower mp and cp if there are too few devices", default=False),
+    Option("model_dir", TEXT, "In pre-training, the folder from which `export` takes the tokenizer"),
     Option("sharding", SECTION, "The policy of `ctx.shard`"),
     Option("cluster.device", choice(*DEVICE_NAMES), "The chip"),
     Option("cluster.nodes", whole(1, 2**16), "Hosts"),

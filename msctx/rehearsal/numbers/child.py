@@ -8,10 +8,11 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import psutil
 import yaml
@@ -21,6 +22,7 @@ from msctx.dialects import make_job
 from msctx.huggingface.architecture import Architecture, NotCovered, read_architecture
 from msctx.huggingface.differences import all_differences
 from msctx.huggingface.reference import ReferenceModel, Trace
+from msctx.huggingface.tensors import TensorFiles
 from msctx.huggingface.tokens import special_tokens
 from msctx.job import Job
 from msctx.job.registry import installed_release, own_sources
@@ -39,12 +41,35 @@ _ROUTING_TIE = 1e-4
 _MOST_DRAWS = 4
 
 
-def numbers_of(job: Job, folder: Path, real_tokens: list[int], scratch: Path) -> NumberEvidence:
+@dataclass(frozen=True)
+class Subject:
+    """A model in Hugging Face's form, and how MindFormers gets the weights that should make it the same."""
+
+    folder: Path
+    model: Architecture
+    tensors: TensorFiles
+    write_weights: Callable[[Cut, Path], dict[str, Any]]  # into a new folder; it returns the settings that load it
+
+
+SubjectOf = Callable[[Job, Request], Subject]
+
+
+def _loaded_folder(job: Job, request: Request) -> Subject:
+    folder = Path(request.folder)
+
+    def write_weights(cut: Cut, target: Path) -> dict[str, Any]:
+        assert job.weights
+        write_cut_folder(folder, cut, target)
+        return {job.weights.setting.key: str(target)}
+
+    return Subject(folder, read_architecture(folder), TensorFiles.of_folder(folder), write_weights)
+
+
+def numbers_of(job: Job, subject: Subject, real_tokens: list[int], scratch: Path) -> NumberEvidence:
     """Raises NotCovered where nothing can be shown."""
-    whole = read_architecture(folder)
-    sample, cut, expected = _reference(job, folder, fewer_layers(whole, job), real_tokens)
-    write_cut_folder(folder, cut, scratch / "weights")
-    config = on_cpu(job, cut, scratch / "weights", scratch)
+    whole = subject.model
+    sample, cut, expected = _reference(job, subject, real_tokens)
+    config = on_cpu(job, cut, subject.write_weights(cut, scratch / "weights"), scratch)
     (scratch / "job.yaml").write_text(yaml.safe_dump(config.tree, sort_keys=False))
     from msctx.rehearsal.numbers.forward import mindformers_trace
 
@@ -64,16 +89,17 @@ def numbers_of(job: Job, folder: Path, real_tokens: list[int], scratch: Path) ->
         vocabulary_rows=cut.rows,
         experts=cut.model.experts if cut.model.experts < whole.experts else None,
         begins=begins,
-        settings=[] if agrees else [each.message for each in all_differences(job, folder, whole)],
+        settings=[] if agrees else [each.message for each in all_differences(job, subject.folder, whole)],
         turned_off=config.turned_off,
         not_shown=list(_not_shown(job, whole)),
     )
 
 
-def _reference(job: Job, folder: Path, model: Architecture, real_tokens: list[int]) -> tuple[Sample, Cut, Trace]:
+def _reference(job: Job, subject: Subject, real_tokens: list[int]) -> tuple[Sample, Cut, Trace]:
     """Where two experts score alike, rounding would choose between them. Another sample is then drawn."""
-    reference = ReferenceModel(folder, model)
-    special = special_tokens(folder)
+    model = fewer_layers(subject.model, job)
+    reference = ReferenceModel(subject.tensors, model)
+    special = special_tokens(subject.folder)
     is_packed = "actual_seq_len" in columns_of(job) or job.data.loader.mask_column == "attention_mask"
     for seed in range(_MOST_DRAWS):
         pad = job.model.pad_token.if_known()
@@ -119,20 +145,24 @@ def _reason(error: BaseException) -> str:
     return f"the model did not run on the CPU ({type(error).__name__}: {first_line[:200]})"
 
 
-def answer(request: Request) -> None:
+def answer(request: Request, subject_of: SubjectOf = _loaded_folder) -> None:
     try:
         job = make_job(
             read_config(request.config), request.ranks, mindformers=installed_release(), sources=own_sources()
         )
         with TemporaryDirectory(dir=Path(request.answer).parent) as scratch:
-            numbers = numbers_of(job, Path(request.folder), request.tokens, Path(scratch))
+            numbers = numbers_of(job, subject_of(job, request), request.tokens, Path(scratch))
         write_json(request.answer, {"numbers": asdict(numbers)})
     except Exception as error:
         traceback.print_exc()
         write_json(request.answer, {"unproven": _reason(error)})
 
 
-if __name__ == "__main__":
-    answer(Request(**json.loads(Path(sys.argv[1]).read_bytes())))
+def main(subject_of: SubjectOf) -> None:
+    answer(Request(**json.loads(Path(sys.argv[1]).read_bytes())), subject_of)
     sys.stdout.flush()
     os._exit(0)  # MindSpore takes seconds to shut down
+
+
+if __name__ == "__main__":
+    main(_loaded_folder)

@@ -64,7 +64,7 @@ def write_cut_folder(folder: Path, cut: Cut, target: Path) -> None:
     for name in ("config.json", "generation_config.json"):
         if (folder / name).is_file():
             shutil.copyfile(folder / name, target / name)
-    tensors = TensorFiles(headers.whole_files(folder))
+    tensors = TensorFiles.of_folder(folder)
     rows = {name: _rows_of(name, cut) for name in tensors.headers if _is_kept(name, cut)}
     kept = {}
     for name, chosen in rows.items():

@@ -49,9 +49,8 @@ class CpuConfig:
     turned_off: list[str]  # the keys
 
 
-def on_cpu(job: Job, cut: Cut, weights: Path, folder: Path) -> CpuConfig:
+def on_cpu(job: Job, cut: Cut, loading: Tree, folder: Path) -> CpuConfig:
     """`weights` is the folder that takes the place of the job's own."""
-    assert job.weights
     tree = with_stand_ins(job.config, job.model.config_json, folder, real=[DATASET, CHECKPOINT])
     turned_off = {key: value for key, value in _TURNED_OFF.items() if lookup(tree, key) not in (None, value)}
     for dropout in job.model.dropouts:
@@ -61,7 +60,7 @@ def on_cpu(job: Job, cut: Cut, weights: Path, folder: Path) -> CpuConfig:
         **turned_off,
         **_in_float32(job, tree),
         **_sizes(job, cut),
-        job.weights.setting.key: str(weights),
+        **loading,
         "output_dir": str(folder / "output"),
         "context": {"mode": int(job.device.mode.value), "device_target": "CPU"},
         "parallel": {"parallel_mode": 0},
@@ -74,6 +73,12 @@ def on_cpu(job: Job, cut: Cut, weights: Path, folder: Path) -> CpuConfig:
     for name in _MODEL_LAYOUT:
         tree["model"]["model_config"].pop(name, None)
     return CpuConfig(tree, list(turned_off))
+
+
+def loading_whole_save(folder: Path) -> Tree:
+    """Returns the settings that load only the weights, from one file under MindFormers' own names."""
+    loading = {"load_checkpoint": str(folder), "load_ckpt_format": "safetensors", "use_legacy_format": True}
+    return loading | dict.fromkeys(("use_parallel", "auto_trans_ckpt", "resume_training", "remove_redundancy"), False)
 
 
 def _in_float32(job: Job, tree: Tree) -> dict[str, str]:

@@ -5,14 +5,26 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
-from msctx.huggingface.architecture import NotCovered, read_architecture
+from msctx.huggingface.architecture import NotCovered
 from msctx.job import Job
 from msctx.rehearsal.evidence import NumberEvidence
 from msctx.system.files import write_json, write_text
 from msctx.system.processes import describe_status
+
+
+@dataclass(frozen=True)
+class Proof:
+    """Which process computes the numbers, and what it must know beyond the job and the folder."""
+
+    module: str
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+
+OF_LOADED_WEIGHTS = Proof("msctx.rehearsal.numbers.child")
 
 
 @dataclass(frozen=True)
@@ -22,24 +34,31 @@ class Request:
     folder: str  # Hugging Face's
     tokens: list[int]  # of a real sample, where there is one
     answer: str  # the file for it
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 def compute_numbers(
-    job: Job, folder: Path, tokens: Sequence[int], work: Path, environ: Mapping[str, str], seconds: float
+    job: Job,
+    folder: Path,
+    tokens: Sequence[int],
+    work: Path,
+    environ: Mapping[str, str],
+    seconds: float,
+    proof: Proof = OF_LOADED_WEIGHTS,
 ) -> NumberEvidence:
     """Raises NotCovered with the reason why they are unproven. `work` gets the log."""
     if not job.task.trains:
         raise NotCovered("a prediction's kernels run only on Ascend")
-    read_architecture(folder)
     if job.config.is_pynative_file:
         raise NotCovered("MindFormers 2's PyNative trainer does not run on the CPU")
+    config = str(work / "config.yaml")
     request = Request(
-        str(work / "config.yaml"), job.world_size, str(folder.absolute()), list(tokens), str(work / "answer.json")
+        config, job.world_size, str(folder.absolute()), list(tokens), str(work / "answer.json"), proof.facts
     )
     write_text(request.config, job.config.to_yaml())
     write_json(work / "request.json", asdict(request))
     variables = {"MS_JIT": "0", "LOCAL_DEFAULT_PATH": str(work), "LOG_MF_PATH": str(work), "MS_OM_PATH": str(work)}
-    command = [sys.executable, "-u", "-m", "msctx.rehearsal.numbers.child", os.fspath(work / "request.json")]
+    command = [sys.executable, "-u", "-m", proof.module, os.fspath(work / "request.json")]
     with (work / "numbers.log").open("w") as log:
         try:
             ended = subprocess.run(

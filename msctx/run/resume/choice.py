@@ -12,9 +12,10 @@ from msctx.run.folder import JobFolder
 from msctx.run.identity import JobIdentity
 from msctx.run.record import Record, Start, read_record
 from msctx.run.resume.lineage import latest_line, owner_of, starts_of_latest_line, with_owners
-from msctx.run.resume.loading import Loading, loading_of, strategy_files
+from msctx.run.resume.loading import Loading, loading_of
 from msctx.run.resume.named import NamedSave
-from msctx.run.resume.saves import WITHOUT_OPTIMIZER, IterationSave, RankSave, Save, saves_in, unhealthy_names
+from msctx.run.resume.own_saves import OwnSaves
+from msctx.run.resume.saves import WITHOUT_OPTIMIZER, IterationSave, RankSave, Save, saves_in
 from msctx.run.resume.shapes import why_of_another_model
 
 _MOST_REASONS = 5
@@ -108,20 +109,15 @@ def _without_resuming(job: Job, record: Record, saves: list[Save], start: Start)
     return Choice(Record() if is_another_job else record, start)
 
 
-class _Resumption:
+class _Resumption(OwnSaves):
     """The steps of `--resume`."""
 
     def __init__(
         self, job: Job, folder: JobFolder, record: Record, saves: list[Save], start: Start, scratch: Path
     ) -> None:
-        self.job = job
-        self.folder = folder
+        super().__init__(job, folder, record, saves)
         self.start = start
         self.scratch = scratch
-        self.named = NamedSave.of(job)
-        self.all_saves = saves
-        self.saves = [save for save in saves if self._has_our_prefix(save) or self._is_named(save)]
-        self.record = with_owners(record, self.saves)
         self.warnings: list[str] = []
 
     def choose(self) -> Choice:
@@ -136,8 +132,8 @@ class _Resumption:
             return self._afresh(f"there is no save in {self.folder.saves}")
         self._refuse_another_format(line[0])
         damages: dict[int, str] = {}
-        for save in map(self._without_other_ranks, line):
-            if damage := self._damage_of(save):
+        for save in map(self.without_other_ranks, line):
+            if damage := self.damage_of(save):
                 damages.setdefault(save.step, damage)
                 continue
             passed_over = {step: why for step, why in damages.items() if step > save.step}
@@ -157,13 +153,13 @@ class _Resumption:
         if not named.is_in(self.folder.saves):
             return self._from_another_folder(named)
         self._refuse_another_jobs_folder()
-        matching = [self._without_other_ranks(save) for save in self.saves if named.matches(save)]
+        matching = [self.without_other_ranks(save) for save in self.saves if named.matches(save)]
         if not matching:
             raise SetupError(f"the config resumes from {named}, and there is no such save; correct or remove the name")
         self._refuse_another_format(matching[0])
-        if whole := next((save for save in matching if not self._damage_of(save)), None):
+        if whole := next((save for save in matching if not self.damage_of(save)), None):
             return self._from(whole)
-        raise SetupError(f"the config resumes from {named}, but {self._damage_of(matching[0])}; name another save")
+        raise SetupError(f"the config resumes from {named}, but {self.damage_of(matching[0])}; name another save")
 
     def _from_another_folder(self, named: NamedSave) -> Choice:
         """The config says how to load it."""
@@ -196,12 +192,12 @@ class _Resumption:
     def _remarks_on(self, save: Save, changes: list[str]) -> Iterator[str]:
         if changes:
             yield "\n  ".join(["the job has changed since its last start:", *changes])
-        if others := sorted({str(each.prefix) for each in self.all_saves if not self._has_our_prefix(each)}):
+        if others := sorted({str(each.prefix) for each in self.all_saves if not self.has_our_prefix(each)}):
             yield f"{self.folder.saves} also holds saves of another job, with the prefix {some_of(others)}"
         on_the_line = {each.name for each in latest_line(self.record, self.saves)}
         later = [each for each in self.saves if each.step > save.step]
-        if abandoned := [each for each in later if each.name not in on_the_line or self._is_named(save)]:
-            reason = "the config names an earlier one" if self._is_named(save) else "a later run has left it behind"
+        if abandoned := [each for each in later if each.name not in on_the_line or self.is_named(save)]:
+            reason = "the config names an earlier one" if self.is_named(save) else "a later run has left it behind"
             yield f"step {abandoned[0].step:,} is passed over: {reason}"
 
     def _is_finished(self, job: Job, save: Save, changes: list[str]) -> bool:
@@ -241,7 +237,7 @@ class _Resumption:
         if self._has_ever_resumed() or save.step >= interval + sink or damage == WITHOUT_OPTIMIZER:
             return False
         if isinstance(save, RankSave) and not start.logs:
-            return all((self.folder.saves / f"rank_{rank}").is_dir() for rank in range(self._ranks_of(save)))
+            return all((self.folder.saves / f"rank_{rank}").is_dir() for rank in range(self.ranks_of(save)))
         return True
 
     def _has_ever_resumed(self) -> bool:
@@ -260,11 +256,7 @@ class _Resumption:
             )
 
     def _refuse_another_jobs_folder(self) -> None:
-        differences = JobIdentity.of(self.job).why_another_job_than(self.record.job) if self.record.job else []
-        lines = [str(each) for each in differences]
-        if not lines and self.all_saves and not self.saves:
-            lines = [f"prefix: {self.all_saves[0].prefix} -> {self.job.checkpoints.saving.prefix}"]
-        if lines:
+        if lines := self.differences():
             heading = f"the saves in {self.folder.saves} are another job's. This one differs in:"
             raise SetupError("\n  ".join([heading, *lines, _OWN_FOLDER]))
 
@@ -284,40 +276,6 @@ class _Resumption:
                 "so a job that is cut off then has none; set it to 2"
             )
 
-    def _has_our_prefix(self, save: Save) -> bool:
-        prefixes = (save.prefix, self.job.checkpoints.saving.prefix)
-        return None in prefixes or prefixes[0] == prefixes[1]
-
-    def _is_named(self, save: Save) -> bool:
-        return bool(self.named and self.named.is_in(self.folder.saves) and self.named.matches(save))
-
     def _iterations_after(self, step: int) -> list[Path]:
         """MindFormers would replace them when it gets there."""
         return [save.path for save in self.all_saves if isinstance(save, IterationSave) and save.step > step]
-
-    def _without_other_ranks(self, save: Save) -> Save:
-        start = self.record.starts[owner_of(self.record, save)]
-        if isinstance(save, RankSave) and start.logs and start.layout:
-            return save.of_ranks(start.layout["ranks"])
-        return save
-
-    def _ranks_of(self, save: RankSave) -> int:
-        """How many should have written it."""
-        start = self.record.starts[owner_of(self.record, save)]
-        if start.layout:
-            return max(int(start.layout["ranks"]), max(save.files, default=0) + 1)
-        strategy = self.folder.resume / start.strategy if start.strategy else self.folder.strategy
-        rank_folders = sum(path.is_dir() for path in self.folder.saves.glob("rank_*"))
-        return max(len(strategy_files(strategy)) or rank_folders, max(save.files) + 1)
-
-    def _damage_of(self, save: Save) -> str | None:
-        saving = self.job.checkpoints.saving
-        if isinstance(save, IterationSave):
-            return save.damage(needs_manifest=saving.only_adapters, needs_health_mark=saving.checks_health)
-        assert isinstance(save, RankSave)
-        if save.name in unhealthy_names(self.folder.output):
-            return "MindFormers' health check marked it"
-        began = self.record.starts[owner_of(self.record, save)].time
-        if save.is_mixed and not all(began and began <= os.path.getmtime(path) for path in save.files.values()):
-            return "no one run saved it on every rank"
-        return save.damage(self._ranks_of(save))

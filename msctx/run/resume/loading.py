@@ -151,8 +151,7 @@ def _refuse_what_cannot_be_resharded(job: Job, save: RankSave, other_layout: str
 
 def _strategy_of(job: Job, save: RankSave, start: Start, why_needed: str) -> Files:
     """The trainer gets a copy, since it empties the job's own strategy folder first."""
-    folder = JobFolder.of(job)
-    source = folder.resume / start.strategy if start.strategy else folder.strategy
+    source = JobFolder.of(job).strategy_of(start.strategy)
     found = strategy_files(source)
     if not found.keys() >= save.files.keys():
         raise SetupError(

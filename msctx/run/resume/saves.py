@@ -86,7 +86,9 @@ class IterationSave(Save):
         number = _json(self.path / "common.json").get(name)
         return number if type(number) is int and number > 0 else None
 
-    def damage(self, *, needs_manifest: bool = False, needs_health_mark: bool = False) -> str | None:
+    def damage(
+        self, *, needs_manifest: bool = False, needs_health_mark: bool = False, needs_optimizer: bool = True
+    ) -> str | None:
         common = _json(self.path / "common.json")
         metadata = _json(self.path / "metadata.json")
         files = _files_in(self.path)
@@ -96,14 +98,15 @@ class IterationSave(Save):
             return "MindFormers' health check marked it"
         if needs_health_mark and common.get("ckpt_status") is None:
             return "it was saved without the health check, so MindFormers would not take it"
-        if {file["part"] for file in files} != {"model", "opt"}:
+        parts = {file["part"] for file in files}
+        if "model" not in parts or (needs_optimizer and "opt" not in parts):
             return WITHOUT_OPTIMIZER
         if needs_manifest and not _json(self.path / ADAPTER_MANIFEST):
             return f"it lacks {ADAPTER_MANIFEST}, without which the base weights would stay random"
         named = _named_files(metadata)
         if not named and any(int(file["ranks"]) > 1 for file in files):
             return "its metadata.json is missing or damaged"
-        names = sorted({file[0] for file in files} | named)
+        names = sorted(name for name in {file[0] for file in files} | named if needs_optimizer or _is_of_model(name))
         return next(filter(None, (_damage_of(self.path / name) for name in names)), None)
 
 
@@ -129,6 +132,11 @@ def _iteration_saves(root: Path) -> Iterator[IterationSave]:
         if (name := _ITERATION.fullmatch(path.name)) and path.is_dir():
             prefix = next((file["prefix"] for file in _files_in(path)), None)
             yield IterationSave(path, int(name[1]), prefix)
+
+
+def _is_of_model(name: str) -> bool:
+    file = _ITERATION_FILE.fullmatch(name)
+    return not file or file["part"] == "model"
 
 
 def _files_in(iteration: Path) -> list[re.Match[str]]:
