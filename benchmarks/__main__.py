@@ -3,13 +3,14 @@
 import compileall
 import sys
 
-from benchmarks import binding, numbers, prepare, rates, settings, sizing, slips, speed, training
+from benchmarks import binding, export, numbers, prepare, rates, settings, sizing, slips, speed, training
 from tests.support import ROOT
 
 BENCHMARKS = {
     "slips": slips.found,
     "check": speed.check,
     "prepare": prepare.speed,
+    "export": export.speed,
     "launch": speed.launch,
     "restart": speed.restart,
     "diagnose": speed.diagnose,

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import msctx
 from msctx import api
 from msctx.cli import main
+from msctx.export.options import ExportResult
 from msctx.huggingface.data.result import PrepareResult
 from msctx.rehearsal import evidence
 from msctx.rehearsal.result import RankResult
@@ -143,6 +144,14 @@ FIELDS = {
     "longest": "the tokens of the longest sample, also if it was left out",
     "unused_columns": "those that hold ids or tags, or that `--drop` names",
     "prepare notes": "what you should know of this data",
+    "export output": "the folder that was written",
+    "export step": "of the save",
+    "tensors": "the number that the folder holds",
+    "dtype": "the type of its weights",
+    "save": "the save that was read",
+    "export changes": "what differs from the base model's config.json and tokenizer",
+    "export numbers": "as in `rehearse`, with the save against the new folder; null if they are unproven",
+    "export unproven": "why there are no numbers, or null",
     "first_tokens": "the ids with which the first sample begins",
     "numbers": "null unless the job loads a Hugging Face folder, and its logits could be compared",
     "agrees": "whether MindFormers' logits are those of the folder's own model",
@@ -272,6 +281,7 @@ def outputs():
             result = CliRunner().invoke(main, [*command.split(), "--format", "json", *map(str, words)])
             yield command, json.loads(result.stdout)
     yield "prepare", PrepareResult("", 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, (), "", ()).to_dict()
+    yield "export", ExportResult("", 0, 0, "", "", (), None, None).to_dict()
     yield "measure", MeasureResult().to_dict()
     parts = (evidence.WeightEvidence(0, 0, [], [], []), evidence.DataEvidence(0, 0), evidence.ModelEvidence("", 0, 0))
     numbers = evidence.NumberEvidence(True, 0, 0, 0, 0, 0, 0)

@@ -14,6 +14,7 @@ from msctx import check
 from msctx.cli import main
 from msctx.rules import reference
 from msctx.run.explain import REFERENCES
+from tests.authoring.folders import smollm2
 from tests.host.hosts import A2, write_host
 from tests.support import ROOT, free_port, msctx, output_of, python, run, write_yaml
 
@@ -54,8 +55,10 @@ def test_commands_print_what_the_manual_shows(block, checkout):
 
 @pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
 def test_a_tutorial_can_be_followed(page, checkout):
-    if "mindformers" in page.name and not find_spec("mindformers"):
-        pytest.skip("no MindFormers")
+    if "mindformers" in page.name:
+        if not find_spec("mindformers"):
+            pytest.skip("no MindFormers")
+        (checkout / "model").symlink_to(smollm2())
     for script in blocks_of(page, "python"):
         (checkout / script.splitlines()[0].removeprefix("# ")).write_text(script)
     for block in blocks_of(page, "console"):
@@ -109,13 +112,15 @@ def test_configs_pass(block, checkout):
 
 
 @pytest.mark.parametrize("block", blocks("sh"))
-def test_commands_too_long_to_run_exist_and_parse(block):
+def test_commands_too_long_to_run_exist_and_parse(block, checkout, monkeypatch):
+    monkeypatch.chdir(checkout)
+    (checkout / "my_model").mkdir()
     for line in block.splitlines():
         program, *words = dropwhile(lambda word: "=" in word, shlex.split(line.partition(" > ")[0], comments=True))
         if program == "msctx":
             main.get_command(click.Context(main), words[0]).make_context(words[0], words[1:])
         else:
-            assert program in ("pip", "python", "msrun") or (ROOT / program).is_file()
+            assert program in ("pip", "python", "msrun", "hf") or (ROOT / program).is_file()
 
 
 @pytest.mark.parametrize("name", GENERATED)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from msctx.cli.progress import headed
-from msctx.diagnostics import printable, some_of, to_yaml
+from msctx.diagnostics import plural, printable, some_of, to_yaml
 from msctx.rehearsal.evidence import DataEvidence, ModelEvidence, NumberEvidence, ScheduleEvidence, WeightEvidence
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _schedule(schedule: ScheduleEvidence, data: DataEvidence | None) -> Iterator
         steps = [f"{step:,}" for step in range(interval, data.steps, interval)[:3]] if data else []
         more = ["..."] if data and data.steps > 4 * interval else []
         listed = f": at {', '.join([*steps, *more, f'{data.steps:,}'])}" if data else ""
-        yield f"saves every {interval:,} steps, and at the end{listed}"
+        yield f"saves every {plural(interval, 'step')}, and at the end{listed}"
     elif schedule.save_seconds:
         yield f"saves every {schedule.save_seconds:,g} seconds, and at the end"
 

@@ -47,6 +47,11 @@ def write_init_job(folder, family="qwen3", task="finetune", *, name="job.yaml", 
 def write_job(folder, name="job.yaml", *, family="qwen3", task="finetune", steps=12, ranks=1, changes=(), **sizes):
     """What `init` writes, with the few changes that the CPU needs."""
     path = write_init_job(folder, family, task, name=name, steps=steps, **sizes)
+    samples = {"train_dataset.data_loader.sizes": [2 * steps, 0, 0]} if task == "pretrain" else {}
+    return move_to_the_cpu(path, ranks, samples | dict(changes))
+
+
+def move_to_the_cpu(path, ranks=1, changes=()):
     tree = load_config(path).to_dict()
     on_cpu = {
         "use_parallel": ranks > 1,
@@ -62,8 +67,6 @@ def write_job(folder, name="job.yaml", *, family="qwen3", task="finetune", steps
     on_cpu |= {
         f"{MODEL}.{key}": "float32" for key, value in tree["model"]["model_config"].items() if value == "bfloat16"
     }
-    if task == "pretrain":
-        on_cpu["train_dataset.data_loader.sizes"] = [2 * steps, 0, 0]
     return write_yaml(path, nested(on_cpu | dict(changes), onto=tree))
 
 

@@ -18,7 +18,8 @@ LISTS_ONLY_TRAINABLE = ("--no-check", "--set", "parallel.strategy_ckpt_config.on
 def write_job(folder, family="qwen3", task="lora", ranks=8, records=64, files=2, **sizes):
     model = write_folder(folder, family, **sizes)
     write_sparse_weights(model, files)
-    (folder / "data.json").write_text(json.dumps([{"instruction": "a", "output": "b c d"}] * records))
+    fills_a_row = {"instruction": "a " * 200, "output": "b c d"}
+    (folder / "data.json").write_text(json.dumps([fills_a_row] * records))
     data = {} if task == "predict" else {"data": folder / "data.json", "global_batch": 16, "seq_length": 256}
     api.init(model, task=task, world_size=ranks, output=folder / "job.yaml", mindformers="1.9", **data)
     return model
@@ -38,7 +39,8 @@ def build(folder, *words):
 
 def test_a_sound_job_shows_each_part(tmp_path):
     write_job(tmp_path)
-    rank = build(tmp_path, "--set", f"{MODEL}.rms_norm_eps=0.001")
+    seldom = "callbacks=[{type: CheckpointMonitor, save_checkpoint_steps: 1000, checkpoint_format: safetensors}]"
+    rank = build(tmp_path, "--set", f"{MODEL}.rms_norm_eps=0.001", "--set", seldom)
     weights, data, model = rank["weights"], rank["data"], rank["model"]
     assert (rank["passed"], rank["graphs"], rank["made_up"]) == (True, 0, {}), rank
     assert (weights["loaded"], weights["total"], weights["missing"], len(weights["new"])) == (18, 26, [], 8)
@@ -72,9 +74,10 @@ def test_quick_counts_the_layers_that_it_does_not_compile(tmp_path):
 
 
 def test_launch_refuses_a_job_that_fails_its_proof(tmp_path):
-    write_job(tmp_path, records=8)
+    write_job(tmp_path)
     (tmp_path / "train.py").write_text("open('started', 'w')")
-    result = msctx("launch", "job.yaml", "--prove", "--skip-host-checks", "--", "train.py", cwd=tmp_path)
+    too_little = ("--set", "train_dataset.data_loader.split=train[:8]")
+    result = msctx("launch", "job.yaml", *too_little, "--prove", "--skip-host-checks", "--", "train.py", cwd=tmp_path)
     assert (result.returncode, (tmp_path / "started").exists()) == (1, False)
     assert "0 steps" in result.stderr
 

@@ -94,17 +94,29 @@ def test_packing_after_the_alpaca_handler_shifts_twice(folder):
     assert (rank["passed"], rank["code"]) == (False, "labels-shifted-twice")
 
 
+SHIFT_TWICE = (
+    "deepseek3/finetune_deepseek3_12b_16p_pp16.yaml",
+    "deepseek3/finetune_deepseek3_671b.yaml",
+    "general/llm_finetune_dense_template.yaml",
+    "general/llm_finetune_moe_template.yaml",
+    "qwen3/finetune_qwen3.yaml",
+)
+
+
 @needs_shared
 @pytest.mark.slow
-def test_huaweis_fine_tuning_config_has_both_faults(folder):
+@pytest.mark.parametrize("name", SHIFT_TWICE)
+def test_huaweis_fine_tuning_data_has_both_faults(folder, name):
     with_handlers(folder)
-    theirs = SHARED / "mindformers-configs/r1.9.0/configs/qwen3/finetune_qwen3.yaml"
+    theirs = SHARED / "mindformers-configs/r1.9.0/configs" / name
     tree = read_config(folder / "job.yaml").to_dict() | {
         "train_dataset": read_config(theirs).to_dict()["train_dataset"]
     }
     tree["train_dataset"]["data_loader"] |= {"path": "json", "data_files": str(folder / "alpaca.json")}
     tree["train_dataset"]["num_parallel_workers"] = 1
-    tree["train_dataset"]["data_loader"]["handler"][0]["n"] = 32
+    for handler in tree["train_dataset"]["data_loader"]["handler"]:
+        if handler["type"] == "take":
+            handler["n"] = 32
     job = write_yaml(
         folder / "theirs.yaml",
         without_none(nested({f"{MODEL}.seq_length": 4096, "parallel.dataset_strategy": None}, onto=tree)),

@@ -1,18 +1,18 @@
 """Small files in the formats that a job reads."""
 
 import json
-import math
 import struct
 from array import array
 
 from msctx.job.prepared import PreparedData
+from msctx.system.headers import TensorHeader
 
 
 def write_safetensors(path, shapes, dtype="BF16"):
     """The data is a hole in the file, so that any size costs nothing."""
     header, end = {}, 0
     for name, shape in shapes.items():
-        start, end = end, end + 2 * math.prod(shape)
+        start, end = end, end + TensorHeader(dtype, shape).size
         header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -24,7 +24,9 @@ def case(request, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"], indirect=True)
 def test_check_agrees_with_the_trainer(case):
-    report = check(FOLDER / f"{case['name']}.yaml", world_size=int(case["world_size"]), mindformers="1.9")
+    """The verdicts say whether the trainer runs, and not whether its labels are right."""
+    path = FOLDER / f"{case['name']}.yaml"
+    report = check(path, world_size=int(case["world_size"]), mindformers="1.9", ignore=["labels-shifted-twice"])
     if case["verdict"] == "suspect":
         assert [each for each in report.diagnostics if each.severity != "note"] != []
     else:

@@ -1,5 +1,6 @@
 import csv
 from dataclasses import replace
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -16,6 +17,7 @@ from msctx.config.tree import nested
 from msctx.dialects import make_job
 from msctx.rules import RULES, check_job
 from msctx.rules.topics import examples as keys
+from tests.rehearsal.test_labels import SHIFT_TWICE
 from tests.rules.files import write_example_files
 from tests.support import MODEL, ROOT, SHARED, needs_shared, small_job, write_yaml
 
@@ -162,6 +164,7 @@ def test_the_only_errors_in_mindformers_own_files_are_true():
     releases = {path: path.relative_to(SHARED).parts[1].removeprefix("r")[:3] for path in paths}
     reports = {path: msctx.check(path, mindformers=releases[path]) for path in paths}
     assert sorted((path.name, error.code) for path, report in reports.items() for error in report.errors) == [
+        *sorted((Path(name).name, "labels-shifted-twice") for name in SHIFT_TWICE),
         ("predict_llama2_7b_prefixtuning.yaml", "flash-without-cache"),
         ("predict_llama2_7b_ptuning2.yaml", "bad-value"),
         ("predict_llama2_7b_ptuning2.yaml", "flash-without-cache"),

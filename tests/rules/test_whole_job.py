@@ -15,6 +15,7 @@ from msctx.dialects import make_job
 from msctx.rules import check_job, whole_job
 from msctx.rules.fixing import apply_fixes
 from msctx.rules.topics.examples import CORPUS
+from tests.rehearsal.test_labels import SHIFT_TWICE
 from tests.support import MODEL, SHARED, needs_shared, python, small_job, write_yaml
 from tests.support import msctx as command
 
@@ -108,7 +109,9 @@ def test_other_peoples_configs_get_no_error_from_the_trainers_sections():
         for release in {named and named[1], None}:
             config = read_config(path)
             whole = check_job(make_job(config, uses_every_section=True, mindformers=release))
-            assert whole.errors == check_job(make_job(config, mindformers=release)).errors, path
+            truly_wrong = ["labels-shifted-twice"] if str(path).endswith(SHIFT_TWICE) else []
+            errors = tuple(each for each in whole.errors if each.code not in truly_wrong)
+            assert errors == check_job(make_job(config, mindformers=release)).errors, path
 
 
 def test_the_schema_covers_the_trainers_sections():

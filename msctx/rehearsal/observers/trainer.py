@@ -90,10 +90,18 @@ class TrainerObserver:
         if self.trainer is None:
             return
         self.report(phase="reading the data")
-        if data := self.evidence.data:
+        if (data := self.evidence.data) and not self._gets_placeholders():
             self._add(data=with_first_batches(data, dataset, self._reading()))
         self._add(weights=self._weights(), schedule=self._schedule(model, options.get("callbacks") or ()))
         self.on_built(self.evidence)
+
+    def _gets_placeholders(self) -> bool:
+        """The loader of a rank that gets its batches by broadcast yields made-up ones."""
+        if not self.job.registry.release.since("1.7"):
+            return False
+        from mindformers.dataset.dataloader.utils import is_dataset_built_on_rank
+
+        return not is_dataset_built_on_rank()
 
     def _see_prediction(self, network: Any, *_: Any, **__: Any) -> None:
         self._add(model=self.evidence.model or describe(network, self.job), weights=self._weights())

@@ -110,8 +110,9 @@ def sliced_inputs(job: Job) -> Findings:
 
 @rule(
     "error",
-    bad={**CORPUS, **COMPRESSED_CORPUS, "micro_batch_interleave_num": 2},
+    bad={**CORPUS, **COMPRESSED_CORPUS, f"{MODEL}.input_sliced_sig": True, "micro_batch_interleave_num": 2},
     good={"micro_batch_interleave_num": 1},
+    example="legacy",
     dialects=GRAPH_TRAINER,
     after_setup=True,
 )

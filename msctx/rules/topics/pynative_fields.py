@@ -47,9 +47,11 @@ def pynative_field(job: Job) -> Findings:
 def _section(job: Job, path: tuple[str, ...], values: Mapping[Any, Any], schema: Schema) -> Findings:
     fields = schema["properties"]
     for name, value in values.items():
-        if name in fields and (value is not None or job.is_written_as_null(*path, name)):
+        if value is None and not job.is_written_as_null(*path, str(name)):
+            continue
+        if name in fields:
             yield from _value(job, (*path, name), value, fields[name])
-        elif name not in fields and not schema["additionalProperties"]:
+        elif not schema["additionalProperties"]:
             setting = job.field(*path, str(name))
             message = f"`{'.'.join(path)}` has no field `{name}`"
             near = nearest(str(name), set(fields) - set(values), cutoff=0.7)

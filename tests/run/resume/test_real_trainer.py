@@ -15,6 +15,7 @@ from tests.support import msctx, needs_mindformers, output_of
 pytestmark = needs_mindformers
 slow = pytest.mark.slow
 STEPS = 12
+SAVER = {"type": "CheckpointMonitor", "save_checkpoint_steps": 1000, "checkpoint_format": "safetensors"}
 
 
 def launch(folder, *words):
@@ -66,7 +67,8 @@ def contents(folder):
     ],
 )
 def test_a_job_that_is_stopped_twice_reaches_the_weights_of_an_undisturbed_one(tmp_path, job):
-    write_job(tmp_path, steps=STEPS, **job)
+    saves_at_the_end = {"callbacks": [{"type": "MFLossMonitor"}, SAVER]}
+    write_job(tmp_path, steps=STEPS, **job | {"changes": saves_at_the_end | job.get("changes", {})})
     output = tmp_path / "output/job"
     calm = launch(tmp_path, "job.yaml", "--set", "output_dir=calm")
     assert calm.returncode == 0, output_of(calm)
