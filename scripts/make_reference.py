@@ -111,7 +111,7 @@ FIELDS = {
     "real": "the parts of the job that were its own",
     "made_up": "the other parts, each with the reason",
     "unproven": "the parts that were not seen to work; with `--build-only`, also `compile`",
-    **dict.fromkeys(("weights", "data", "model", "schedule"), "null where this part was not real"),
+    **dict.fromkeys(("weights", "data", "model", "schedule", "training"), "null where this part was not real"),
     "loaded": "the network's parameters that got a tensor",
     "total": "the network's parameters, without counters and caches",
     "missing": "the names of those that stay random",
@@ -173,6 +173,15 @@ FIELDS = {
     "model_type": "from the config",
     "is_of_its_type": "false if the class belongs to another `model_type`",
     "differences": "for each key of config.json that differs: its value there, and in the model",
+    "optimizer": "its class",
+    "weight_decays": "for each value, the number of weights that have it",
+    "rate_steps": "a few steps, counted from 1",
+    "learning_rates": "at those steps, for each schedule that could be computed",
+    "clip_norm": "null if no gradient is clipped",
+    "adapter_ranks": "of the LoRA adapters that were built",
+    "loss_coefficients": "of the router's loss and of the MTP loss, where the model has them",
+    "evaluation_batches": "null if no evaluation was built",
+    "contradictions": "a message for each of these that the config asks otherwise",
     "total_steps": "of the whole job",
     "warmup_steps": "of the learning rate",
     "saves": "whether a callback saves; null if that is not known",
@@ -285,7 +294,8 @@ def outputs():
     yield "measure", MeasureResult().to_dict()
     parts = (evidence.WeightEvidence(0, 0, [], [], []), evidence.DataEvidence(0, 0), evidence.ModelEvidence("", 0, 0))
     numbers = evidence.NumberEvidence(True, 0, 0, 0, 0, 0, 0)
-    shown = evidence.Evidence(*parts, evidence.ScheduleEvidence(0, 0, True), numbers)
+    training = evidence.TrainingEvidence("", {}, [], [], None, [], {})
+    shown = evidence.Evidence(*parts, evidence.ScheduleEvidence(0, 0, True), numbers, training)
     yield "rehearse", {"ranks": [asdict(RankResult(0, True).showing(shown))], "unproven": []}
 
 

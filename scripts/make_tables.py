@@ -17,6 +17,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from guards import UNKNOWN, Reader
+from key_reads import key_reads
 from mindspore import dataset, nn
 from mindspore.train import callback, metrics
 
@@ -314,6 +315,7 @@ def main():
     from_mindspore = mindspores_classes()
     names = Table()
     conditions = Table()
+    reads = Table()
     pynative = {}
     with tempfile.TemporaryDirectory() as folder:
         for version in VERSIONS:
@@ -321,6 +323,8 @@ def main():
             modules = sources(version, folder)
             classes = Classes(module for name, module in modules.items() if not name.startswith("pynative/"))
             names.releases[release] = release_table(modules, classes, from_mindspore, names.number_of)
+            found = key_reads(modules, classes)
+            reads.releases[release] = {section: reads.number_of(" ".join(keys)) for section, keys in found.items()}
             if version >= FIRST_WITH_GUARDS:
                 conditions.releases[release] = guard_table(modules, classes, conditions.number_of)
             if version >= "2":
@@ -328,6 +332,7 @@ def main():
     lines = (f"{json.dumps(release)}: {json.dumps(fields)}" for release, fields in pynative.items())
     (SCHEMA / "pynative.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     names.write(SCHEMA / "mindformers.json")
+    reads.write(SCHEMA / "reads.json")
     conditions.write(SCHEMA / "guards.json")
 
 

@@ -8,7 +8,7 @@ import typing
 import zipfile
 from pathlib import Path
 
-from msctx.rehearsal.pynative_loader import loader_in
+from msctx.rehearsal.pynative import loader_in
 
 TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
 

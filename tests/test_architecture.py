@@ -65,3 +65,11 @@ def test_mypy_catches_a_misspelt_field_and_a_wrong_type(tmp_path):
     (tmp_path / "rule.py").write_text(rule)
     errors = python("-m", "mypy", tmp_path / "rule.py", cwd=ROOT).stdout
     assert re.findall(r"rule.py:(\d).*\[(.*)\]", errors) == [("3", "attr-defined"), ("4", "operator")]
+
+
+@pytest.mark.parametrize("folder", ["scripts", "benchmarks", "examples"])
+def test_programs_that_no_test_runs_import_modules_that_exist(folder):
+    nodes = [node for path in (ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module}
+    ours = [ROOT / name.replace(".", "/") for name in modules if name.startswith(("msctx", "tests"))]
+    assert [path for path in ours if not path.is_dir() and not path.with_suffix(".py").exists()] == []

@@ -12,6 +12,7 @@ from msctx.config.schema.pynative import fields_of
 from msctx.config.schema.values import SUPPLIED
 from msctx.config.tree import leaves, thaw
 from msctx.diagnostics import to_yaml
+from msctx.dialects.keys.unread import value_in_use
 from msctx.job import Job
 from msctx.job.sections import Setting
 
@@ -125,7 +126,8 @@ def _clipping(job: Job) -> float | None:
     if job.config.is_pynative_file:
         norm: float = job.field("training.max_norm").value
         return norm if norm < NO_CLIPPING else None
-    return (job.config["runner_wrapper.max_grad_norm"] or 1.0) if job.config["runner_wrapper.use_clip_grad"] else None
+    clips = value_in_use(job, "runner_wrapper.use_clip_grad").if_known()
+    return (job.config["runner_wrapper.max_grad_norm"] or 1.0) if clips else None
 
 
 def _model_fields(job: Job) -> set[str]:
@@ -164,10 +166,13 @@ def _defaults_in(schema: Any, section: str) -> Iterator[tuple[str, Any]]:
 
 
 def _name_of(job: Job, key: str) -> str:
-    """A callback goes by its class, wherever it stands in the list."""
-    for part in job.components:
-        if part.role == "callback" and key.startswith(f"{part.key}."):
-            return f"callbacks.{part.class_name}{key.removeprefix(part.key)}"
+    """A callback goes by its class, wherever it stands in the list. Of several of one class, the last goes by it."""
+    callbacks = [part for part in job.components if part.role == "callback"]
+    for index, part in enumerate(callbacks):
+        if key.startswith(f"{part.key}."):
+            later = sum(each.class_name == part.class_name for each in callbacks[index + 1 :])
+            place = f"[-{later + 1}]" if later else ""
+            return f"callbacks.{part.class_name}{place}{key.removeprefix(part.key)}"
     for new, old in _AS_IN_GRAPH_MODE.items():
         if job.config.is_pynative_file and f"{key}.".startswith(f"{new}."):
             return old + key.removeprefix(new)

@@ -15,22 +15,15 @@ DATASET = "dataset"
 SINK_MODE = "sink mode"
 CALLBACKS = "callbacks"
 CHECKPOINT = "checkpoint"
+EVALUATION = "evaluation"
 _KEYS_OF = {
     DATASET: ("train_dataset", "train_dataset_task"),
+    EVALUATION: ("do_eval", "eval_dataset", "eval_dataset_task", "metric"),
     CALLBACKS: ("monitor_config", "tensorboard"),
-    CHECKPOINT: ("load_checkpoint", "src_strategy_path_or_dir", "auto_trans_ckpt", "resume_training", "checkpoint"),
+    CHECKPOINT: ("load_checkpoint", "src_strategy_path_or_dir", "auto_trans_ckpt", "resume_training"),
 }
 # These come after the first step, or reach beyond this machine.
-_NEVER = (
-    "only_save_strategy",
-    "data_skip_steps",
-    "do_eval",
-    "eval_dataset",
-    "eval_dataset_task",
-    "metric",
-    "profile",
-    "remote_save_url",
-)
+_NEVER = ("only_save_strategy", "data_skip_steps", "profile", "remote_save_url")
 
 
 def with_stand_ins(config: Config, stored: Mapping[str, Any], folder: Path, real: Collection[str]) -> dict[str, Any]:
@@ -66,6 +59,8 @@ def _without_weights(
         changes["pretrained_model_dir"] = str(folder / "model")
     elif model_folder(config) and "model.model_config.model_type" in config:  # the class has sizes of its own
         changes["pretrained_model_dir"] = ""
+    if "checkpoint" in config:  # it also says how the job saves
+        changes |= {"checkpoint.load_path": "", "checkpoint.no_load_optim": True}
     if "model.model_config.checkpoint_name_or_path" in config:
         changes["model.model_config.checkpoint_name_or_path"] = ""
     return changes

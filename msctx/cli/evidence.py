@@ -7,7 +7,14 @@ import click
 
 from msctx.cli.progress import headed
 from msctx.diagnostics import plural, printable, some_of, to_yaml
-from msctx.rehearsal.evidence import DataEvidence, ModelEvidence, NumberEvidence, ScheduleEvidence, WeightEvidence
+from msctx.rehearsal.evidence import (
+    DataEvidence,
+    ModelEvidence,
+    NumberEvidence,
+    ScheduleEvidence,
+    TrainingEvidence,
+    WeightEvidence,
+)
 
 if TYPE_CHECKING:
     from msctx.api import RehearseResult
@@ -21,6 +28,7 @@ def echo_evidence(rehearsed: "RehearseResult") -> None:
         "weights": result.weights and _weights(result.weights),
         "data": result.data and _data(result.data),
         "schedule": result.schedule and _schedule(result.schedule, result.data),
+        "training": result.training and _training(result.training),
         "numbers": result.numbers and number_lines(result.numbers),
     }
     click.echo()
@@ -76,6 +84,24 @@ def _schedule(schedule: ScheduleEvidence, data: DataEvidence | None) -> Iterator
         yield f"saves every {plural(interval, 'step')}, and at the end{listed}"
     elif schedule.save_seconds:
         yield f"saves every {schedule.save_seconds:,g} seconds, and at the end"
+
+
+def _training(training: TrainingEvidence) -> Iterator[str]:
+    decays = " and ".join(f"{decay} for {plural(count, 'weight')}" for decay, count in training.weight_decays.items())
+    yield f"{training.optimizer}, with a weight decay of {decays}"
+    for rates in training.learning_rates:
+        at_steps = (f"{rate:.3g} at step {step:,}" for step, rate in zip(training.rate_steps, rates, strict=True))
+        yield f"the learning rate is {', '.join(at_steps)}"
+    if not training.learning_rates:
+        yield "the learning rate could not be computed here"
+    yield (
+        f"gradients are clipped to the norm {training.clip_norm:g}" if training.clip_norm else "no gradient is clipped"
+    )
+    if training.adapter_ranks:
+        yield f"the adapters have rank {' and '.join(map(str, training.adapter_ranks))}"
+    yield from (f"`{name}` is {value:g}" for name, value in training.loss_coefficients.items())
+    if training.evaluation_batches is not None:
+        yield f"the evaluation has {training.evaluation_batches:,} batches"
 
 
 def number_lines(numbers: NumberEvidence) -> Iterator[str]:

@@ -27,6 +27,8 @@ _JOB_SIGNS = ("run_mode", "use_parallel", "use_legacy", "trainer.type", "model.m
 _RULES_OF_VERSION_1 = {
     "pynative-heads": ("heads-per-rank", "kv-heads-per-rank", "ulysses-heads"),
     "pynative-expert-degree": ("expert-degree",),
+    "pynative-unread": ("unread-key",),
+    "stray-section": ("unread-key",),
 }
 
 

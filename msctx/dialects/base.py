@@ -47,7 +47,6 @@ class Dialect(Reader, ABC):
     name: ClassVar[str]
     has_trainer: ClassVar[bool] = False  # whether MindFormers' graph-mode trainer builds the model
     is_mcore: ClassVar[bool] = False
-    foreign_sections: ClassVar[tuple[str, ...]] = ()  # of another format, which nothing reads here
 
     def __init__(self, config: Config, mindformers: str | None, sources: tuple[str, ...]) -> None:
         super().__init__(config)
@@ -100,9 +99,6 @@ class Dialect(Reader, ABC):
     @cached_property
     def registry(self) -> Registry:
         return registry_for(self.components, self.mindformers, self.sources)
-
-    def foreign_settings(self) -> list[Setting[object]]:
-        return [self.read(name, ANYTHING) for name in self.foreign_sections if name in self.config]
 
     def paths(self) -> Iterator[NamedPath]:
         yield self.read("pretrained_model_dir", ANYTHING), "model"

@@ -76,9 +76,9 @@ class Graph(Dialect):
         yield "lora" if self.written(f"{tuning}.pet_type") == "lora" else "pet_config", tuning, None
         plain = ["model", "runner_config", "parallel_config"]
         if self.model_classes[0].role == "config":
-            plain.append("moe_config")  # mcore passes it over
+            plain.append("moe_config")  # for mcore, its keys are the model's own
         if self.trains:
-            plain += ["swap_config", "recompute_config", "monitor_config"]
+            plain += ["swap_config", "recompute_config", "monitor_config", "checkpoint", _GROUPED]
         yield from ((name, name, None) for name in plain)
         if self.trains:
             yield from (("optimizer", "optimizer", "type"), ("lr", "lr_schedule", "type"))
@@ -87,8 +87,6 @@ class Graph(Dialect):
             if isinstance(self.written("runner_wrapper.scale_sense"), Mapping):
                 yield "wrapper", "runner_wrapper.scale_sense", "type"
             yield from (*self._dataset_roles("train"), *self._listed("callback", "callbacks"))
-            if self.written("train_dataset.data_loader.type") == MEGATRON_LOADER:
-                yield "megatron_config", "train_dataset.data_loader.config", None
         if run_mode == "eval" or (run_mode != "predict" and self.written("do_eval") is True):
             yield from (*self._dataset_roles("eval"), *self._listed("metric", "metric"))
         if run_mode == "predict":
@@ -98,6 +96,8 @@ class Graph(Dialect):
         yield "dataset_config", f"{use}_dataset", None
         yield "dataset", f"{use}_dataset_task", "type"
         yield "dataset_loader", f"{use}_dataset.data_loader", "type"
+        if self.written(f"{use}_dataset.data_loader.type") == MEGATRON_LOADER:
+            yield "megatron_config", f"{use}_dataset.data_loader.config", None
 
     def _listed(self, role: str, key: str) -> list[tuple[str, str, str | None]]:
         items = self.written(key)
@@ -210,6 +210,7 @@ class Graph(Dialect):
             section=self.read("train_dataset", ANYTHING),
             task_class=self.read("train_dataset_task.type", ANYTHING),
             evaluation=self.read("eval_dataset", ANYTHING),
+            evaluation_loader=self.component("dataset_loader", "eval_dataset.data_loader", "type"),
             processor=self.read("processor", ANYTHING),
         )
 
@@ -256,9 +257,10 @@ class Graph(Dialect):
             loads_without_copies=self.read("remove_redundancy", FLAG, False),
             data_skips=tuple(self.read(name, ANYTHING) for name in ("data_skip_steps", "ignore_data_skip")),
         )
-        monitor = next((each for each in self.components if each.class_name == "CheckpointMonitor"), None)
-        if monitor is None:
+        monitors = [each for each in self.components if each.class_name == "CheckpointMonitor"]
+        if not monitors:
             return saving
+        monitor = monitors[0 if self._has_newer_format else -1]  # the first fills `checkpoint` in, and the last is kept
         saving = replace(
             saving,
             prefix=newer.prefix or self.read(f"{monitor.key}.prefix", TEXT).if_known(),
@@ -296,7 +298,6 @@ class Legacy(Graph):
 
     name = "legacy"
     has_trainer = True
-    foreign_sections = ("parallelism",)
 
     @classmethod
     def describes(cls, config: Config) -> bool:
@@ -309,7 +310,6 @@ class Mcore(Graph):
     name = "mcore"
     is_mcore = True
     has_trainer = True
-    foreign_sections = ("parallelism",)
 
     @classmethod
     def describes(cls, config: Config) -> bool:

@@ -18,6 +18,7 @@ PACKING = "PackingHandler"
 TOKEN_COLUMNS = ("input_ids", "labels", "loss_mask", "position_ids")
 
 _HUGGING_FACE = ("HFDataLoader", "CommonDataLoader")
+PATHS_OF_SPLITS = ("train_data_path", "valid_data_path", "test_data_path")
 _KEYS_OF_HANDLERS = {ALPACA: ("seq_length", "tokenizer"), PACKING: ("seq_length",), "take": ("n",), "skip": ("n",)}
 
 
@@ -57,7 +58,9 @@ def pynative_loader(dialect: Dialect, loader: Component) -> Loader:
 def _megatron(dialect: Dialect, loader: Component) -> Loader:
     config = dialect.component("megatron_config", f"{loader.key}.config")
     needs: list[Need] = [(loader, (name,)) for name in ("datasets_type", "sizes", "config")]
-    needs += [(config, (name,)) for name in ("seq_length", "split", "data_path")]
+    needs += [(config, ("seq_length",)), (config, ("data_path", *PATHS_OF_SPLITS))]
+    if not any(config[name].given for name in PATHS_OF_SPLITS):
+        needs.append((config, ("split",)))
     # In 1.9 this task passes `drop_remainder` on without a default. Its own copy of the dataset may hold it.
     is_causal = dialect.written("train_dataset_task.type") == "CausalLanguageModelDataset"
     has_copy = dialect.written("train_dataset_task.dataset_config.drop_remainder") is not None
@@ -70,7 +73,7 @@ def _megatron(dialect: Dialect, loader: Component) -> Loader:
         needs=tuple(needs),
         label_shifts=(loader.whole,),
         needs_sliced_inputs=True,
-        is_megatron=True,
+        corpus=config,
     )
     return replace(_with_mask(dialect, found, config.key, by_default=True), splits_batch=True)
 
@@ -147,7 +150,8 @@ def _handlers(dialect: Dialect, loader: Component) -> list[Component]:
 
 def paths(dialect: Dialect, loader: Component) -> Iterator[NamedPath]:
     if loader.class_name == MEGATRON_LOADER:
-        yield dialect.read(f"{loader.key}.config.data_path", ANYTHING), "corpus"
+        for name in ("data_path", *PATHS_OF_SPLITS):
+            yield dialect.read(f"{loader.key}.config.{name}", ANYTHING), "corpus"
         return
     content: Content = "mindrecord" if loader.class_name == "MindDataset" else "data"
     yield from ((loader[name], content) for name in ("dataset_dir", "dataset_files", "data_files"))

@@ -231,7 +231,7 @@ class ModelReader(ABC):
             grouped_gemm=field("moe_grouped_gemm", FLAG, False, reports=False),
             score_function=field("moe_router_score_function", TEXT, "softmax", reports=False),
             has_bias=field("moe_router_enable_expert_bias", FLAG, False, reports=False),
-            unread_section=absent() if "moe_config" in self.sections else self.reader.read("moe_config", ANYTHING),
+            section=self.reader.component("moe_config", "moe_config"),
         )
 
     def _latent(self) -> Latent:
@@ -339,7 +339,7 @@ class McoreModel(ModelReader):
         is_known = self.release.has(config.role, self.class_name) and not own and not config.own_source.given
         self.known_name = self.class_name if is_known else ""
         self.conversion = self.release.conversion(self.known_name)
-        self.sections = (config.key,) if is_known else (config.key, "moe_config")
+        self.sections = (config.key,) if reader.config.is_pynative_file else ("moe_config", config.key)
         self.class_defaults = (own or self.release.signature(config.role, self.known_name)).defaults
 
     def keys_of(self, field: str) -> tuple[str, ...]:

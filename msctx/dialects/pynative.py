@@ -53,7 +53,6 @@ _SCHEDULE = "parallelism.pipeline_parallel_schedule"
 
 class PyNative(Dialect):
     name = "pynative"
-    foreign_sections = ("parallel_config", "runner_config", "recompute_config")
 
     @classmethod
     def describes(cls, config: Config) -> bool:

@@ -78,6 +78,13 @@ def has_tokenizer(folder: Path) -> bool:
     return _vocabulary_file(folder) is not None
 
 
+def vocabulary_size(folder: Path) -> int:
+    """One more than the tokenizer's largest id, as far as its JSON files tell."""
+    model = read_json(folder / "tokenizer.json").get("model")
+    listed = model.get("vocab", ()) if isinstance(model, Mapping) else read_json(folder / "vocab.json")
+    return max(len(listed), 1 + max(special_tokens(folder).texts, default=-1))
+
+
 def tokenizer_identity(folder: Path) -> TokenizerIdentity | None:
     file = _vocabulary_file(folder)
     return TokenizerIdentity(_digest(file.read_bytes()), _vocabulary_digest(file)) if file else None

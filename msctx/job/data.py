@@ -28,7 +28,7 @@ class Loader:
     label_shifts: tuple[Setting[object], ...] = ()  # the sections that each move the labels on by one token
     needs_sliced_inputs: bool = False  # the trainer refuses a legacy model that would shift them again
     splits_batch: bool = False  # the trainer then sets a dataset strategy by itself
-    is_megatron: bool = False
+    corpus: Component | None = None  # the `config` section of Megatron's loader
     takes_models_tokenizer: bool = False
     handlers: tuple[Component, ...] = ()
     unpadded: Setting[object] | None = None  # what leaves its samples of different lengths
@@ -36,6 +36,10 @@ class Loader:
     packs_stream: Setting[object] | None = None  # what makes it pack samples as it streams them
     options: Component | None = None  # where those that it does not know go to Hugging Face's `datasets`
     is_own: bool = False  # the user's class, which may need no file
+
+    @property
+    def is_megatron(self) -> bool:
+        return self.corpus is not None
 
     def unmet_needs(self) -> list[Need]:
         sections = (need for need in self.needs if need[0].is_section)
@@ -54,5 +58,6 @@ class Data:
     section: Setting[object] = absent()
     task_class: Setting[object] = absent()
     evaluation: Setting[object] = absent()
+    evaluation_loader: Component | None = None
     processor: Setting[object] = absent()
     starts_over: bool = False  # when the samples run out, also within a step

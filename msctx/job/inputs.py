@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from glob import glob
 from pathlib import Path
 
+from msctx.config.schema.values import is_weight
 from msctx.job.data import Content, NamedPath
 from msctx.job.sections import Setting
 
@@ -53,13 +54,9 @@ def _holds_tokenizer(folder: Path) -> bool:
 def _names(setting: Setting[object], content: Content) -> list[str]:
     value = setting.if_known()
     items = value if isinstance(value, tuple) else (value,)
-    if content == "corpus" and len(items) > 1 and _is_number(items[0]):  # a weight stands before each corpus
-        items = items[1::2]
+    if content == "corpus":
+        items = tuple(item for item in items if not is_weight(item))
     return [item for item in items if isinstance(item, str) and item.isprintable() and item not in ("", "None")]
-
-
-def _is_number(item: object) -> bool:
-    return str(item).replace(".", "", 1).isdecimal()
 
 
 def _located(name: str, content: Content, beside: str | None) -> Path | None:

@@ -30,7 +30,7 @@ class Experts:
     grouped_gemm: Setting[bool]
     score_function: Setting[str]
     has_bias: Setting[bool]  # which balances the load, if a callback moves it
-    unread_section: Setting[object]  # the one from which legacy models take all this
+    section: Component  # legacy models take all this from it; an mcore model adds its keys to its own
 
 
 @dataclass(frozen=True)

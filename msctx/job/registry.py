@@ -45,6 +45,10 @@ class Registry:
     def is_built_in(self, component: Component) -> bool:
         return self.signature(component) is not None and self.own_signature(component) is None
 
+    def is_mentioned(self, name: str) -> bool:
+        """Whether the user's source has this name as an attribute, a parameter or a text, and so may read it."""
+        return any(name in _classes(source).words for source in self.sources)
+
     def names(self, role: str) -> list[str]:
         own = [name for source in self.sources for own_role, name in _registered(source) if own_role == role]
         return [*self.release.names(role), *own]

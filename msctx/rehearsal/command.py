@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from msctx.authoring.stand_ins import EVALUATION
 from msctx.config.loading import with_own_settings
 from msctx.diagnostics import SetupError, UsageError
 from msctx.host.versions import mindspore_release
@@ -52,6 +53,8 @@ class RehearseResult:
     def unproven(self) -> list[str]:
         """These parts of the job were not seen to work."""
         parts = dict.fromkeys(part for result in self.ranks for part in result.made_up if part != "script")
+        if any(EVALUATION in result.real for result in self.ranks):
+            parts["the evaluation's steps"] = None  # it is built, and never run
         return [*parts, "compile"] if self.build_only else list(parts)
 
     def to_dict(self) -> dict[str, Any]:

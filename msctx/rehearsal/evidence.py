@@ -45,6 +45,20 @@ class DataEvidence:
     def is_shifted_twice(self) -> bool:
         return self.labels_two_ahead > self.counted_tokens / 2
 
+    def faults(self, vocabulary: int | None) -> Iterator[tuple[str, str]]:
+        if not self.steps:
+            yield "unusable-data", "the job has 0 steps: its samples do not fill one global batch"
+        if self.tokens and not self.counted_tokens:
+            yield "unusable-data", f"no token of the first {self.batches_read} batches counts in the loss"
+        if vocabulary and (self.largest_id or 0) >= vocabulary:
+            yield "unusable-data", f"the data has token {self.largest_id}, past a vocabulary of {vocabulary}"
+        if self.is_shifted_twice:
+            cause = "the labels are shifted twice, so the model learns to predict the token after the next"
+            yield "labels-shifted-twice", f"{cause}; {_USE_PREPARE}"
+        if self.counted_tokens and self.learns_to_stop is False:
+            ends = " or ".join(map(str, self.end_tokens))
+            yield "never-stops", f"no label is the model's end token, {ends}, so it unlearns to stop; {_USE_PREPARE}"
+
     def warnings(self) -> Iterator[str]:
         if self.next_token_labels < self.counted_tokens / 2 and not self.is_shifted_twice:
             yield "most labels are not the token that follows their input"
@@ -73,6 +87,19 @@ class ScheduleEvidence:
     saves: bool | None  # None: the job's callbacks were not built
     save_interval: int | None = None  # in steps
     save_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class TrainingEvidence:
+    optimizer: str
+    weight_decays: Mapping[str, int]  # the number of weights that have each
+    rate_steps: Sequence[int]  # counted from 1
+    learning_rates: Sequence[Sequence[float]]  # at those steps, for each schedule that could be computed
+    clip_norm: float | None
+    adapter_ranks: Sequence[int]
+    loss_coefficients: Mapping[str, float]
+    evaluation_batches: int | None = None  # None: no evaluation was built
+    contradictions: Sequence[str] = ()  # of the config
 
 
 @dataclass(frozen=True)
@@ -111,6 +138,7 @@ class Evidence:
     model: ModelEvidence | None = None
     schedule: ScheduleEvidence | None = None
     numbers: NumberEvidence | None = None
+    training: TrainingEvidence | None = None
 
     def faults(self) -> Iterator[tuple[str, str]]:
         """Yields the code and the message of each."""
@@ -122,18 +150,12 @@ class Evidence:
         if weights and weights.missing:
             count = f"{len(weights.missing)} of {weights.total} parameters are not loaded"
             yield "weights-not-loaded", f"{count}, and stay random: {some_of(weights.missing)}"
-        if data and not data.steps:
-            yield "unusable-data", "the job has 0 steps: its samples do not fill one global batch"
-        if data and data.tokens and not data.counted_tokens:
-            yield "unusable-data", f"no token of the first {data.batches_read} batches counts in the loss"
-        if data and model and model.vocabulary and (data.largest_id or 0) >= model.vocabulary:
-            yield "unusable-data", f"the data has token {data.largest_id}, past a vocabulary of {model.vocabulary}"
-        if data and data.is_shifted_twice:
-            cause = "the labels are shifted twice, so the model learns to predict the token after the next"
-            yield "labels-shifted-twice", f"{cause}; {_USE_PREPARE}"
-        if data and data.counted_tokens and data.learns_to_stop is False:
-            ends = " or ".join(map(str, data.end_tokens))
-            yield "never-stops", f"no label is the model's end token, {ends}, so it unlearns to stop; {_USE_PREPARE}"
+        if data:
+            yield from data.faults(model.vocabulary if model else None)
+        if self.training:
+            yield from (("contradicts-config", each) for each in self.training.contradictions)
+        if self.training and self.training.evaluation_batches == 0:
+            yield "unusable-data", "the evaluation's samples do not fill one batch"
         if self.numbers and not self.numbers.agrees:
             yield "different-numbers", self.numbers.fault()
 
@@ -147,6 +169,8 @@ class Evidence:
             yield from data.warnings()
         if self.numbers and self.numbers.largest_logit == 0:
             yield "the weights give every token the logit 0, so the numbers could show no mistake"
+        if self.training and any(not any(rates) for rates in self.training.learning_rates):
+            yield "a learning rate is 0 at each step that was computed"
         if schedule and schedule.saves is False:
             yield "the job never saves: no callback is a CheckpointMonitor"
         if schedule and data and 0 < data.steps < (schedule.save_interval or 0):
@@ -156,5 +180,11 @@ class Evidence:
 
 
 def evidence_in(report: Mapping[str, Any]) -> Evidence:
-    kinds = {"weights": WeightEvidence, "data": DataEvidence, "model": ModelEvidence, "schedule": ScheduleEvidence}
+    kinds = {
+        "weights": WeightEvidence,
+        "data": DataEvidence,
+        "model": ModelEvidence,
+        "schedule": ScheduleEvidence,
+        "training": TrainingEvidence,
+    }
     return Evidence(**{name: kind(**report[name]) for name, kind in kinds.items() if report.get(name)})

@@ -28,6 +28,8 @@ def parts_of(job: Job, rank: int, *, plans_memory: bool, is_cut: bool, compiles:
         reasons[edits.SINK_MODE] = "a dry run that plans memory has no device queue" if plans_memory else None
     if job.task.trains and any(each.role == "callback" for each in job.components):
         reasons[edits.CALLBACKS] = "they would save weights that have no values" if plans_memory else None
+    if job.task.trains and job.task.evaluates.if_known():
+        reasons[edits.EVALUATION] = _why_no_evaluation(job, has_dataset=not no_dataset)
     if weights := job.weights:
         with_prompt = "a prediction loads it only with a tokenizer" if no_dataset and job.task.predicts else None
         reason = _why_no_checkpoint(job, weights) or with_prompt
@@ -56,6 +58,13 @@ def _why_no_dataset(job: Job) -> str | None:
     if files or job.data.loader.is_own or any(job.data.loader.unmet_needs()):
         return None
     return "the config names no data file"
+
+
+def _why_no_evaluation(job: Job, *, has_dataset: bool) -> str | None:
+    files = (each for each in job.inputs if each.setting.key.startswith("eval"))
+    if absent := next((each for each in files if each.path is None), None):
+        return f"{absent.name} is not here"
+    return None if has_dataset else "it is built only beside the job's own dataset"
 
 
 def _why_no_prompt(job: Job) -> str | None:

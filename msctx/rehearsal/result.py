@@ -9,6 +9,7 @@ from msctx.rehearsal.evidence import (
     ModelEvidence,
     NumberEvidence,
     ScheduleEvidence,
+    TrainingEvidence,
     WeightEvidence,
 )
 
@@ -39,11 +40,12 @@ class RankResult:
     model: ModelEvidence | None = None
     schedule: ScheduleEvidence | None = None
     numbers: NumberEvidence | None = None
+    training: TrainingEvidence | None = None
     warnings: Sequence[str] = ()
 
     @property
     def evidence(self) -> Evidence:
-        return Evidence(self.weights, self.data, self.model, self.schedule, self.numbers)
+        return Evidence(self.weights, self.data, self.model, self.schedule, self.numbers, self.training)
 
     def showing(self, evidence: Evidence) -> "RankResult":
         return replace(self, **vars(evidence), warnings=tuple(evidence.warnings()))

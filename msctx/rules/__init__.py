@@ -10,7 +10,7 @@ from msctx.config import Config, Source, read_config
 from msctx.config.loading import with_own_settings
 from msctx.config.schema.options import RELEASES
 from msctx.config.schema.releases import MINDFORMERS_RELEASES
-from msctx.diagnostics import ConfigError, UsageError
+from msctx.diagnostics import ConfigError, Diagnostic, Origin, UsageError
 from msctx.dialects import make_job
 from msctx.job import Job
 from msctx.job.registry import installed_release, own_sources
@@ -33,6 +33,7 @@ TOPICS = {
     "pynative_fields": Topic("PyNative fields"),
     "classes": Topic("Classes"),
     "values": Topic("Values"),
+    "schedules": Topic("Learning rate"),
     "model": Topic("Model"),
     "folder": Topic("Model folder"),
     "world": Topic("World size", depends_on_layout=True),
@@ -55,6 +56,7 @@ TOPICS = {
     "overrides": Topic("Changed values", depends_on_layout=True),
     "patterns": Topic("Name patterns"),
     "guards": Topic("Constructors"),
+    "keys": Topic("Keys without effect"),
 }
 for _topic in TOPICS:
     import_module(f"{__name__}.topics.{_topic}")
@@ -100,11 +102,17 @@ def check(
 
 
 def report_on(source: Source, options: CheckOptions, judge: Callable[[Job], Report] = check_job) -> Report:
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     try:
-        job = options.job_of(source)
+        return judge(options.job_of(source))
     except ConfigError as error:
-        return Report(os.fspath(source) if isinstance(source, str | os.PathLike) else None, error.diagnostics)
-    return judge(job)
+        return Report(path, error.diagnostics)
+    except UsageError:
+        raise
+    except Exception as error:  # one file must not end the check of the others
+        message = f"msctx failed on this config, so it is not checked: {type(error).__name__}: {error}"
+        origin = Origin("file", path) if path else Origin("dict")
+        return Report(path, (Diagnostic("internal-error", "error", "", message, "please report this", origin),))
 
 
 def whole_job(

@@ -29,6 +29,7 @@ READING_CODES: dict[str, tuple[Severity, str]] = {
     "no-known-key": ("warning", "No key of the file is one that msctx knows, so nothing in it was checked."),
     "bad-value": ("error", "A value is not of the kind that its key takes."),
     "script-argument": ("error", "run_mindformer.py would refuse its command line."),
+    "internal-error": ("error", "msctx itself failed on this config. The other files are still checked."),
     "unknown-rule": ("warning", "`msctx.ignore` names a rule that does not exist."),
     "device-id": ("warning", "The launcher chooses the device, so the config's `device_id` is not used."),
     "weights-not-loaded": (
@@ -42,6 +43,11 @@ READING_CODES: dict[str, tuple[Severity, str]] = {
         "`rehearse` ran MindFormers' model with the job's weights on the CPU, and its logits are not those of the "
         "Hugging Face folder. The job would train another model. The message says in which part the difference "
         "begins, and which settings differ from config.json. If you mean to change the model, ignore this code.",
+    ),
+    "contradicts-config": (
+        "error",
+        "`rehearse` found that the trainer builds another training than the config asks for: its learning rate, weight "
+        "decay, clipping, adapters, loss factors or interval of saves. Usually a key stands in the wrong place.",
     ),
     "unusable-data": (
         "error",
@@ -86,7 +92,7 @@ def check_job(job: Job, ignore: Iterable[str] = ()) -> Report:
     problems += [_unknown_rule(job, code) for code in ignored if code not in known_codes()]
     found, not_checked = _run_rules(job, ignored)
     known = {_identity(each) for each in found}
-    keys = {each.key for each in found if each.fix.renames}
+    keys = {each.key for each in found if each.fix.renames or each.code == "unread-key"}
     problems = [each for each in problems if each.severity == "error" or each.key not in keys]  # a rule says more
     causes = []
     while found:
@@ -142,7 +148,7 @@ def _diagnostic(rule: Rule, finding: Finding, job: Job) -> Diagnostic:
     is_certain = finding.confirmed and (job.uses_every_section or not rule.after_setup)
     severity = rule.severity if is_certain else "warning"
     key = finding.key.key
-    fix = finding.edits(job)
+    fix = finding.edits(job) if finding.can_be_written else Fix()
     if severity != "error":  # the file runs as it is, and may be meant so
         fix = Fix(fix, renames=fix.renames)
     help = finding.advice or fix.describe(key)

@@ -23,6 +23,11 @@ class Finding:
     confirmed: bool = True  # False lowers an error to a warning: this case has not been seen to fail
     safe: bool = False  # whether the fix is the one possible reading of the file; it counts only for an error
 
+    @property
+    def can_be_written(self) -> bool:
+        """A dialect may have no key for a setting."""
+        return isinstance(self.fix, Fix) or all(each.key or each.if_known() == new for each, new in self.fix.items())
+
     def edits(self, job: Job) -> Fix:
         if isinstance(self.fix, Fix):
             return self.fix

@@ -13,6 +13,7 @@ REASONS = {
     "unknown-setting": "unexpected key: epoch",
     "wrong-value": "'learning_rate' must be",
     "needs-msctx-builder": "'data_parallel' must be int",
+    "unusable-schedule": "not iterable",
     "warmup": "warmup_step must be int",
     "fused-optimizer": "unexpected keyword argument 'amsgrad'",
     "swap-entries": "KeyError: 'backward_prefetch'",

@@ -155,7 +155,7 @@ def test_a_mindrecord_folder_of_shards_and_its_columns(tmp_path):
     ("changes", "release", "code", "text"),
     [
         ({"callbacks": {"type": "MFLossMonitor"}}, "1.9", "section-form", "must be a list"),
-        ({"generation": {"max_length": 8}}, "1.9", "unknown-setting", "generation_config"),
+        ({"generation": {"max_length": 8}}, "1.9", "unread-key", "generation_config"),
         ({"parallel_config.micro_batch_interleave_num": 1}, "1.9", "unknown-key", "at the top level"),
         ({keys.OFFSET: [0, 0, 0, 0]}, "1.7", "layers-per-stage", "only one"),
         ({f"{MODEL}.colour": 1}, "1.7", "model-key", "error"),

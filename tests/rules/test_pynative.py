@@ -44,7 +44,8 @@ def test_each_shared_slip_is_found_and_no_clean_file_gets_an_error():
     with (SLIPS / "expected.tsv").open() as table:
         for row in csv.DictReader(table, delimiter="\t"):
             report = msctx.check(SLIPS / row["file"], world_size=8)
-            found = [each for each in report.diagnostics if "data/corpus" not in each.message]
+            telling = (each for each in report.diagnostics if each.code != "leftover-keys")
+            found = [each for each in telling if "data/corpus" not in each.message]
             assert bool(found) == (row["verdict"] != "passes"), row
             assert not report.ok or row["verdict"] != "fails", row
 

@@ -51,7 +51,7 @@ def test_a_fix_names_the_key_that_is_wrong_and_has_its_type():
 
 def test_a_stray_section_switches_no_rule_off():
     job = small_job("pynative", {keys.MP: 2, "training.global_batch_size": 12})
-    assert [each.code for each in msctx.check(job, world_size=8).diagnostics] == ["pynative-batch", "stray-section"]
+    assert [each.code for each in msctx.check(job, world_size=8).diagnostics] == ["pynative-batch", "unread-key"]
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,11 @@ BEYOND_THE_DRIVER = {
     "memory-limit": "a simulated card grows to any limit, which a real one cannot",
     **dict.fromkeys(("too-many-ranks", "cluster-nodes", "sharding-policy"), "these settings are msctx's own"),
     **dict.fromkeys(("checkpoint-files", "checkpoint-ranks", "weight-shapes", "data-format"), "needs real files"),
-    **dict.fromkeys(("pynative-unread", "pynative-optimizer"), "the job runs, and trains the wrong thing"),
+    **dict.fromkeys(("pynative-optimizer", "token-ids"), "the job runs, and trains the wrong thing"),
+    **dict.fromkeys(("unread-key", "lost-value"), "the job runs; see tests/rules/test_keys.py"),
+    "cannot-evaluate": "the dry run takes no step; see tests/rules/test_silent_slips.py",
+    "unloadable-save": "needs real files; see tests/rules/test_silent_slips.py",
+    "affinity-keys": "MindFormers' builder raises; see tests/rules/test_silent_slips.py",
 }
 ERRORS = [code for code, rule in RULES.items() if rule.severity == "error" and code not in BEYOND_THE_DRIVER]
 PYNATIVE_ERRORS = [code for code in ERRORS if RULES[code].example == "pynative"]

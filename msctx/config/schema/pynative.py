@@ -70,21 +70,6 @@ CALLBACKS: tuple[str, ...] = (
 # By the graph mode's name for the same thing.
 CP_METHODS = {"colossalai_cp": "colossal", "ulysses_cp": "ulysses", "hybrid_cp": "hybrid"}
 DISPATCHERS = {"alltoall": "alltoall", "alltoall_deredundency": "alltoall_deredundancy"}
-# Top-level keys of graph mode, which the loader keeps and nothing reads. Each with what takes its place.
-GRAPH_KEYS = {
-    "load_checkpoint": "checkpoint.load_path",
-    "pretrained_model_dir": "checkpoint.load_path",
-    "resume_training": "checkpoint.no_load_optim",
-    "lr_schedule": "lr_scheduler",
-    "runner_wrapper": "training.max_norm",
-    "swap_config": "swap",
-    "moe_config": "model",
-    "monitor_config": "monitor",
-    "pet_config": "lora_config",
-    "seed": "training.seed",
-    "train_precision_sync": "training.deterministic",
-    "profile": "profiler.enable_profiling",
-}
 
 
 @cache

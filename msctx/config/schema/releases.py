@@ -105,6 +105,12 @@ class MindFormers:
         keys: Mapping[str, str | None] = self._shared("model_keys")
         return keys
 
+    @property
+    def latent_fields(self) -> Mapping[str, Any]:
+        """The defaults of the fields that a TransformerConfig with latent attention adds."""
+        fields: Mapping[str, Any] = self._shared("latent_fields")
+        return fields
+
     def conversion(self, family: str) -> Conversion:
         return _conversion(self, family)
 
@@ -125,8 +131,13 @@ class MindFormers:
         return inputs
 
     @property
+    def read_from(self) -> tuple[str, ...]:
+        """The releases whose source stands for this one's."""
+        return _NEIGHBOURS.get(self.name, (self.name,))
+
+    @property
     def _tables(self) -> list[dict[str, Any]]:
-        return [_table()["releases"][name] for name in _NEIGHBOURS.get(self.name, (self.name,))]
+        return [_table()["releases"][name] for name in self.read_from]
 
     def _shared(self, part: str) -> Any:
         return _table()["shared"][self._tables[-1][part]]
@@ -137,7 +148,7 @@ def _conversion(release: MindFormers, family: str) -> Conversion:
     """Up to 1.8 all families share one mapping. Since then each has its own, and also takes the fields' own names."""
     defaults = dict(release._shared("fields"))
     if "kv_lora_rank" in release.signature("mcore_config", family).defaults:
-        defaults |= release._shared("latent_fields")
+        defaults |= release.latent_fields
     common = {key: field for key, field in release.model_keys.items() if field}
     if (number := release._shared("conversions").get(family)) is None:
         return Conversion(common, defaults)

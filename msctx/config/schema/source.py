@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 _TYPE_NAMES = ("bool", "int", "float", "str", "list", "tuple", "dict")
@@ -28,6 +29,13 @@ class Classes:
         classes = [node for node in self.nodes if isinstance(node, ast.ClassDef)]
         classes.sort(key=lambda node: bool(calls_of("register", node.decorator_list)))  # of two, the registered counts
         self.definitions = {node.name: node for node in classes}
+
+    @cached_property
+    def words(self) -> frozenset[object]:
+        """The attributes, parameters and texts of the source."""
+        named = (getattr(node, "attr", None) or getattr(node, "arg", None) for node in self.nodes)
+        texts = (node.value for node in self.nodes if isinstance(node, ast.Constant))
+        return frozenset([*named, *texts])
 
     def registered(self) -> Iterator[tuple[str, str, str]]:
         """The role and the name under which a config finds a class, and the class's own name."""

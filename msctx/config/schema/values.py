@@ -1,5 +1,6 @@
 """The values that MindFormers' trainer takes, where no signature says so. Unlike msctx, it converts nothing."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msctx.config.schema.kinds import (
@@ -30,6 +31,19 @@ PYTHON_TYPES: dict[str, Kind[Any]] = {
     "tuple": EXACT_LIST,
 }
 
+
+def is_weight(item: object) -> bool:
+    return str(item).replace(".", "", 1).isdecimal()
+
+
+def is_blend(items: Sequence[object]) -> bool:
+    """Megatron's loader takes paths alone, or a weight before each path."""
+    weights = [is_weight(item) for item in items]
+    if not any(weights):
+        return all(isinstance(item, str) for item in items)
+    return weights == [True, False] * (len(items) // 2) and all(float(str(item)) for item in items[::2])
+
+
 _COUNT = exact_whole(1)
 _NATURAL = exact_whole(0)
 _SEED = exact_whole(0, 2**32 - 1)
@@ -43,7 +57,8 @@ _BETA = EXACT_FLOAT.where(lambda value: 0 < value < 1, "a number between 0 and 1
 _BETAS = exact_list(_BETA, 2, "two numbers between 0 and 1, such as [0.9, 0.95]")
 _PREFIX = EXACT_TEXT.where(lambda text: "/" not in text and "rank" not in text, "a name without `/` or `rank`")
 _CORPORA = EXACT_LIST.where(
-    lambda items: "" not in items, 'a weight and then a path for each corpus, such as ["1", "data/corpus"]'
+    lambda items: "" not in items and is_blend(items),
+    'a weight above 0 and then a path for each corpus, such as ["1", "data/corpus"]',
 )
 _SPLIT = EXACT_TEXT.where(
     lambda text: text.lstrip("0., ")[:1].isdecimal() and text.replace(" ", "")[:2] != "0,",
@@ -104,6 +119,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind[Any]]] = {
         "data_skip_steps": EXACT_WHOLE,
         "load_checkpoint": EXACT_TEXT,
         "lr_scale_factor": _POSITIVE,
+        "profile_level": EXACT_WHOLE,
         "layer_scale": BOOLEAN.where(lambda value: not value, "false, since it is not supported"),
     },
     "runner_config": {"epochs": _POSITIVE},
@@ -123,6 +139,12 @@ REQUIRED_VALUES: dict[str, dict[str, Kind[Any]]] = {
                 "weight_state",
             )
         },
+    },
+    "checkpoint": {
+        "save_max": _COUNT,
+        "save_interleaved_steps": _COUNT,
+        "reshard_worker_num": _COUNT,
+        "prefix": _PREFIX,
     },
     "dataset_config": _DATASET,
     "optimizer AdamW": _ADAM,
@@ -148,7 +170,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind[Any]]] = {
     "megatron_config": {
         "seq_length": _COUNT,
         "seed": _SEED,
-        "data_path": _CORPORA,
+        **dict.fromkeys(("data_path", "train_data_path", "valid_data_path", "test_data_path"), _CORPORA),
         "split": _SPLIT,
     },
     "mcore_config": {
@@ -186,6 +208,7 @@ REQUIRED_VALUES: dict[str, dict[str, Kind[Any]]] = {
         "lora_alpha": EXACT_NUMBER,
         "lora_dropout": _RATIO,
         "target_modules": EXACT_TEXT,
+        "exclude_layers": _NAMES,
         "freeze_include": _NAMES,
         "freeze_exclude": _NAMES,
     },
@@ -195,10 +218,10 @@ REQUIRED_VALUES: dict[str, dict[str, Kind[Any]]] = {
 EXPECTED_VALUES: dict[str, dict[str, Kind[Any]]] = {
     "top_level": {"load_ckpt_format": _FORMAT},
     "dataset_config": {"seed": _SEED},
-    "lr": {"learning_rate": _POSITIVE},
+    "lr": {"learning_rate": _POSITIVE, "decay_steps": _COUNT},
+    "lora": {"lora_b_init": exact_choice("zero", "zeros").called("zeros, so that the job starts as the base model")},
     "megatron_config": dict.fromkeys(("eod", "pad", "eod_pad_length"), EXACT_WHOLE),
     "callback CheckpointMonitor": {"checkpoint_format": _FORMAT},
-    "pet_config": {"pet_type": exact_choice("lora", "slora", "ptuning2", "prefixtuning")},
 }
 
 # The arguments that the trainer passes itself, whatever the config says.
@@ -222,6 +245,26 @@ SUPPLIED = {
 # Classes whose signature takes any further argument, but whose code refuses all except these.
 ONLY_MORE = {"optimizer Adam": ("use_lazy", "use_offload")}
 
+# What nearly every config names in these sections.
+USUAL_CLASSES = {
+    "trainer": "CausalLanguageModelingTrainer",
+    "runner_wrapper": "MFTrainOneStepCell",
+    "optimizer": "AdamW",
+    "train_dataset_task": "CausalLanguageModelDataset",
+    "eval_dataset_task": "CausalLanguageModelDataset",
+}
+# By role, and by Hugging Face's name. MindSpore's own Perplexity is another measure.
+CLASSES_BY_OTHER_NAMES = {
+    ("metric", "perplexity"): "PerplexityMetric",
+    ("metric", "ppl"): "PerplexityMetric",
+    ("optimizer", "adamw_torch"): "AdamW",
+    ("optimizer", "adamw_hf"): "AdamW",
+    ("lr", "constant"): "ConstantWarmUpLR",
+    ("lr", "warmup_stable_decay"): "WarmUpStableDecayLR",
+    ("lr", "wsd"): "WarmUpStableDecayLR",
+}
+
+KINDS_OF_TUNING = ("lora", "slora", "ptuning2", "prefixtuning")
 PACK_STRATEGIES = ("pack", "truncate")
 HUGGING_FACE_READERS = ("load_dataset", "load_from_disk")
 # Endings of files whose format `load_dataset` knows under another name.

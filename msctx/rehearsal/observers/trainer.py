@@ -8,6 +8,7 @@ from typing import Any
 
 import mindspore
 from mindformers import CheckpointMonitor
+from mindformers.core.callback.callback import EvalCallBack
 from mindformers.generation.text_generator import GenerationMixin
 from mindformers.trainer.base_trainer import BaseTrainer
 from tokenizers import Tokenizer
@@ -16,10 +17,12 @@ from msctx.authoring.stand_ins import CALLBACKS, CHECKPOINT, DATASET
 from msctx.huggingface.tokens import special_tokens
 from msctx.job import Job
 from msctx.job.prepared import prepared_inputs
-from msctx.rehearsal.evidence import DataEvidence, Evidence, ScheduleEvidence, WeightEvidence
+from msctx.rehearsal.evidence import DataEvidence, Evidence, ScheduleEvidence, TrainingEvidence, WeightEvidence
 from msctx.rehearsal.observers.data import Reading, with_first_batches
 from msctx.rehearsal.observers.model import describe, language_model
 from msctx.rehearsal.observers.probe import compile_probe
+from msctx.rehearsal.observers.rates import RateCalculator
+from msctx.rehearsal.observers.training import contradictions, describe_training
 from msctx.rehearsal.observers.weights import WeightRecorder
 from msctx.system.imports import replace_everywhere
 
@@ -37,10 +40,14 @@ class TrainerObserver:
         self.evidence = Evidence()
         self.loading = WeightRecorder()
         self.trainer: Any = None
+        self.rates: RateCalculator | None = None
+        self.evaluation_batches: int | None = None
         self.tokenizers: list[Any] = []
 
     def attach(self, *, compiles: bool) -> None:
+        self.rates = RateCalculator() if self.job.task.trains else None
         self.loading.attach()
+        _before(EvalCallBack, "__init__", self._see_evaluation)
         if self.job.registry.release.since("1.7"):
             from msctx.rehearsal.observers.broadcast import answer_broadcast_of_sizes
 
@@ -92,8 +99,20 @@ class TrainerObserver:
         self.report(phase="reading the data")
         if (data := self.evidence.data) and not self._gets_placeholders():
             self._add(data=with_first_batches(data, dataset, self._reading()))
-        self._add(weights=self._weights(), schedule=self._schedule(model, options.get("callbacks") or ()))
+        schedule = self._schedule(model, options.get("callbacks") or ())
+        self._add(weights=self._weights(), schedule=schedule, training=self._training(model._network, schedule))
         self.on_built(self.evidence)
+
+    def _see_evaluation(self, _callback: Any, evaluate: Any, **_intervals: Any) -> None:
+        if (dataset := getattr(evaluate, "keywords", {}).get("eval_dataset")) is not None:
+            self.evaluation_batches = dataset.get_dataset_size()
+
+    def _training(self, step: Any, schedule: ScheduleEvidence) -> TrainingEvidence | None:
+        if not self.rates or not hasattr(step, "optimizer"):
+            return None
+        training = describe_training(step, self.trainer.network, schedule, self.rates)
+        found = list(contradictions(self.job, step, training, schedule))
+        return replace(training, evaluation_batches=self.evaluation_batches, contradictions=found)
 
     def _gets_placeholders(self) -> bool:
         """The loader of a rank that gets its batches by broadcast yields made-up ones."""

@@ -26,7 +26,8 @@ def dataset_strategy(job: Job) -> Findings:
     setting = job.batch.strategy
     dp = job.degrees.dp
     strategy = setting.value
-    count = len(job.data.columns.if_known() or ())
+    filled_in = job.data.loader.columns if job.data.loader.splits_batch else ()
+    count = len(job.data.columns.if_known() or filled_in)
     if not isinstance(strategy, tuple):
         unsplit = job.batch.full_batch.value is False and not job.data.loader.splits_batch
         if unsplit or strategy == "data_parallel":
@@ -34,12 +35,15 @@ def dataset_strategy(job: Job) -> Findings:
             fix = [[dp, 1] for _ in range(count or _USUAL_COLUMNS)]
             yield Finding(setting if strategy else job.batch.full_batch, message, {setting: fix}, safe=bool(count))
         return
-    fix = resplit((strategy + ((dp, 1),) * count)[: count or None], dp)
+    columns = job.data.columns.if_known() or filled_in
+    is_square = job.data.loader.mask_column == "attention_mask"
+    usual = tuple((dp, 1, 1, 1) if is_square and name == "attention_mask" else (dp, 1) for name in columns)
+    fix = resplit((strategy + usual[len(strategy) :])[: count or None], dp)
     if strategy[0][0] != dp:
         message = f"the batch is split {strategy[0][0]} ways, but data_parallel is {dp}"
         yield Finding(setting, message, {setting: fix}, safe=job.ranks == job.degrees.size)  # else dp may be the slip
     elif len(strategy) != len(fix):
-        message = f"`dataset_strategy` has {len(strategy)} entries for {count} `input_columns`"
+        message = f"`dataset_strategy` has {len(strategy)} entries for {count} columns"
         yield Finding(setting, message, {setting: fix})
 
 

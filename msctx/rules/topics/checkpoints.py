@@ -30,7 +30,7 @@ def checkpoint_layout(job: Job) -> Findings:
     load = job.checkpoints.load
     reshard = job.checkpoints.reshard
     parallel = job.parallelism.enabled
-    if not (path := _path(load)):
+    if not (path := _path(load)) or not reshard.key:  # the newer format reshards by itself
         return
     folder = os.path.dirname(path)
     if path.endswith(".safetensors"):

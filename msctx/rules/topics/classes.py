@@ -7,10 +7,12 @@ from typing import Any
 
 from msctx.config.schema.releases import NO_LONGER_NEEDED, SUCCESSORS, releases_with, span
 from msctx.config.schema.source import Signature
-from msctx.config.schema.values import ONLY_MORE, SUPPLIED
+from msctx.config.schema.values import CLASSES_BY_OTHER_NAMES, ONLY_MORE, SUPPLIED, USUAL_CLASSES
 from msctx.config.tree import thaw
 from msctx.diagnostics import Fix, nearest, to_yaml
 from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
+from msctx.dialects.keys.sections import Section
+from msctx.dialects.keys.unread import meaning_of
 from msctx.job import Job
 from msctx.job.families import family_called
 from msctx.job.registry import could_read
@@ -56,6 +58,8 @@ def _without_class(job: Job, part: Component) -> Findings:
     elif near := nearest(str(part.class_key), part.settings, cutoff=0.7):
         name = str(part.class_key)
         yield renaming(part[near], name, f"`{part.key}` has no `{name}`", among=[name])
+    elif part.key in USUAL_CLASSES:
+        yield Finding(part.whole, f"`{part.key}` names no class", {part.class_setting: USUAL_CLASSES[part.key]})
     else:
         names = ", ".join(job.registry.names(part.role)[:4])
         advice = f"add `{part.class_key}`" + (f", such as one of {names}" if names else "")
@@ -86,6 +90,8 @@ def _unknown(job: Job, part: Component) -> Finding:
     if reference := part.own_source.if_known():
         advice = "name the folder that holds it, with `--register-path`"
         return Finding(setting, f"the source of {to_yaml(reference)} was not found", advice=advice, confirmed=False)
+    if (meant := CLASSES_BY_OTHER_NAMES.get((part.role, name.lower()))) and release.has(part.role, meant):
+        return Finding(setting, message, {setting: meant}, f"did you mean {meant}?", confirmed=release.is_strict)
     others = releases_with(part.role, name)
     if others and (any(could_read(each, job.components) for each in others) or not _respellings(job, part)):
         return _of_other_releases(job, part, f"{message}; it is in {span(others)}")
@@ -149,7 +155,7 @@ def _leaves_words_out(name: str, known: str) -> bool:
 
 @rule("error", bad={"optimizer.beta1": 0.9}, good={"optimizer.beta1": None}, dialects=ANY_TRAINER, after_setup=True)
 def unknown_argument(job: Job) -> Findings:
-    """The class takes no such argument. If it ignores unknown arguments, a misspelt one is a warning."""
+    """The class takes no such argument, and raises. One that it would pass over is an `unread-key`."""
     for part in job.components:
         signature = job.registry.signature(part)
         if signature is None or part.role in ("dataset_loader", "mcore_config", "config"):
@@ -157,23 +163,29 @@ def unknown_argument(job: Job) -> Findings:
         more = ONLY_MORE.get(f"{part.role} {part.class_name}") if job.registry.is_built_in(part) else None
         if more is not None:
             signature = replace(signature, defaults={**signature.defaults, **dict.fromkeys(more)}, takes_more=False)
-        unused = [name for name in signature.defaults if name not in part.settings and name not in _supplied(part)]
+        if signature.takes_more and job.registry.is_built_in(part):
+            continue
+        by_trainer = ("warmup_epochs", "params") if part in job.schedule.groups else ("warmup_epochs",)
         for name, setting in part.arguments.items():
-            if (
-                name in signature.defaults
-                or name == "warmup_epochs"
-                or (name == "params" and part in job.schedule.groups)
-            ):
-                continue
-            message = f"{part.class_name} takes no `{name}`"
-            if near := nearest(name, _of_its_form(setting.value, unused, signature), cutoff=0.8):
-                yield renaming(setting, near, message, among=unused, confirmed=not signature.takes_more)
-            elif name in _BETAS and "betas" in unused:
-                yield _as_betas(part, setting, message, signature, confirmed=_is_certain(job, part))
-            elif not signature.takes_more:
-                advice = f"remove it; the others are {', '.join(unused)}"
-                confirmed = _is_certain(job, part)
-                yield Finding(setting, message, {setting: None}, advice, confirmed=confirmed)
+            if name not in signature.defaults and name not in by_trainer:
+                yield from _unknown_argument(job, part, setting, signature)
+
+
+def _unknown_argument(job: Job, part: Component, setting: Setting[Any], signature: Signature) -> Findings:
+    unused = [name for name in signature.defaults if name not in part.settings and name not in _supplied(part)]
+    message = f"{part.class_name} takes no `{setting.name}`"
+    confirmed = _is_certain(job, part)
+    if near := nearest(setting.name, _of_its_form(setting.value, unused, signature), cutoff=0.8):
+        yield renaming(setting, near, message, among=unused, confirmed=not signature.takes_more)
+    elif setting.name in _BETAS and "betas" in unused:
+        yield _as_betas(part, setting, message, signature, confirmed=confirmed)
+    elif signature.takes_more:
+        return
+    elif (meaning := meaning_of(job, setting, Section(part, frozenset()))) and meaning.key:
+        yield Finding(setting, message, advice=f"set `{meaning.key}` instead", confirmed=confirmed)
+    else:
+        advice = f"remove it; the others are {', '.join(unused)}" if unused else "remove it"
+        yield Finding(setting, message, {setting: None}, advice, confirmed=confirmed)
 
 
 @rule(

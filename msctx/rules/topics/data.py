@@ -1,20 +1,23 @@
 """What the loader yields, and where that must agree with the model and the batch."""
 
+import re
+
 from msctx.config.schema.values import (
     HUGGING_FACE_FORMATS,
     HUGGING_FACE_METHODS,
-    HUGGING_FACE_OPTIONS,
     HUGGING_FACE_READERS,
     PACK_STRATEGIES,
 )
 from msctx.diagnostics import nearest, to_yaml
 from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
+from msctx.dialects.loaders import PATHS_OF_SPLITS
 from msctx.job import Job
 from msctx.job.data import COMPRESSED_MASK_LENGTH
 from msctx.job.sections import Component
 from msctx.rules.rule import Finding, Findings, renaming, rule
 from msctx.rules.topics.examples import ALPACA, CORPUS, HANDLERS, LOADER, MODEL, PACKING, RECORDS, STREAMING
 
+_PHASES = ("train", "valid", "test")
 _KEYS_OF_OWN_HANDLERS = ("seq_length", "tokenizer", "padding", "pack_strategy")
 
 
@@ -35,8 +38,61 @@ def dataset_incomplete(job: Job) -> Findings:
             yield Finding(section.whole, message, advice="add it")
     if job.data.loader.is_megatron and job.task.trains_explicitly and job.task.trainer.given:
         yield from _lacking_sections(job)
-    if job.task.trains and job.task.evaluates.if_known() and not job.data.evaluation.given:
-        yield Finding(job.task.evaluates, "`do_eval` needs an `eval_dataset`", {job.task.evaluates: False})
+    if job.task.trains and job.task.evaluates.if_known():
+        yield from _lacking_for_evaluation(job)
+    if corpus := job.data.loader.corpus:
+        yield from _two_kinds_of_paths(corpus)
+
+
+def _lacking_for_evaluation(job: Job) -> Findings:
+    evaluates = job.task.evaluates
+    task = job.field(f"{job.data.evaluation.key}_task", "type")
+    if not job.data.evaluation.given:
+        yield Finding(evaluates, "`do_eval` needs an `eval_dataset`", {evaluates: False})
+    elif job.data.task_class.given and not task.given and job.registry.release.is_tested:
+        yield Finding(evaluates, f"`do_eval` needs `{task.key}`", {task: job.data.task_class.value})
+
+
+def _two_kinds_of_paths(corpus: Component) -> Findings:
+    own = next((corpus[name] for name in PATHS_OF_SPLITS if corpus[name].if_known()), None)
+    for setting in (corpus["data_path"], corpus["split"]):
+        if own and setting.given:
+            yield Finding(setting, f"`{setting.name}` cannot stand beside `{own.name}`", {setting: None}, "remove it")
+
+
+@rule(
+    "error",
+    bad={"do_eval": True, "eval_dataset": {"seed": 1}, "metric": {"type": "PerplexityMetric"}},
+    good={"do_eval": False},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def cannot_evaluate(job: Job) -> Findings:
+    """The job would fail at its first evaluation, or as it builds that.
+
+    An mcore model returns only its loss, and PerplexityMetric, the default, needs logits. Megatron's loader needs a
+    share of `split` for the `phase` that it evaluates on.
+    """
+    evaluates = job.task.evaluates
+    if not job.task.trains or not evaluates.if_known() or not job.data.evaluation.given:
+        return
+    yield from _empty_split(job.data.evaluation_loader)
+    metrics = [each.class_name for each in job.components if each.role == "metric"] or ["PerplexityMetric"]
+    if job.is_mcore and job.model.code.is_built_in and "PerplexityMetric" in metrics:
+        message = "an mcore model returns only its loss, so PerplexityMetric fails at the first evaluation"
+        advice = "set `do_eval: false`, and evaluate the saves after `msctx export`"
+        yield Finding(evaluates, message, {evaluates: False}, advice, confirmed=job.registry.release.name == "1.9")
+
+
+def _empty_split(loader: Component | None) -> Findings:
+    if not loader or loader["phase"].if_known() not in _PHASES:
+        return
+    phase = loader["phase"].value
+    split = Component("megatron_config", loader["config"].key, loader.config)["split"]
+    shares = [float(each) for each in re.findall(r"\d+\.?\d*", str(split.if_known()))]
+    if shares and not [*shares, 0, 0][_PHASES.index(phase)]:
+        advice = 'give it a share, as in "98, 2, 0", here and in the training loader'
+        yield Finding(split, f"`split` leaves no sample for the phase `{phase}`", advice=advice)
 
 
 @rule(
@@ -92,9 +148,6 @@ def _wrong_handler(job: Job, handler: Component) -> Findings:
 
 
 def _wrong_options(loader: Component) -> Findings:
-    for name, setting in loader.arguments.items():
-        if name not in HUGGING_FACE_OPTIONS and (near := nearest(name, HUGGING_FACE_OPTIONS, cutoff=0.8)):
-            yield renaming(setting, near, f"the loader takes no `{name}`", among=HUGGING_FACE_OPTIONS)
     if loader["seq_length"].given and loader["data_files"].given:
         yield Finding(loader["seq_length"], "the loader takes no `seq_length`", advice="give it to the handlers")
     reader = loader["load_func"]

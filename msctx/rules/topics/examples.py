@@ -62,6 +62,7 @@ COMPRESSED_CORPUS = {
     f"{MODEL}.seq_length": 2048,
     f"{LOADER}.config.seq_length": 2048,
     f"{LOADER}.config.create_compressed_eod_mask": True,
+    f"{LOADER}.config.eod": 1,
     "train_dataset.input_columns": None,
     "parallel.dataset_strategy": None,
 }

@@ -14,6 +14,7 @@ from msctx.rules.topics.examples import CORPUS, LOADER
 from msctx.system import headers
 
 _MOST_FILES = 2000
+_PUBLISHERS = ("Qwen", "deepseek-ai", "meta-llama", "mistralai", "zai-org", "THUDM", "ZhipuAI", "Tele-AI", "TeleAI")
 
 
 @rule("error", bad={"load_checkpoint": "absent"}, good={"load_checkpoint": None}, on_its_host=True)
@@ -38,7 +39,15 @@ def missing_path(job: Job) -> Findings:
                 advice += "; if it exists only on the cluster, `msctx doctor` checks it there"
             is_optional = each.content == "model" and not _needs_folder(job)
             confirmed = job.on_its_host and will_read and not is_optional
+            if each.content == "model" and _is_a_name_on_the_hub(each.name):
+                advice = f"MindFormers downloads nothing: fetch {each.name} first, and name its folder"
+                confirmed = will_read and not is_optional
             yield Finding(each.setting, f"there is no {what}", advice=advice, confirmed=confirmed)
+
+
+def _is_a_name_on_the_hub(name: str) -> bool:
+    publisher, _, model = name.partition("/")
+    return publisher in _PUBLISHERS and bool(model) and "/" not in model
 
 
 @rule(
@@ -123,4 +132,5 @@ def model_folder(job: Job) -> Findings:
             yield Finding(each.setting, f"{each.name} holds no config.json", advice="name the folder that holds it")
         elif job.task.predicts and not job.data.processor.given and not has_tokenizer(job.inputs):
             advice = "copy the model's tokenizer files into it"
-            yield Finding(each.setting, f"{each.name} holds no tokenizer", advice=advice, confirmed=False)
+            is_whole = bool(headers.whole_files(each.path))  # a config.json alone stands for a folder on the cluster
+            yield Finding(each.setting, f"{each.name} holds no tokenizer", advice=advice, confirmed=is_whole)

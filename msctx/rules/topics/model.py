@@ -1,12 +1,15 @@
 """The model's own keys, and what its family can do."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from msctx.config import ParallelMode
 from msctx.config.schema.releases import RELEASES, span
 from msctx.config.tree import thaw
 from msctx.diagnostics import Fix, nearest, to_yaml
 from msctx.dialects import ANY_TRAINER, Mcore, PyNative
+from msctx.dialects.keys.sections import Section
+from msctx.dialects.keys.unread import meaning_of
 from msctx.job import Job
 from msctx.job.model import Model
 from msctx.job.sections import Setting
@@ -19,6 +22,12 @@ def _is_built_in(job: Job) -> bool:
     return job.model.code.is_built_in and job.registry.release.is_tested
 
 
+def _keys_of(job: Job) -> dict[str, Setting[Any]]:
+    code = job.model.code
+    more = job.model.experts.section.arguments if code.is_compiled_mcore else {}
+    return code.config.arguments | more
+
+
 @rule(
     "error",
     bad={f"{MODEL}.hiden_dropout": 0.0},
@@ -27,10 +36,7 @@ def _is_built_in(job: Job) -> bool:
     after_setup=True,
 )
 def model_key(job: Job) -> Findings:
-    """Qwen3 refuses a key that it does not know, and up to MindFormers 1.8 every mcore model does.
-
-    Other models and the PyNative trainer ignore it, so there a misspelt key is a warning.
-    """
+    """Qwen3 refuses a key that it does not know, and up to MindFormers 1.8 every mcore model does."""
     code = job.model.code
     release = job.registry.release
     part = code.config
@@ -40,14 +46,16 @@ def model_key(job: Job) -> Findings:
     known = {*signature.defaults, *release.model_keys}
     is_strict = code.conversion and code.conversion.refuses(trains=job.task.trains)
     refuses = bool(is_strict) and code.is_built_in and release.since("1.7") and code.is_compiled
-    for name, setting in part.arguments.items():
+    for name, setting in _keys_of(job).items() if refuses else ():
         if name in known or name in job.model.stored:
             continue
         message = f"{part.class_name or job.model.family.name} has no key `{name}`"
-        near = nearest(name, known - set(part.settings), cutoff=0.75 if refuses else 0.9)
-        if near and (refuses or not any(name in each.model_keys for each in RELEASES.values())):
-            yield renaming(setting, near, message, confirmed=refuses)
-        elif refuses:
+        meaning = meaning_of(job, setting, Section(part, frozenset()))
+        if near := nearest(name, known - set(part.settings), cutoff=0.9 if meaning and meaning.key else 0.75):
+            yield renaming(setting, near, message)
+        elif meaning and meaning.key:
+            yield Finding(setting, message, advice=f"set `{meaning.key}` instead")
+        else:
             yield Finding(setting, message, {setting: None}, "remove it")
 
 
@@ -68,7 +76,8 @@ def model_keys_conflict(job: Job) -> Findings:
     is_strict = job.model.code.conversion.refuses_others_in_training
     own_names = {targets[name]: name for name, value in defaults.items() if value is not None and targets.get(name)}
     own_names |= {name: name for name in part.arguments if targets.get(name) == name and name not in own_names}
-    for name, setting in part.arguments.items():
+    yield from _set_by_the_trainer(job)
+    for name, setting in _keys_of(job).items():
         own = own_names.get(targets.get(name), name)
         if own == name or name in defaults or not (name == targets[name] or is_strict):
             continue
@@ -77,8 +86,25 @@ def model_keys_conflict(job: Job) -> Findings:
             message += f", and {job.model.family.name} always has `{own}`"
         if own in part.settings:
             yield Finding(setting, message, {setting: None}, "remove it", safe=part[own].value == setting.value)
-        else:
+        elif name in part.settings:
             yield Finding(setting, message, Fix.renaming(setting.key, part[own].key, thaw(setting.value), safe=True))
+        else:
+            yield Finding(setting, message, {setting: None, part[own]: setting.value}, f"write it as `{part[own].key}`")
+
+
+def _set_by_the_trainer(job: Job) -> Findings:
+    """In graph mode it hands the model the keys of its parallel and recompute sections."""
+    code = job.model.code
+    if not code.conversion or not code.is_compiled or not job.task.trains:
+        return
+    fields = code.conversion.fields
+    sections = job.registry.release.closed_sections
+    names = ((section, name) for section in ("parallel_config", "recompute_config") for name in sections[section])
+    homes = {fields[name]: f"{section}.{name}" for section, name in names if name in fields}
+    for name, setting in code.config.arguments.items():
+        if home := homes.get(fields.get(name, "")):
+            fix = Fix({setting.key: None, home: thaw(setting.value)})
+            yield Finding(setting, f"`{name}` and `{home}` set the same thing", fix, f"write it as `{home}`")
 
 
 @rule(
@@ -217,6 +243,14 @@ def _unsupported(job: Job) -> Iterator[tuple[Setting[object], object, str]]:
     model = job.model
     yield model.rope.kind, "learned_absolute", "in mcore's training"
     yield model.compute_dtype, "int8", "in training"
+    yield from ((model.field("rotary_dtype"), name, "in mcore's training") for name in ("float16", "fp16"))
+    yield model.field("post_process"), False, "in training, since the model then has no output layer"
+    if (
+        model.code.conversion
+        and "kv_lora_rank" not in model.code.conversion.defaults
+        and job.model.code.config.class_name
+    ):
+        yield model.latent.enabled, True, "in this family"
     if not model.latent.enabled.value:
         yield model.rope.kind, "yarn", "without latent attention (MLA)"
         if model.rope.kind.if_known() == "rope":

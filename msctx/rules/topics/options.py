@@ -142,14 +142,6 @@ def strategy_spellings(job: Job) -> Findings:
             yield Finding(file.flat, f"`strategy_ckpt_config` names {file.path} instead", {file.flat: None}, "keep one")
 
 
-@rule("warning", bad={"parallel_config.model_parallel": 2}, good={"parallel_config": None}, example="pynative")
-def stray_section(job: Job) -> Findings:
-    """MindFormers' graph mode and its PyNative mode have different sections, and neither reads the other's."""
-    for section in job.dialect.foreign_settings():
-        message = f"`{section.key}` is not read in a {job.dialect.name} config"
-        yield Finding(section, message, {section: None}, "move its settings to this file's own sections, and remove it")
-
-
 @rule("note", bad={"context.enable_graph_kernel": True}, good={"context.enable_graph_kernel": None})
 def no_effect(job: Job) -> Findings:
     """The option is known, but does nothing in this job. The note gives the reason."""

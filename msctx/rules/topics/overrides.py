@@ -7,7 +7,7 @@ from msctx.dialects import GRAPH_TRAINER, Custom
 from msctx.job import Job
 from msctx.job.sections import Changes, Setting
 from msctx.rules.rule import Finding, Findings, rule
-from msctx.rules.topics.examples import DATASET_STRATEGY, DP, FULL_BATCH, MICRO_BATCHES, MP, PARALLEL_MODE
+from msctx.rules.topics.examples import CHUNKS, DATASET_STRATEGY, DP, FULL_BATCH, MP, PARALLEL_MODE
 
 Override = tuple[Setting[Any], object, str]  # a setting, the value that is used, and why
 
@@ -34,7 +34,7 @@ def degrees_ignored(job: Job) -> Findings:
         yield Finding(ignored[0], f"{names} will be 1: every rank holds the whole model", fix)
 
 
-@rule("note", bad={MICRO_BATCHES: 4}, good={MICRO_BATCHES: 1})
+@rule("note", bad={CHUNKS: 2}, good={CHUNKS: 1})
 def value_overridden(job: Job) -> Findings:
     """Another setting overrides this one. The note gives the value that is used, and why."""
     by_trainer = _trainers_overrides(job) if _is_trained_by_mindformers(job) else ()
@@ -61,11 +61,8 @@ def _setups_overrides(job: Job) -> Iterator[Override]:
 
 def _trainers_overrides(job: Job) -> Iterator[Override]:
     mesh = job.mesh
-    if job.degrees.pp == 1:
+    if not job.parallelism.enabled.value:  # otherwise the global batch is not the one meant: see `lost-value`
         yield job.batch.micro_batches, 1, "there is no pipeline"
-    if mesh.pp > 1:
-        yield job.batch.accumulation, 1, "a pipeline accumulates over `micro_batch_num`"
-    elif not job.compiler_shards:
         yield job.batch.accumulation, 1, _NOT_COMPILED
     if mesh.mp > 1 and (mesh.pp > 1 or job.model.code.splits_vocabulary):
         yield job.parallelism.whole_embedding, False, "mcore and pipelines always split the embedding"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatch
 
-from msctx.diagnostics import to_yaml
+from msctx.diagnostics import some_of, to_yaml
 from msctx.dialects import GRAPH_TRAINER, Mcore
 from msctx.job import Job
 from msctx.job.sections import Setting
@@ -25,7 +25,8 @@ _MLP = ("linear_fc1", "linear_fc2", "gating")
 _EXPERTS = ("experts.weight1", "experts.weight2", "router.weight", "shared_experts.linear_fc1.weight")
 _MCORE_LAYERS = ("output_layer", *_ATTENTION, *_MLP, "experts", "eh_proj")
 _LEGACY_LAYERS = ("tok_embeddings", "lm_head", "wq", "wk", "wv", "wo", "w_qkv", "w1", "w2", "w3", "w_gate_hidden")
-_LORA_WEIGHTS = ("mindpet_delta_lora_a", "mindpet_delta_lora_b", "weight", "bias")
+_LORA_WEIGHTS = ("lora_A.weight", "lora_B.weight", "mindpet_delta_lora_a", "mindpet_delta_lora_b")
+_WRAPPERS = ("model", "lora_model", "network")  # a name may also begin with the cells around the model
 CELLS_OF_A_LAYER = [
     "input_layernorm",
     "self_attention",
@@ -103,7 +104,8 @@ def _weights(job: Job) -> Iterator[str]:
     inside = [f"{cell}.{end}" for cell in cells for end in ("weight", "bias")]
     inside += [f"mlp.{name}" for name in _EXPERTS if model.family.has_experts]
     yield from ("embedding.word_embeddings.weight", "decoder.final_layernorm.weight", "output_layer.weight")
-    yield from (f"decoder.layers.{layer}.{name}" for layer in range(model.layers.value) for name in inside)
+    layers = range(model.layers.otherwise(1))
+    yield from (f"decoder.layers.{layer}.{name}" for layer in layers for name in inside)
     yield from (f"mtp.layers.0.transformer_layer.{name}" for name in inside if model.mtp_layers.value)
 
 
@@ -146,8 +148,12 @@ def lora(job: Job) -> Findings:
         if not frozen.otherwise(()) and not kept.otherwise(()):
             fix = {frozen: ["*"], kept: ["*lora*"]}
             yield Finding(tuning.section, "LoRA needs `freeze_include` or `freeze_exclude`", fix)
-        if frozen.otherwise(()) == ("*",) and not _spares_adapters(kept.otherwise(())):
-            yield Finding(kept if kept.given else tuning.section, "every weight would be frozen", {kept: ["*lora*"]})
+        if frozen.otherwise(()) == ("*",) and not _names_a_weight(job, kept.otherwise(())):
+            message = "every weight would be frozen: `freeze_exclude` takes patterns with `*`, not regular expressions"
+            yield Finding(kept if kept.given else tuning.section, message, {kept: ["*lora*"]})
+        if not _names_a_weight(job, frozen.otherwise(())) and (frozen.given or kept.given):
+            message = "`freeze_include` matches no weight, so all of them are trained; it takes patterns with `*`"
+            yield Finding(frozen if frozen.given else kept, message, {frozen: ["*"]})
     if targets.state == "absent":
         yield Finding(tuning.section, "LoRA needs `target_modules`", advice=f"write one such as '{example}'")
     else:
@@ -162,10 +168,17 @@ def lora_targets(targets: Setting[str], adapts_a_layer: Callable[[re.Pattern[str
         yield Finding(targets, f"{to_yaml(pattern)} is no regular expression: {problem}", advice=advice)
     elif not adapts_a_layer(re.compile(pattern)):
         yield Finding(targets, f"{to_yaml(pattern)} matches no layer of this model", advice=advice)
+    elif "(" not in pattern:
+        parts = (part for part in pattern.split("|") if not why_no_expression(part))
+        idle = [part for part in parts if _NAMES_OF_HUGGING_FACE.search(part) and not adapts_a_layer(re.compile(part))]
+        if idle:
+            message = f"{some_of(idle)} is Hugging Face's name, and matches no layer of this model"
+            yield Finding(targets, message, advice=advice, confirmed=False)
 
 
-def _spares_adapters(patterns: tuple[str, ...]) -> bool:
-    """Whether any pattern could name a weight."""
-    names = [f"decoder.layers.0.self_attention.mlp.{layer}.{end}" for layer in _MCORE_LAYERS for end in _LORA_WEIGHTS]
-    words = [word for pattern in patterns for word in re.findall("[a-z_]+", pattern)]
-    return any(word in name for word in words for name in names) or any("norm" in w or "embed" in w for w in words)
+def _names_a_weight(job: Job, patterns: tuple[str, ...]) -> bool:
+    """These patterns are a shell's, and must match a whole name."""
+    weights = list(_weights(job))
+    cells = [name.removesuffix(".weight") for name in weights]
+    names = [*weights, *(f"{cell}.{adapter}" for cell in cells for adapter in _LORA_WEIGHTS)]
+    return any(fnmatch(name, each) or each.startswith(_WRAPPERS) for each in patterns for name in names)

@@ -1,4 +1,4 @@
-"""What MindFormers 2's loader refuses in a PyNative file, and what it keeps although nothing reads it."""
+"""What MindFormers 2's loader refuses in a PyNative file."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 from msctx.config.schema.pynative import (
-    GRAPH_KEYS,
     LIMITS,
     Schema,
     conforms,
@@ -23,7 +22,6 @@ from msctx.rules.rule import Finding, Findings, renaming, rule
 
 IN_A_PYNATIVE_FILE: dict[str, Any] = {"example": "pynative", "dialects": (PyNative,), "after_setup": True, "ranks": 8}
 _NUMBER = re.compile(r"[-+]?\d+\.?\d*(e[-+]?\d+)?", re.IGNORECASE)
-_ALSO_READ = ("msctx", "output_dir")  # by msctx
 
 
 def typed(job: Job, *names: str) -> Setting[Any]:
@@ -102,33 +100,3 @@ def _readings(value: Any, schema: Schema) -> list[Any]:
         if str(value).lower() in ("true", "false") and isinstance(value, str)
         else []
     )
-
-
-@rule("error", bad={"load_checkpoint": "same_model"}, good={"load_checkpoint": None}, **IN_A_PYNATIVE_FILE)
-def pynative_unread(job: Job) -> Findings:
-    """The loader keeps any top-level key, but the trainer reads only its own. Graph mode's keys and bases do nothing.
-
-    A key that leaves weights unloaded is an error, and the others are warnings.
-    """
-    known = fields_of(job.registry.release.name)["properties"]
-    if job.base_files:
-        message = "MindFormers 2 does not read `base_config` in a PyNative file"
-        yield Finding(job.field("base_config"), message, advice="copy the keys of the bases into this file")
-    for name in job.field().value or ():
-        setting = job.field(str(name))
-        is_for_the_tokenizer = name == "pretrained_model_dir" and (job.task.predicts or job.checkpoints.load.if_known())
-        if name in GRAPH_KEYS and setting.value and not is_for_the_tokenizer:
-            is_lost = name == "load_checkpoint" and not job.checkpoints.load.if_known()
-            advice = f"use `{GRAPH_KEYS[name]}`"
-            yield Finding(setting, f"`{name}` is not read in a PyNative file", advice=advice, confirmed=is_lost)
-        elif (
-            name not in (*known, *_ALSO_READ)
-            and (near := nearest(str(name), known, cutoff=0.8))
-            and name not in GRAPH_KEYS
-        ):
-            yield renaming(
-                setting, near, f"`{name}` is not read in a PyNative file", confirmed=not job.field(near).given
-            )
-    tuning = job.field("model", "pet_config")
-    if tuning.given:
-        yield Finding(tuning, "`pet_config` is not read, so every weight would be trained", advice="use `lora_config`")

@@ -6,28 +6,19 @@ from contextlib import suppress
 from typing import Any
 
 from msctx.config.schema.kinds import BOOLEAN, EXACT_NUMBER, FLAG, RECOMPUTE, Kind, either
-from msctx.config.schema.options import OPTIONS, TOP_LEVEL_KEYS, Option
-from msctx.config.schema.releases import RELEASES
+from msctx.config.schema.options import OPTIONS, Option
 from msctx.config.schema.source import Signature
-from msctx.config.schema.values import EXPECTED_VALUES, PYTHON_TYPES, REQUIRED_VALUES, SUPPLIED
+from msctx.config.schema.values import EXPECTED_VALUES, PYTHON_TYPES, REQUIRED_VALUES, SUPPLIED, is_weight
 from msctx.config.tree import thaw
 from msctx.diagnostics import nearest, to_yaml
 from msctx.dialects import ANY_TRAINER, GRAPH_TRAINER
+from msctx.dialects.keys.sections import Section
+from msctx.dialects.keys.unread import meaning_of
 from msctx.job import Job
 from msctx.job.sections import Changes, Component, Setting
 from msctx.rules.rule import Finding, Findings, renaming, rule
 from msctx.rules.topics.examples import CORPUS, DP
 
-# Without these the trainer fails. For any other it takes a default, which is worse, but runs.
-_INDISPENSABLE = (
-    "run_mode",
-    "use_legacy",
-    "model",
-    "trainer",
-    "train_dataset",
-    "train_dataset_task",
-    "parallel_config",
-)
 _NEEDS_DECIMAL_POINT = "YAML reads a number with an exponent as text unless it has a decimal point"
 
 
@@ -39,10 +30,7 @@ _NEEDS_DECIMAL_POINT = "YAML reads a number with an exponent as text unless it h
     after_setup=True,
 )
 def unknown_setting(job: Job) -> Findings:
-    """MindFormers refuses unknown keys in some sections, such as `runner_config`.
-
-    At the top level it ignores them, so there a misspelt key is a warning, unless the trainer needs that key.
-    """
+    """MindFormers refuses unknown keys in some sections, such as `runner_config`."""
     release = job.registry.release
     for part in job.components:
         known = release.closed_sections.get(part.role)
@@ -52,12 +40,7 @@ def unknown_setting(job: Job) -> Findings:
             if name not in known:
                 yield _unknown_in_section(job, part, name, [other for other in known if other not in part.settings])
     sections = {part.role: part for part in job.components}
-    yield from _misspelt_sections(sections["top_level"])
-    unread = job.model.experts.unread_section
     code = job.model.code
-    if unread.given and code.is_built_in and job.model.family.has_experts:
-        advice = f"write its settings into `{code.config.key}`, under the names that {code.name} has for them"
-        yield Finding(unread, f"an mcore model does not read `{unread.key}`", advice=advice, confirmed=False)
     if "model" not in sections:
         return
     model = sections["model"]
@@ -75,22 +58,9 @@ def _unknown_in_section(job: Job, part: Component, name: str, unused: list[str])
     confirmed = job.registry.suited is None or job.data.section.given
     if near := nearest(name, unused, cutoff=0.75):
         return renaming(setting, near, message, among=unused, confirmed=confirmed)
-    return Finding(setting, message, {setting: None}, "remove it", confirmed=confirmed)
-
-
-def _misspelt_sections(top_level: Component) -> Findings:
-    known = TOP_LEVEL_KEYS.union(*(release.top_level_keys for release in RELEASES.values()))
-    unused = sorted(known - set(top_level.settings))
-    for name in top_level.settings:
-        if name in known:
-            continue
-        near = nearest(name, unused, cutoff=0.85 if len(name) > 6 else 0.75)
-        if isinstance(top_level[name].value, Mapping) and f"{name}_config" in unused:
-            near = f"{name}_config"
-        if near:
-            yield renaming(
-                top_level[name], near, f"nothing reads `{name}`", among=unused, confirmed=near in _INDISPENSABLE
-            )
+    meaning = meaning_of(job, setting, Section(part, frozenset(unused)))
+    advice = meaning and (meaning.advice or (meaning.key and f"set `{meaning.key}` instead"))
+    return Finding(setting, message, {} if advice else {setting: None}, advice or "remove it", confirmed=confirmed)
 
 
 @rule("warning", bad={"run_mode": None}, good={"run_mode": "train"}, dialects=GRAPH_TRAINER)
@@ -192,6 +162,8 @@ def _meanings(value: object, kind: Kind[Any]) -> Iterator[Any]:
     """Other ways to write the same value."""
     if isinstance(value, tuple):
         yield from (tuple(map(read, value)) for read in (_as_float, _as_whole))
+        if len(value) % 2 == 0 and all(map(is_weight, value[1::2])):  # each weight after its path
+            yield tuple(item for pair in zip(value[1::2], value[::2], strict=True) for item in pair)
         return
     if isinstance(value, str):
         plain = value.lower().rpartition(".")[2]  # as in torch.float32
@@ -248,33 +220,6 @@ def _is_respelt(option: Option, written: Any, normal: Any) -> bool:
     if option.kind is RECOMPUTE and type(written) is int:  # MindFormers takes no number for a flag here
         return True
     return isinstance(written, str | float) and type(written) is not type(normal)
-
-
-@rule(
-    "error",
-    bad={"lr_schedule.warmup_ratio": None},
-    good={"lr_schedule.warmup_steps": 10},
-    dialects=ANY_TRAINER,
-    after_setup=True,
-)
-def warmup(job: Job) -> Findings:
-    """A schedule with a warm-up needs `warmup_steps` or `warmup_ratio`, and `warmup_epochs` needs the ratio too."""
-    schedule = job.schedule
-    if not job.registry.release.is_tested:
-        return
-    steps = schedule.warmup_steps
-    ratio = schedule.warmup_ratio
-    epochs = schedule.warmup_epochs
-    if len(schedule.decay_starts) > 1 and not any(each.given for each in schedule.decay_starts):
-        names = " or ".join(f"`{each.name}`" for each in schedule.decay_starts)
-        yield Finding(schedule.section, f"{schedule.name} needs {names}", advice="add one")
-    if epochs.if_known() and not ratio.if_known():
-        yield Finding(epochs, "`warmup_epochs` needs a `warmup_ratio` above 0", advice="use `warmup_steps`")
-    elif schedule.needs_warmup and not ratio.given:
-        if not steps.given:
-            yield Finding(schedule.section, f"{schedule.name} needs `warmup_steps` or `warmup_ratio`", {steps: 0})
-        elif isinstance(steps.value, int) and steps.value < 0:
-            yield Finding(steps, "`warmup_steps` cannot be negative", {steps: 0})
 
 
 @rule(

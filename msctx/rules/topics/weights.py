@@ -48,7 +48,10 @@ def checkpoint_files(job: Job) -> Findings:
         and not _has_iterations(weights.path)
     ):
         message = f"{weights.name} holds no .{wanted} file"
-        if found:
+        if found and job.is_mcore and job.task.predicts:
+            advice = "an mcore prediction loads only safetensors; `msctx export` writes them from the job that saved"
+            yield Finding(weights.setting, message, advice=advice)
+        elif found:
             yield Finding(weights.setting, message, {setting: found[0]}, confirmed=setting.given, safe=True)
         else:  # a job that restarts by itself first runs with an empty folder
             advice = "name the folder that holds the weights, or the `rank_*` folders"
@@ -57,6 +60,52 @@ def checkpoint_files(job: Job) -> Findings:
     elif damage := _damage(weights.path):
         is_loaded = weights.content == "weights" or not job.task.trains or job.task.run_mode.value == "finetune"
         yield Finding(weights.setting, damage, advice="copy or download it again", confirmed=is_loaded)
+
+
+@rule(
+    "error",
+    bad={"checkpoint": {"load_path": "saved_by_16_ranks"}},
+    good={"checkpoint": None},
+    dialects=GRAPH_TRAINER,
+    after_setup=True,
+)
+def unloadable_save(job: Job) -> Findings:
+    """The loader that the config chooses cannot take these weights.
+
+    A `checkpoint` section turns the newer format on, which reads no `rank_*` folders, and resumes from no Hugging Face
+    folder. An mcore prediction loads only safetensors.
+    """
+    checkpoints = job.checkpoints
+    weights = job.weights
+    if job.is_mcore and job.task.predicts and checkpoints.load.if_known() and checkpoints.format.if_known() == "ckpt":
+        advice = "set `load_ckpt_format: safetensors`, and name such weights; `msctx export` writes them"
+        place = checkpoints.format if checkpoints.format.given else checkpoints.load
+        yield Finding(place, "an mcore prediction cannot load .ckpt weights", advice=advice)
+    if job.task.trains and not checkpoints.saving.in_rank_folders and job.registry.release.is_tested:
+        yield from _of_the_older_format(job)
+    if not weights or not weights.path or weights.content != "weights" or checkpoints.in_rank_folders:
+        return
+    if _is_in_rank_folders(weights.path):
+        message = f"{weights.name} holds `rank_*` folders, and this config loads the newer format"
+        advice = "go on in the older format, with `load_checkpoint` and no `checkpoint` section; or convert the save"
+        yield Finding(weights.setting, message, advice=advice)
+    elif checkpoints.resumes and (weights.path / "config.json").exists():
+        message = f"{weights.name} is a Hugging Face folder, from which a job can start but not resume"
+        yield Finding(weights.setting, message, {checkpoints.resume: checkpoints.fresh_start})
+
+
+def _of_the_older_format(job: Job) -> Findings:
+    only_strategy = job.field("only_save_strategy")
+    resume = job.field("resume_training")
+    if only_strategy.if_known():
+        yield Finding(only_strategy, "the newer format has no `only_save_strategy`", {only_strategy: None}, "remove it")
+    if isinstance(resume.if_known(), str):
+        advice = "write true, and name the step's folder as the checkpoint"
+        yield Finding(resume, "in the newer format, `resume_training` names no file", advice=advice)
+
+
+def _is_in_rank_folders(path: Path) -> bool:
+    return bool(_ranks(path)) and not _has_iterations(path) and not headers.whole_files(path)
 
 
 def _damage(path: Path) -> str | None:
@@ -123,7 +172,7 @@ def checkpoint_ranks(job: Job) -> Findings:
     """
     weights = job.weights
     reshard = job.checkpoints.reshard
-    if weights is None or weights.path is None or not (ranks := _ranks(weights.path)):
+    if weights is None or weights.path is None or not reshard.key or not (ranks := _ranks(weights.path)):
         return
     saved = max(ranks) + 1
     has_strategy = any(each.content == "strategy" for each in job.inputs) or (weights.path.parent / "strategy").exists()
@@ -167,7 +216,7 @@ def weights_need_concat(job: Job) -> Findings:
         yield Finding(weights.setting, message, {model.fused_qkv: True}, confirmed=job.registry.release.is_tested)
 
 
-@rule("warning", bad={"resume_training": True}, good={"resume_training": False})
+@rule("warning", bad={"resume_training": True}, good={"resume_training": False}, is_last_resort=True)
 def nothing_to_resume(job: Job) -> Findings:
     """Resuming needs a checkpoint that holds the optimizer's state. Published weights hold none."""
     weights = job.weights

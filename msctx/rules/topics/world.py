@@ -1,11 +1,14 @@
 """The degrees against the number of ranks."""
 
+import re
+from collections.abc import Mapping
 from itertools import count
 from math import gcd
 from typing import Any
 
 from msctx.config import Mode, ParallelMode
 from msctx.config.schema.kinds import MAX_RANKS
+from msctx.diagnostics import plural
 from msctx.dialects import GRAPH_TRAINER, Custom
 from msctx.job import Job
 from msctx.job.mesh import Mesh, is_device_count
@@ -130,3 +133,24 @@ def sharding_on_cpu(job: Job) -> Findings:
     if job.device.target.value == "CPU" and job.compiler_shards and job.device.mode.value is Mode.GRAPH_MODE:
         message = f"MindSpore cannot compile in {job.parallel_mode.value} mode on the CPU"
         yield Finding(job.parallelism.mode, message, {job.parallelism.mode: "DATA_PARALLEL"})
+
+
+@rule(
+    "error",
+    bad={"context.affinity_config": {"device_8": {"affinity_cpu_list": ["0-7"]}}},
+    good={"context.affinity_config": {"device_7": {"affinity_cpu_list": ["0-7"]}}},
+    after_setup=True,
+)
+def affinity_keys(job: Job) -> Findings:
+    """The keys of `affinity_config` count a host's ranks from 0, whichever devices they have.
+
+    One past the job's ranks binds nothing, and MindFormers' own `build_context` raises.
+    """
+    setting = job.device.affinity
+    if not isinstance(setting.value, Mapping) or (job.ranks is None and not job.task.is_whole):
+        return
+    numbers = [int(found[0]) for name in setting.value if (found := re.search(r"\d+$", str(name)))]
+    if numbers and max(numbers) >= job.world_size:
+        message = f"`{setting.name}` names device {max(numbers)}, but the job has {plural(job.world_size, 'rank')}"
+        advice = f"number them from device_0 to device_{job.world_size - 1}, in the order of the ranks"
+        yield Finding(setting, message, advice=advice, confirmed=job.is_mindformers)

@@ -1,0 +1,1 @@
+"""Which keys of a config take effect: those that its release reads, and whose values nothing overrides."""
