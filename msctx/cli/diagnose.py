@@ -9,6 +9,7 @@ from msctx import api
 from msctx.api import DiagnoseResult
 from msctx.cli import common
 from msctx.cli.progress import working
+from msctx.diagnostics import some_of
 from msctx.host.cpulist import format_list
 from msctx.run.logs import stacks
 
@@ -29,8 +30,9 @@ _ROLES = {
 def diagnose(format: str, **options: Any) -> None:
     """Say why a job died, from its logs.
 
-    PATHs are log files, or folders of them: from one or several hosts, with msrun's own output and CANN's plog where
-    you have them. The exit status is 1 unless the job ended well or still runs, with a sound loss and weights.
+    PATH is the job's config or its `output_dir`, if `launch` started it. Otherwise PATHs are log files, or folders of
+    them: from each host and each start, with msrun's own output and CANN's plog where you have them. The exit status
+    is 1 unless the job ended well or still runs, with no finding.
     """
     with working() as terminal:
         result = api.diagnose(progress=terminal, **options)
@@ -38,7 +40,7 @@ def diagnose(format: str, **options: Any) -> None:
         common.echo_json(result.to_dict())
     else:
         common.echo_lines(stacks.describe(result.stacks) if result.stacks else _lines(result))
-    raise SystemExit(1 if result.cause else 0)
+    raise SystemExit(result.exit_status)
 
 
 def _lines(result: DiagnoseResult) -> Iterator[str]:
@@ -59,10 +61,13 @@ def _lines(result: DiagnoseResult) -> Iterator[str]:
         yield f"  {cause['meaning']}" + ("" if cause["certain"] else " The evidence is weak.")
         yield f"  help: {cause['help']}"
     others = (each for each in result.findings if not cause or each.code != cause["code"])
-    yield from (f"also[{each.code}]: {each.message}" for each in others)
+    yield from (f"also[{each.code}]: {each}" for each in others)
     if result.state != "failed" and not (cause and result.summary in cause["message"]):
         yield result.summary
     ranks: dict[str, list[int]] = defaultdict(list)
     for rank, role in result.roles.items():
         ranks[role].append(rank)
     yield from (f"{text}: rank {format_list(ranks[role])}" for role, text in _ROLES.items() if role in ranks)
+    if result.not_read:
+        yield f"not read: {some_of(result.not_read)}"
+    yield f"this is from {', and '.join(result.evidence)}"

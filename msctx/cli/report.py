@@ -27,8 +27,7 @@ _WIDTH = 50
 def report(format: str, **options: Any) -> None:
     """Say how a job is going, from its logs.
 
-    PATHs are as for `diagnose`. Give the folder of each start of a job that was submitted again. The exit status is 1
-    if the job has failed, or if there is a finding.
+    PATHs and the exit status are as for `diagnose`.
     """
     with working() as terminal:
         result = api.report(progress=terminal, **options)
@@ -43,7 +42,7 @@ def report(format: str, **options: Any) -> None:
                 click.echo(f"{name:>9}  {_chart(curve)}")
         if result.findings:
             click.echo(f"`msctx explain {result.findings[0].code}` says what to do")
-    raise SystemExit(1 if result.findings or result.state == "failed" else 0)
+    raise SystemExit(result.exit_status)
 
 
 def _chart(curve: Curve) -> str:

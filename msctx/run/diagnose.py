@@ -1,20 +1,24 @@
 """The work of `msctx diagnose`."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from msctx.diagnostics import MsctxError, SetupError
-from msctx.run.logs import diagnosis as diagnoses
+from msctx.diagnostics import SetupError
 from msctx.run.logs import stacks as stack_views
 from msctx.run.logs.diagnosis import Diagnosis
 from msctx.run.logs.findings import FINDINGS, LogFinding
+from msctx.run.logs.first_cause import Cause
+from msctx.run.logs.jobs import JobOfLogs
+from msctx.run.logs.places import places_of
 from msctx.run.logs.signatures import SIGNATURES
-from msctx.run.logs.verdict import Cause
+from msctx.run.logs.verdict import Verdict, judge
 from msctx.system.files import Pathlike, as_json
+
+if TYPE_CHECKING:
+    from msctx.job import Job
 
 
 @dataclass(frozen=True)
@@ -24,15 +28,19 @@ class DiagnoseResult:
     cause: Mapping[str, Any] | None = None
     roles: Mapping[int, str] = field(default_factory=dict)  # by rank
     stacks: Mapping[int, stack_views.Stack] = field(default_factory=dict)  # by rank, where they were asked for
-    state: str = ""  # ended well, still running, stopped or failed
+    state: str = ""  # ended well, still running, stopped, failed or cannot tell
     summary: str = ""
     findings: tuple[LogFinding, ...] = ()
+    evidence: tuple[str, ...] = ()  # that was used
+    not_read: tuple[str, ...] = ()  # files beside the logs
+    exit_status: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         if not self.stacks:
             ranks = [{"rank": rank, "role": role} for rank, role in self.roles.items()]
             ending = {"state": self.state, "summary": self.summary, "findings": list(map(vars, self.findings))}
-            return as_json({"cause": self.cause, "ranks": ranks, **ending})
+            read = {"evidence": self.evidence, "not_read": self.not_read}
+            return as_json({"cause": self.cause, "ranks": ranks, **ending, **read})
         groups = [
             {"ranks": ranks, "waits_in": stack.waits_in, "frames": list(map(vars, stack.own))}
             for stack, ranks in stack_views.groups_of(self.stacks)
@@ -40,37 +48,44 @@ class DiagnoseResult:
         return as_json({"stacks": groups})
 
 
-def diagnose_logs(places: tuple[Path, ...], config: Pathlike | None) -> DiagnoseResult:
-    diagnosis = diagnoses.diagnose(places)
-    state = diagnosis.state
-    cause = diagnosis.cause or _cause_without_error(diagnosis)
+def diagnose_logs(paths: tuple[Path, ...], config: Pathlike | None) -> DiagnoseResult:
+    places = places_of(paths)
+    job_for = JobOfLogs(places, config)
+    verdict = judge(places, job_for, needs_series=False)
+    diagnosis = verdict.diagnosis
+    state = verdict.state
+    cause = diagnosis.cause or _cause_without_error(verdict)
     described = None
     if cause:
-        described = _described(cause, diagnosis) | _in_any_config(cause, config, places, len(diagnosis.roles))
+        job = verdict.job or job_for(verdict.ranks)
+        described = _described(cause, diagnosis) | (_in_config(cause, job) if job else {})
     roles = {
         rank: "silent" if state.name == "stopped" and role == "ok" else role for rank, role in diagnosis.roles.items()
     }
-    return DiagnoseResult(described, roles, {}, state.name, state.message, diagnosis.findings)
+    not_read = tuple(map(str, verdict.not_read))
+    return DiagnoseResult(
+        described,
+        roles,
+        {},
+        state.name,
+        state.message,
+        verdict.findings,
+        verdict.evidence,
+        not_read,
+        verdict.exit_status,
+    )
 
 
-def configs_in(paths: Iterable[Path]) -> list[Path]:
-    """Lists the configs that `launch` left with the logs, the latest first; or one that a person put there."""
-    patterns = ("restart_*/config_*.yaml", "config_*.yaml", "config.yaml")
-    found = [each for path in paths for pattern in patterns for each in path.glob(pattern)]
-    return sorted(found, key=lambda each: each.stat().st_mtime, reverse=True)
-
-
-def _cause_without_error(diagnosis: Diagnosis) -> Cause | None:
+def _cause_without_error(verdict: Verdict) -> Cause | None:
     """A job that vanished, or that trains the wrong thing, gets no all-clear."""
-    state = diagnosis.state
+    state = verdict.state
     log = state.tail.file.path if state.tail else None
-    if diagnosis.findings:
-        return Cause(diagnosis.findings[0].code, diagnosis.findings[0].message, None, log)
-    if state.name == "stopped":
-        return Cause(
-            "killed" if state.was_killed else "no-error", f"the job {state.message}", None, log, is_certain=False
-        )
-    return None
+    if state.name == "stopped" and (state.was_killed or not verdict.findings):
+        code = "killed" if state.was_killed else "no-error"
+        return Cause(code, f"the job {state.message}", None, log, is_certain=False)
+    if verdict.findings:
+        return Cause(verdict.findings[0].code, str(verdict.findings[0]), None, log)
+    return Cause("cannot-tell", state.message, None, log) if state.name == "cannot tell" else None
 
 
 def _described(cause: Cause, diagnosis: Diagnosis) -> dict[str, Any]:
@@ -93,21 +108,7 @@ def _described(cause: Cause, diagnosis: Diagnosis) -> dict[str, Any]:
     }
 
 
-def _in_any_config(cause: Cause, config: Pathlike | None, paths: tuple[Path, ...], ranks: int) -> dict[str, Any]:
-    if config:
-        return _in_config(cause, config, ranks)
-    for kept in configs_in(paths):
-        with suppress(MsctxError, LookupError):
-            return _in_config(cause, kept, ranks)
-    return {}
-
-
-def _in_config(cause: Cause, path: Pathlike, ranks: int) -> dict[str, Any]:
-    from msctx.config import load_config
-    from msctx.dialects import make_job
-
-    job = make_job(load_config(path))
-    job = make_job(job.config, ranks) if ranks > job.world_size else job
+def _in_config(cause: Cause, job: "Job") -> dict[str, Any]:
     setting = SIGNATURES[cause.code].setting if cause.code in SIGNATURES else None
     is_placed = cause.rank is not None and cause.rank < job.mesh.size
     return {
@@ -116,9 +117,9 @@ def _in_config(cause: Cause, path: Pathlike, ranks: int) -> dict[str, Any]:
     }
 
 
-def stacks_of(places: tuple[Path, ...]) -> dict[int, stack_views.Stack]:
+def stacks_of(paths: tuple[Path, ...]) -> dict[int, stack_views.Stack]:
     taken: dict[int, stack_views.Stack] = {}
-    for folder in places:
+    for folder in places_of(paths).logs:
         taken |= stack_views.take_stacks(folder, stack_views.running_wrappers(folder))
     if not taken:
         raise SetupError("no rank of that job runs on this host; name the log folder of a running `msctx launch`")

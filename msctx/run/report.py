@@ -2,19 +2,22 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from math import isfinite
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from msctx.diagnostics import MsctxError, SetupError, printable
-from msctx.run.diagnose import configs_in
+from msctx.diagnostics import MsctxError, SetupError, some_of
 from msctx.run.logs.findings import LogFinding
 from msctx.run.logs.folders import log_files
-from msctx.run.logs.run import LoggedRun, NoSteps, read_run
+from msctx.run.logs.jobs import JobOfLogs
+from msctx.run.logs.places import Places, places_of
+from msctx.run.logs.progress import LOOKED_FOR
 from msctx.run.logs.series import Series
 from msctx.run.logs.state import duration
+from msctx.run.logs.verdict import Verdict, judge
 from msctx.system.files import Pathlike, as_json
 from msctx.system.messages import Messenger
 from msctx.system.outputs import OutputFile
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 
 _FOLLOW_SECONDS = 3
 _TREND_LINES = 100
+_HIGHEST_MFU = 0.85
+_ANOTHER_JOB = "there is no MFU, since the config or the chip is not this job's"
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class ReportResult:
 
     step: int
     total_steps: int | None
-    state: str  # ended well, still running, stopped or failed
+    state: str  # ended well, still running, stopped, failed or cannot tell
     summary: str
     findings: tuple[LogFinding, ...]
     series: Series = field(repr=False)
@@ -46,6 +51,10 @@ class ReportResult:
     device: str | None = None
     estimated_step_seconds: float | None = None
     assumptions: tuple[str, ...] = ()
+    loss_lines: int = 0  # of which `loss` is the mean
+    evidence: tuple[str, ...] = ()  # that was used
+    not_read: tuple[str, ...] = ()  # files beside the logs
+    exit_status: int = 0
 
     @property
     def finished(self) -> bool:
@@ -56,26 +65,51 @@ class ReportResult:
         return self.time_spent["steps"] / sum(self.time_spent.values()) if self.time_spent else None
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "series"}
+        fields = {name: value for name, value in vars(self).items() if name not in ("series", "exit_status")}
         fields |= {"finished": self.finished, "goodput": self.goodput, "restarts": self.series.restarts}
         return as_json(fields | {"findings": list(map(vars, self.findings))})
 
-    def lines(self) -> Iterator[str]:
-        left = f"; about {duration(self.seconds_left)} of steps are left" if self.seconds_left else ""
-        yield self.summary + left
+    @property
+    def headline(self) -> str:
+        return self.summary + (f"; about {duration(self.seconds_left)} of steps are left" if self.seconds_left else "")
+
+    def figures(self) -> Iterator[tuple[str, str, str]]:
+        """Yields the name of each, its value, and what explains that."""
         if self.loss is not None:
-            yield f"loss: {self.loss:.4g}" + ("" if self.earlier_loss is None else f", after {self.earlier_loss:.4g}")
+            yield "loss", f"{self.loss:.4g}", self._trend()
         if self.step_seconds is not None:
             estimate = self.estimated_step_seconds
-            yield f"step time: {self.step_seconds:.4g} s" + (f"; `estimate` gives {estimate:.3g} s" if estimate else "")
+            yield (
+                "step time",
+                f"{self.step_seconds:.4g} s",
+                f"against {estimate:.3g} s from `estimate`" if estimate else "",
+            )
         if self.tokens_per_second_per_device:
-            mfu = f"; MFU {self.mfu:.1%} of a {self.device}" if self.mfu else ""
-            yield f"speed: {self.tokens_per_second_per_device:,.0f} tokens a second on each device{mfu}"
+            yield "speed", f"{self.tokens_per_second_per_device:,.0f} tokens/s", "on each device"
+        if self.mfu:
+            yield "MFU", f"{self.mfu:.1%}", f"of the peak of a {self.device}"
         if self.time_spent:
             parts = (f"{name} {duration(seconds)}" for name, seconds in self.time_spent.items() if seconds >= 0.5)
-            yield f"goodput: {self.goodput:.1%} ({', '.join(parts)})"
-        yield from (f"note: {each}" for each in self.assumptions)
-        yield from (f"finding[{each.code}]: {each.message}" for each in self.findings)
+            yield "goodput", f"{self.goodput:.1%}", f"of the time went into steps that were kept: {', '.join(parts)}"
+
+    def _trend(self) -> str:
+        if self.earlier_loss is None:
+            return ""
+        if self.loss_lines == 1:
+            return f"at the last logged step; {self.earlier_loss:.4g} at the one before"
+        return f"on average in the last {self.loss_lines} logged steps; {self.earlier_loss:.4g} in those before them"
+
+    def notes(self) -> Iterator[str]:
+        yield from self.assumptions
+        if self.not_read:
+            yield f"not read: {some_of(self.not_read)}"
+        yield f"this is from {', and '.join(self.evidence)}"
+
+    def lines(self) -> Iterator[str]:
+        yield self.headline
+        yield from (f"{name}: {value} {explanation}".rstrip() for name, value, explanation in self.figures())
+        yield from (f"note: {each}" for each in self.notes())
+        yield from (f"finding[{each.code}]: {each}" for each in self.findings)
 
 
 @dataclass(frozen=True)
@@ -88,63 +122,72 @@ class ReportOptions:
     follow: bool = False
 
 
-def report_on_logs(places: tuple[Path, ...], options: ReportOptions, messenger: Messenger) -> ReportResult:
-    inputs = _inputs(places, options.config) if options.plot or options.save else []
+def report_on_logs(paths: tuple[Path, ...], options: ReportOptions, messenger: Messenger) -> ReportResult:
+    inputs = _inputs(places_of(paths), options.config) if options.plot or options.save else []
     plot_file = OutputFile(options.plot, "report --plot", options.force, inputs) if options.plot else None
     run_file = OutputFile(options.save, "report --save", options.force, inputs) if options.save else None
-    for run in _runs(places, messenger, follow=options.follow):
-        job, remark = _job_of(options.config, places, options.device, run)
-        result = _from_logs(run)
-        result = _with_config(result, job) if job else replace(result, assumptions=remark)
+    for verdict, remarks in _verdicts(paths, options, messenger):
+        result = _from_logs(verdict)
+        result = _with_config(result, verdict.job) if verdict.job else replace(result, assumptions=remarks)
+        if verdict.series.last and verdict.series.last.in_epoch is None:
+            result = replace(result, assumptions=(*result.assumptions, "these lines have no step, so they are counted"))
+        if not verdict.series.last:
+            result = replace(result, assumptions=(f"these logs have no step; msctx looks for {LOOKED_FOR}",))
         if plot_file:
             from msctx.run.logs.page import page
 
-            plot_file.write_text(page(run.series, map(printable, result.lines())))
-        if options.follow and result.state == "still running":
+            plot_file.write_text(page(result))
+        if options.follow and verdict.state.may_go_on:
             messenger.note("\n".join(result.lines()) + "\n")
     if run_file:
         from msctx.sizing.measurements import save_run
 
-        if not (job and result.step_seconds):
+        if not (verdict.job and result.step_seconds):
             raise SetupError("--save needs a step time in the logs, and the job's config; give that with --config")
-        save_run(run_file, job, result.step_seconds, run.series.peak_mib, run.rank)
+        if difference := next((each for each in result.assumptions if each.startswith(_ANOTHER_JOB)), None):
+            raise SetupError(f"nothing is saved: {difference}")
+        save_run(run_file, verdict.job, result.step_seconds, verdict.series.peak_mib, verdict.rank)
     return result
 
 
-def _inputs(places: tuple[Path, ...], config: Pathlike | None) -> list[Pathlike]:
+def _inputs(places: Places, config: Pathlike | None) -> list[Pathlike]:
     from msctx.config import read_config
     from msctx.config.paths import input_files
 
-    files: list[Pathlike] = [*log_files(places), *configs_in(places)]
-    return [*files, *input_files(read_config(config))] if config else files
+    files: list[Pathlike] = [*log_files(places.logs), *places.configs]
+    named = config or places.config
+    return [*files, *input_files(read_config(named))] if named else files
 
 
-def _runs(places: tuple[Path, ...], messenger: Messenger, *, follow: bool) -> Iterator[LoggedRun]:
-    """Yields the run whenever it has changed. Reading takes at most a tenth of the time."""
+def _verdicts(
+    paths: tuple[Path, ...], options: ReportOptions, messenger: Messenger
+) -> Iterator[tuple[Verdict, tuple[str, ...]]]:
+    """Yields the verdict whenever it has changed, with remarks on the config. Reading takes a tenth of the time."""
     messenger.status("reading the logs")
     shown = None
     while True:
         started = time.monotonic()
-        try:
-            run = read_run(places)
-        except NoSteps as error:
-            if not (follow and error.is_running):
-                raise
+        places = places_of(paths)
+        job_for = JobOfLogs(places, options.config, options.device)
+        verdict = judge(places, job_for)
+        waits = options.follow and verdict.state.may_go_on
+        if verdict.series.last:
+            messenger.status("")
+            if not waits or verdict.series.number != shown:
+                yield verdict, job_for.remarks
+            shown = verdict.series.number
+        elif waits:
             messenger.status("waiting for the first step")
         else:
-            messenger.status("")
-            has_ended = run.diagnosis.state.name != "still running"
-            if has_ended or run.series.number != shown:
-                yield run
-            shown = run.series.number
-            if has_ended or not follow:
-                return
+            yield verdict, ()
+        if not waits:
+            return
         time.sleep(max(_FOLLOW_SECONDS, 9 * (time.monotonic() - started)))
 
 
-def _from_logs(run: LoggedRun) -> ReportResult:
+def _from_logs(run: Verdict) -> ReportResult:
     series = run.series
-    state = run.diagnosis.state
+    state = run.state
     cause = run.diagnosis.cause
     total = series.last and series.last.total
     seconds = series.seconds.median()
@@ -171,26 +214,23 @@ def _from_logs(run: LoggedRun) -> ReportResult:
         step_seconds=seconds,
         tokens_per_second_per_device=rate * length if rate and length else None,
         time_spent=series.time_spent(),
+        loss_lines=lines,
+        evidence=run.evidence,
+        not_read=tuple(map(str, run.not_read)),
+        exit_status=run.exit_status,
     )
 
 
-def _job_of(
-    given: Pathlike | None, places: tuple[Path, ...], device: str | None, run: LoggedRun
-) -> tuple["Job | None", tuple[str, ...]]:
-    """A config that was only found beside the logs may be unusable: that gives a remark instead."""
-    path = given or next(iter(configs_in(places)), None)
-    if path is None:
-        return None, ("MFU needs the job's config; give it with --config",)
-    from msctx.config.loading import load_config, with_own_settings
-    from msctx.dialects import make_job
-
-    try:
-        job = make_job(with_own_settings(load_config(path), device=device))
-        return make_job(job.config, run.ranks) if run.ranks > job.world_size else job, ()
-    except MsctxError as error:
-        if given:
-            raise
-        return None, (f"{path} is not used: {error}",)
+def _why_of_another_job(result: ReportResult, job: "Job") -> str | None:
+    facts = result.series.facts
+    with suppress(LookupError):
+        stated = {"sequence": job.model.sequence.if_known(), "vocabulary": job.model.vocab.if_known()}
+        for name, value in stated.items():
+            if value and facts.get(name, value) != value:
+                return f"its {name} is {value:,}, and the log's {facts[name]:,}"
+    if result.mfu and result.mfu > _HIGHEST_MFU:
+        return f"it would give an MFU of {result.mfu:.0%} on a {result.device}"
+    return None
 
 
 def _with_config(result: ReportResult, job: "Job") -> ReportResult:
@@ -201,6 +241,7 @@ def _with_config(result: ReportResult, job: "Job") -> ReportResult:
 
     if not (result.step_seconds and job.task.is_whole):
         return result
+    of_logs = result
     cluster = cluster_of(job)
     notes = []
     if not (job.hardware.device.given or job.hardware.tflops.given):
@@ -219,6 +260,7 @@ def _with_config(result: ReportResult, job: "Job") -> ReportResult:
         reason = f"`{error}` has no usable value" if isinstance(error, UnknownValue) else str(error)
         return replace(result, assumptions=(f"there is no MFU: {reason}",))
     mfu = tokens * operations_per_token(sized.shape) / (cluster.tflops * 1e12)
-    return replace(
-        result, mfu=mfu, device=cluster.device, estimated_step_seconds=sized.time.total, assumptions=tuple(notes)
-    )
+    sized_result = replace(result, mfu=mfu, device=cluster.device, estimated_step_seconds=sized.time.total)
+    if difference := _why_of_another_job(sized_result, job):
+        return replace(of_logs, assumptions=(f"{_ANOTHER_JOB}: {difference}",))
+    return replace(sized_result, assumptions=tuple(notes))

@@ -11,9 +11,9 @@ from msctx.run.launch.events import Events, Rank
 from msctx.run.launch.msrun import Launch
 from msctx.run.logs import stacks as stack_views
 from msctx.run.logs.failure import failure_of
+from msctx.run.logs.first_cause import Cause, RankStatus, first_cause
 from msctx.run.logs.reader import Log, last_words
 from msctx.run.logs.stacks import Stack
-from msctx.run.logs.verdict import Cause, RankStatus, first_cause
 from msctx.system.processes import describe_status
 
 

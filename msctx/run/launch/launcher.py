@@ -256,6 +256,7 @@ class JobLauncher:
             max_restarts=self._watching.max_restarts,
             shown_rank=cluster.ranks_of(cluster.node_rank)[0] if tail is None else tail,
             register_path=os.path.abspath(register_path) if register_path else None,
+            job=owner,
         )
 
     def _with_command(self, launch: Launch, beginning: Beginning) -> Launch:

@@ -12,6 +12,7 @@ from msctx.diagnostics import SetupError
 from msctx.host.cpulist import format_list
 from msctx.host.fault_tolerance import FaultTolerance
 from msctx.host.process import BOUND_VARIABLE, CONFIG_VARIABLE, LOCAL_SIZE_VARIABLE
+from msctx.job import Job
 from msctx.run.launch import rank_wrapper
 from msctx.run.launch.cluster import HostGroup
 from msctx.run.launch.options import GRACE_SECONDS
@@ -55,6 +56,7 @@ class Launch:
     shown_rank: int = 0
     shared_folders: tuple[Path, ...] = ()  # that every host sees
     register_path: str | None = None  # the folder of the user's own classes
+    job: Job | None = field(default=None, repr=False)
 
     @property
     def fault_tolerance(self) -> FaultTolerance:

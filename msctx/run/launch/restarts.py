@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from msctx.diagnostics import MsctxError
@@ -10,10 +11,11 @@ from msctx.run.launch.ending import Outcome
 from msctx.run.launch.msrun import Launch
 from msctx.run.launch.peers import Peers
 from msctx.run.launch.supervisor import EMERGENCY_SECONDS, supervise
+from msctx.run.logs.first_cause import without_numbers
 from msctx.run.logs.progress import last_step
 from msctx.run.logs.reader import Log
+from msctx.run.logs.restarting import may_restart
 from msctx.run.logs.signatures import SIGNATURES
-from msctx.run.logs.verdict import without_numbers
 from msctx.system.messages import Messenger
 from msctx.system.processes import on_stop_signal
 
@@ -41,7 +43,8 @@ def run_attempts(
     attempts: list[Attempt] = []
     signals: list[signal.Signals] = []
     launch: Launch | None = first
-    with on_stop_signal(signals.append):
+    holding = may_restart(first.folder, first.cluster.node_rank) if first.max_restarts else nullcontext()
+    with on_stop_signal(signals.append), holding:
         while launch:
             outcome = supervise(launch, peers, signals, messenger)
             on_end(outcome)

@@ -20,7 +20,7 @@ from msctx.run.launch.peers import Peers
 from msctx.run.launch.rank_wrapper import CHANNEL_VARIABLE
 from msctx.run.launch.wind_down import WindDown
 from msctx.run.logs.diagnosis import record_cause
-from msctx.run.logs.findings import Alarms
+from msctx.run.logs.live import LiveFindings
 from msctx.run.logs.reader import Log, last_lines, last_words, without_noise
 from msctx.run.logs.stacks import Stack, take_stacks
 from msctx.runtime.stopping import GATE_VARIABLE, StopGate
@@ -88,8 +88,7 @@ class _Watch:
         if launch.hang_timeout:
             self.hangs = stack.enter_context(closing(HangWatch(launch, self.events, self.take_stacks)))
         self.first_failure: float | None = None
-        self.alarms = {rank: Alarms(rank) for rank in self.ranks}
-        self.alarms_given: set[str] = set()
+        self.findings = LiveFindings(launch.job, self.ranks)
 
     def stop_signal(self) -> signal.Signals | None:
         """The first that this launch, one of its ranks, or another host has got."""
@@ -158,13 +157,13 @@ class _Watch:
                 self.messenger.note("joined the cluster")
         for line in without_noise(lines):
             self.messenger.output(line)
-        for rank, alarms in self.alarms.items():
-            alarms.read(lines if rank == self.launch.shown_rank else self.logs[rank].new_lines(final=final))
-            for finding in alarms.findings():
-                if finding.code in self.alarms_given:
-                    continue
-                self.alarms_given.add(finding.code)
-                self.messenger.note(f"warning[{finding.code}]: rank {rank}: {finding.message}")
+        for rank in self.ranks:
+            self.findings.read(
+                rank, lines if rank == self.launch.shown_rank else self.logs[rank].new_lines(final=final)
+            )
+        for finding in self.findings.new():
+            place = "" if finding.rank is None else f"rank {finding.rank}: "
+            self.messenger.note(f"warning[{finding.code}]: {place}{finding}")
 
     def _start_msrun(self) -> "subprocess.Popen[bytes]":
         environ = {

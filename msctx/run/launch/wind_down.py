@@ -9,7 +9,7 @@ import psutil
 from msctx.run.launch.ending import Outcome
 from msctx.run.launch.msrun import Launch
 from msctx.run.launch.peers import Peers
-from msctx.run.logs.verdict import Cause
+from msctx.run.logs.first_cause import Cause
 from msctx.runtime.stopping import StopGate
 from msctx.system.messages import Messenger
 from msctx.system.processes import is_running, send

@@ -2,20 +2,24 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msctx.diagnostics import SetupError
-from msctx.run.logs.failure import failure_of, survived_cause
-from msctx.run.logs.findings import LogFinding, first_nan, unloaded_weights
-from msctx.run.logs.folders import LogFile, LogSet, attempts_in
+from msctx.run.logs.alarms import first_failed_save, first_nan, unloaded_weights
+from msctx.run.logs.failure import Failure, failure_of, survived_cause
+from msctx.run.logs.findings import LogFinding
+from msctx.run.logs.first_cause import Cause, RankStatus, first_cause, role_of
+from msctx.run.logs.folders import LogFile, LogSet
 from msctx.run.logs.prefixes import source_of
+from msctx.run.logs.progress import StepReader
 from msctx.run.logs.reader import Log
 from msctx.run.logs.signatures import SIGNATURES
-from msctx.run.logs.state import State, Tail, state_of, tails_of
-from msctx.run.logs.verdict import Cause, RankStatus, first_cause, role_of
+from msctx.run.logs.state import State, state_of
+from msctx.run.logs.tails import Tail, tails_of
+from msctx.run.logs.texts import Text
 from msctx.system.files import write_json
 
 
@@ -24,22 +28,15 @@ class Diagnosis:
     cause: Cause | None  # an error, or what `launch` saw
     roles: dict[int, str]
     state: State
-    findings: tuple[LogFinding, ...] = ()  # those that make a job worthless, although it runs
     line: int | None = None  # of the cause, in its log
     remark: str | None = None
 
 
-def diagnose(paths: Iterable[Path]) -> Diagnosis:
-    with attempts_in(paths) as attempts:
-        return diagnosis_of(attempts[-1])
-
-
-def diagnosis_of(found: LogSet, *, every_finding: bool = False) -> Diagnosis:
-    """Without `every_finding`, a NaN that has passed is left out, and a cause spares the other logs."""
+def diagnosis_of(found: LogSet, reader: StepReader | None, *, is_complete: bool) -> Diagnosis:
     files = _files_by_rank(found)
     statuses = found.statuses()
     every = {file.text: file for _, its_files in files for file in its_files}
-    if not statuses and not found.events and not any(each.stat().st_size for each in every):
+    if not statuses and not found.events and not any(map(_size_of, every)):
         message = f"{next(iter(every.values())).path} is empty"
         if len(every) > 1:
             message += ", and so are the other logs"
@@ -62,14 +59,31 @@ def diagnosis_of(found: LogSet, *, every_finding: bool = False) -> Diagnosis:
     cause = cause or _recorded_cause(found)
     roles = {each.rank: role_of(each, cause) for each in rank_statuses if each.rank is not None}
     roles = dict(sorted((roles | dict.fromkeys(missing if cause else (), "missing")).items()))
-    tails = tails_of(_some_of(found) if cause and not every_finding else found)
-    state = state_of(found, tails, {rank: status for rank, (status, _) in statuses.items()})
+    tails = tails_of(_some_of(found) if cause else found, reader)
+    state = state_of(found, tails, {rank: status for rank, (status, _) in statuses.items()}, is_complete=is_complete)
+    if not cause and state.name in ("stopped", "cannot tell"):
+        cause = _last_critical_line(tails)
     if cause:
-        place = f" after {state.tail.step}" if state.tail else ""
+        place = f" after {state.tail.step}" if state.tail and state.tail.step else ""
         state = State("stopped" if cause.code == "stopped" else "failed", f"it ended{place}", state.tail)
-    diagnosis = Diagnosis(cause, roles, state, tuple(_findings(tails, passing_nan=every_finding)))
+    diagnosis = Diagnosis(cause, roles, state)
     file = every.get(cause.log) if cause and cause.log else state.tail and state.tail.file
     return _placed(diagnosis, file) if file else diagnosis
+
+
+def _size_of(text: Text) -> int:
+    with Log(text) as log:
+        return log.size()
+
+
+def _last_critical_line(tails: list[Tail]) -> Cause | None:
+    """MindSpore also logs errors so that are then caught, so this counts only once the job has stopped."""
+    for tail in reversed(tails):
+        if line := tail.critical_line:
+            failure = Failure(SIGNATURES["exception"], line.strip()[:500])
+            who = "the job" if tail.rank is None else f"rank {tail.rank}"
+            return Cause("exception", f"{who} failed: {failure.line}", tail.rank, tail.file.text, failure, False)
+    return None
 
 
 def record_cause(path: Path, cause: Cause) -> None:
@@ -87,8 +101,8 @@ def _some_of(found: LogSet) -> LogSet:
 def _recorded_cause(found: LogSet) -> Cause | None:
     causes = []
     for file in found.endings:
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            entry = json.loads(file.text.read_bytes())
+        with suppress(ValueError, LookupError, TypeError), Log(file.text) as stored:
+            entry = json.loads(stored.read(0, -1))
             rank = None if entry["rank"] is None else int(entry["rank"])
             log = next((each.text for each in found.logs.get(rank or 0, ())), None)
             suspects = () if rank is None else (rank,)
@@ -132,19 +146,20 @@ def _with_survived_cause(rank_status: RankStatus, files: list[LogFile]) -> RankS
     return rank_status
 
 
-def _findings(tails: list[Tail], *, passing_nan: bool) -> Iterator[LogFinding]:
+def line_findings(found: LogSet, reader: StepReader | None) -> Iterator[LogFinding]:
     """Each finding names the rank that shows it first, unless all do."""
-    weights = None
+    tails = tails_of(found, reader)
+    weights = save = None
     nans = []
     for tail in reversed(tails):
         with Log(tail.file.text) as log:
             weights = weights or unloaded_weights(log, tail.rank)
-            if tail.step and (passing_nan or tail.ends_in_nan):
-                nans.append(first_nan(log, tail))
-    if weights:
-        yield weights
+            save = save or first_failed_save(log, tail.rank)
+            if tail.step:
+                nans.append(first_nan(log, tail, reader))
+    yield from filter(None, (weights, save))
     if nan := min(filter(None, nans), key=lambda each: each.step or 0, default=None):
-        is_shared = sum(bool(each and each.step == nan.step) for each in nans) == sum(bool(each.step) for each in tails)
+        is_shared = sum(bool(each and each.step == nan.step) for each in nans) == len(nans)
         yield replace(nan, rank=None) if is_shared else replace(nan, message=f"on rank {nan.rank}, {nan.message}")
 
 

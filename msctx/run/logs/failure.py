@@ -22,6 +22,7 @@ _HARMLESS = re.compile(r"\[(WARNING|INFO|EVENT|DEBUG)\] | - (WARNING|INFO) - ")
 _SERIOUS = re.compile(r"\[(ERROR|CRITICAL|EXCEPTION)\]| - (ERROR|CRITICAL) - ")
 _LOOKS_WRONG = re.compile(r"(?i:error|fail|fault|abort|terminate)|\bE[A-Z\d]\d{4}\b|\[(CRITICAL|EXCEPTION)\]")
 _EXCEPTION = re.compile(r"([\w<>]+\.)*[A-Za-z_]\w*(: |:?$)")
+_ERROR = re.compile(r"(\w+\.)*[A-Z]\w*(Error|Exception): ")  # after frames whose first line was cut out
 _EXCEPTION_NAME = re.compile(r"[A-Z]\w+: ")  # as MindSpore puts it before a dataset's traceback
 _CHAINED = re.compile(r"The above exception was|During handling of the above|^- Python Call Stack")
 _ADVICE = re.compile(r"Possible Cause:|Solution:")
@@ -172,7 +173,7 @@ def _earliest(lines: Sequence[str]) -> Failure | None:
             source = source if "exception" in found else f"{frame[1]}:{frame[2]}"
         elif _SERIOUS.search(line) or not (_HARMLESS.search(line[:300]) or (awaits_exception and line.startswith(" "))):
             here = Failure(SIGNATURES["exception"], line.strip()[:500], time)
-            if awaits_exception and _EXCEPTION.match(line):
+            if (awaits_exception and _EXCEPTION.match(line)) or (source and _ERROR.match(line)):
                 awaits_exception = False
                 found.setdefault("exception", here)
             # A script may print any word or number, so elsewhere the line must look like an error.
@@ -217,7 +218,8 @@ def _meanings(line: str, *, is_first_code: bool) -> Iterator[tuple[str, FailureS
 def _weight(signature: FailureSignature, phrase: str) -> str:
     if signature.code == "exception":
         return "exception"
-    return "number" if phrase.isdecimal() and signature.role == "first" else signature.role
+    is_vague = phrase.isdecimal() or signature.may_follow_another
+    return "number" if is_vague and signature.role == "first" else signature.role
 
 
 def _failed_bind(lines: Sequence[str]) -> str | None:

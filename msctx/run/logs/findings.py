@@ -1,17 +1,11 @@
-"""What is wrong with a job that runs: its loss, its overflow, its step time and its weights."""
+"""What is wrong with a job that runs, and the findings that its whole series of steps shows."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import isfinite
+from math import isfinite, log
 from statistics import median
 
-from msctx.diagnostics import some_of
-from msctx.job.weights import ADAPTER, COUNTER, OPTIMIZER_STATE, TRAINING_STATE
-from msctx.run.logs.progress import LoggedStep, first_step_offset, step_in
-from msctx.run.logs.reader import Log
 from msctx.run.logs.series import Curve, Series
-from msctx.run.logs.state import Tail
 
 _SPIKE_HISTORY = 100
 _SPIKE_STRIDE = 20
@@ -20,13 +14,20 @@ _SPIKE_RATIO = 1.5
 _SPIKE_RISE = 0.25
 _OVERFLOWS = 10
 _OVERFLOWS_AT_THE_START = 33  # a dynamic loss scale may have to halve from 2**32 down
+_ZERO_LINES = 5
+_NEARLY_ZERO = 0.01  # from here a loss may be rounded to 0
+_CLIMB_LINES = 10
+_CLIMB_RATIO = 1.5
+_CLIMB_RISE = 0.5
+_GUESSING_LINES = 20
+_FAR_ABOVE_GUESSING = 1.0  # random weights start a little above ln(vocabulary)
+_STEPS_ABOVE_GUESSING = 200
+_NEAR_GUESSING = 0.9
+_LARGEST_VOCABULARY = 300_000
+_REPEATED_LINES = 20
+_REPEATED_SHARE = 0.01
 _DRIFT_LINES = 20
 _DRIFT_RATIO = 1.15
-_VERDICT = re.compile(r"Network parameters (are )?(not )?loaded|load checkpoint unified")
-_COUNTED = re.compile(r"(\d+) parameters in the 'net' are not loaded")
-_LISTED = re.compile(
-    r"(?P<own>Network parameters are not loaded: \(?|not loaded in the network: |\] )[\[{](?P<names>'[^\]}]*)"
-)
 
 # By code: what it means, and what to do.
 FINDINGS = {
@@ -38,6 +39,31 @@ FINDINGS = {
         f"The loss is over {_SPIKE_RATIO} times the median of up to {_SPIKE_HISTORY} lines before it, and far outside "
         "their spread.",
         "if it does not come back, resume from an earlier save, with a lower learning rate or without that data",
+    ),
+    "loss-zero": (
+        f"The loss is exactly 0 in the last {_ZERO_LINES} lines or more, so no token counts in it.",
+        "`msctx rehearse --build-only` shows which tokens count; in a pipeline, give the logs of every stage",
+    ),
+    "loss-climbs": (
+        f"The loss has risen to over {_CLIMB_RATIO} times its lowest level, and stays there.",
+        "resume from a save before that step, with a lower learning rate, a longer warm-up, or clipping",
+    ),
+    "worse-than-guessing": (
+        "The loss stays above ln(vocabulary), which a model gets that gives each token the same chance.",
+        "`msctx rehearse --build-only` compares the model's logits, and shows its labels",
+    ),
+    "starts-untrained": (
+        "A fine-tuning job begins with about the loss of guessing, so it does not start from the trained model.",
+        "`msctx rehearse --build-only` counts the weights that are loaded, and compares the model's logits",
+    ),
+    "resume-differs": (
+        f"Steps that ran again after a resume have losses that differ by over {_REPEATED_SHARE:.0%}, so the job did "
+        "not go on with the same weights, optimizer state or data.",
+        "resume with `msctx launch --resume`, which says what has changed; a script must restore its data's position",
+    ),
+    "save-failed": (
+        "The trainer could not save, and went on. What it has learnt since its last whole save may be lost.",
+        "look at the folder's space and rights; on several hosts start with `msctx launch`, which tests the folder",
     ),
     "overflow": (
         f"{_OVERFLOWS} logged steps in a row overflowed ({_OVERFLOWS_AT_THE_START} at the start), so they changed "
@@ -64,88 +90,97 @@ class LogFinding:
     step: int | None  # the first
     rank: int | None
     message: str
+    likely_cause: str | None = None  # from the config
+
+    def __str__(self) -> str:
+        return self.message + (f"; the likely cause: {self.likely_cause}" if self.likely_cause else "")
 
 
-class Alarms:
-    """The findings that single lines show, so that `launch` can give them at once."""
+@dataclass(frozen=True)
+class ModelFacts:
+    """What the config says of the model. The log's own statements count where it says nothing."""
 
-    def __init__(self, rank: int | None) -> None:
-        self._rank = rank
-        self._nan: LoggedStep | None = None
-        self._counted = 0  # by MindSpore, whose next line has the names
-        self._unloaded: dict[str, None] = {}
-        self._is_in_list = False
-        self._has_verdict = False  # of MindFormers on the network. MindSpore's warnings after it are of the optimizer
-
-    def read(self, lines: Iterable[str]) -> None:
-        for line in lines:
-            if self._is_in_list or self._counted or "loaded" in line or "unified" in line:
-                self._read_weights(line)
-            if not self._nan and "oss" in line and (step := step_in(line)) and not isfinite(step.loss or 0):
-                self._nan = step
-
-    def findings(self, *, final: bool = False) -> Iterator[LogFinding]:
-        names = list(self._unloaded)
-        if names or (final and self._counted):
-            which = f": {some_of(names)}" if names else ""
-            message = f"{len(names) or self._counted:,} parameters were not loaded, and stay random{which}"
-            yield LogFinding("weights-not-loaded", 0, self._rank, message)
-        if self._nan:
-            yield LogFinding("loss-nan", self._nan.number, self._rank, f"the loss is {self._nan.loss} at {self._nan}")
-
-    def _read_weights(self, line: str) -> None:
-        names = []
-        if self._has_verdict and not self._is_in_list and "Network parameters" not in line:
-            return
-        self._has_verdict |= bool(_VERDICT.search(line))
-        if self._is_in_list and (item := re.search(r"  - (\S+)$", line)):
-            names = [item[1]]
-        elif (listed := _LISTED.search(line)) and (self._counted or listed["own"] != "] "):
-            self._counted = 0
-            names = re.findall(r"'([^']+)'", listed["names"])
-            if listed["own"] == "] " and any(map(OPTIMIZER_STATE.search, names)):
-                names = []  # this loaded an optimizer, which holds the weights too
-        elif counted := _COUNTED.search(line):
-            self._counted = int(counted[1])
-        self._is_in_list = "Network parameters not loaded:" in line or (self._is_in_list and bool(names))
-        expected = (ADAPTER, COUNTER, TRAINING_STATE)
-        self._unloaded |= dict.fromkeys(name for name in names if not any(each.search(name) for each in expected))
+    vocabulary: int | None = None
+    fine_tunes: bool = False
+    lacks_last_stage: bool = False  # the logs are only of stages that have no loss
 
 
-def unloaded_weights(log: Log, rank: int | None) -> LogFinding | None:
-    """Weights are loaded before the first step."""
-    early_step = first_step_offset(log, end=2**13)
-    if (place := log.find([b"not loaded"], 0, early_step)) is None:
-        return None
-    alarms = Alarms(rank)
-    alarms.read(
-        log.lines(log.line_start(max(place - 2**16, 0)), min(first_step_offset(log) or log.size(), place + 2**24))
-    )
-    return next(alarms.findings(final=True), None)
-
-
-def first_nan(log: Log, tail: Tail) -> LogFinding | None:
-    """A log that ends with a number is searched only for MindFormers' spelling, which keeps 1,000 logs quick."""
-    alarms = Alarms(tail.rank)
-    phrases = (b"nan", b"NaN", b"inf") if tail.ends_in_nan else (b"loss: nan",)
-    for phrase in phrases:
-        for _, line in log.lines_with(phrase):
-            alarms.read([line])
-            if found := next((each for each in alarms.findings() if each.code == "loss-nan"), None):
-                return found
-    return None
-
-
-def findings_in(series: Series) -> Iterator[LogFinding]:
+def findings_in(series: Series, model: ModelFacts) -> Iterator[LogFinding]:
     """These hold for the whole job, so they name no rank."""
-    for code, find in (
-        ("loss-nan", _nan),
-        ("loss-spike", _spike),
-        ("overflow", _overflow),
-        ("step-time-drift", _drift),
-    ):
-        if found := find(series):
-            yield LogFinding(code, found[0], None, found[1])
+    vocabulary = model.vocabulary or series.facts.get("vocabulary")
+    fine_tunes = model.fine_tunes or "fine_tunes" in series.facts
+    climb = _climb(series)
+    found = {
+        "loss-nan": _nan(series),
+        "loss-zero": None if model.lacks_last_stage else _zero(series),
+        "worse-than-guessing": _worse_than_guessing(series, vocabulary),
+        "starts-untrained": _untrained(series, vocabulary) if fine_tunes and vocabulary else None,
+        "loss-climbs": climb,
+        "loss-spike": None if climb else _spike(series),
+        "resume-differs": _other_losses(series),
+        "overflow": _overflow(series),
+        "step-time-drift": _drift(series),
+    }
+    return (LogFinding(code, each[0], None, each[1]) for code, each in found.items() if each)
+
+
+def _zero(series: Series) -> tuple[int, str] | None:
+    losses = series.loss.values
+    first = next((index + 1 for index in reversed(range(len(losses))) if losses[index] != 0), 0)
+    if len(losses) - first < _ZERO_LINES or (first and abs(losses[first - 1]) < _NEARLY_ZERO):
+        return None
+    step = series.loss.steps[first]
+    return step, f"the loss is exactly 0 from step {step:,} on"
+
+
+def _worse_than_guessing(series: Series, vocabulary: int | None) -> tuple[int, str] | None:
+    is_of_language = series.reader is not None and series.reader.format.is_of_language_models
+    losses = [loss for loss in series.loss.values if isfinite(loss)]
+    if not (vocabulary or is_of_language) or len(losses) < _GUESSING_LINES:
+        return None
+    guessing = log(vocabulary or _LARGEST_VOCABULARY)
+    recent = losses[len(losses) // 2 :]
+    has_had_time = series.number - series.loss.steps[0] >= _STEPS_ABOVE_GUESSING
+    if min(recent) <= guessing + (0 if has_had_time else _FAR_ABOVE_GUESSING):
+        return None
+    among = f"among {vocabulary:,} tokens gives {guessing:.3g}" if vocabulary else f"gives at most {guessing:.3g}"
+    return series.loss.steps[0], f"the loss stays at about {median(recent):.3g}, and guessing {among}"
+
+
+def _untrained(series: Series, vocabulary: int) -> tuple[int, str] | None:
+    first = series.loss.values[:3]
+    if len(first) < 3 or not min(first) > _NEAR_GUESSING * log(vocabulary):
+        return None
+    message = f"this fine-tuning job starts with a loss of {first[0]:.3g}, and guessing gives {log(vocabulary):.3g}"
+    return series.loss.steps[0], message
+
+
+def _climb(series: Series) -> tuple[int, str] | None:
+    kept = [(step, loss) for step, loss in series.loss if isfinite(loss)]
+    width = max(_CLIMB_LINES, len(kept) // 50)
+    starts = range(len(kept) % width, len(kept), width)
+    levels = [(kept[start][0], median(loss for _, loss in kept[start : start + width])) for start in starts]
+    if len(levels) < 4:
+        return None
+    lowest = min(level for _, level in levels)
+    limit = max(lowest * _CLIMB_RATIO, lowest + _CLIMB_RISE)
+    last_below = max(index for index, (_, level) in enumerate(levels) if level <= limit)
+    if last_below >= len(levels) - 2:
+        return None
+    step = levels[last_below + 1][0]
+    return step, f"the loss has climbed from {lowest:.4g} to {levels[-1][1]:.4g}, and stays high from step {step:,} on"
+
+
+def _other_losses(series: Series) -> tuple[int, str] | None:
+    """Each resume is judged by its first repeated steps, since small differences grow."""
+    for restart, repeated in series.repeated.items():
+        first = [each for each in repeated[:_REPEATED_LINES] if isfinite(each.before) and isfinite(each.after)]
+        shares = [abs(each.after - each.before) / abs(each.before or 1) for each in first]
+        if len(shares) > 1 and median(shares) > _REPEATED_SHARE:
+            worst = first[shares.index(max(shares))]
+            losses = f"step {worst.step:,} had {worst.before:.4g} before, and {worst.after:.4g} now"
+            return restart, f"after the resume at step {restart:,}, the same steps give other losses: {losses}"
+    return None
 
 
 def _nan(series: Series) -> tuple[int, str] | None:
@@ -207,4 +242,4 @@ def _drift(series: Series) -> tuple[int, str] | None:
 
 def explanation(code: str) -> str:
     meaning, help = FINDINGS[code]
-    return f"### {code} (a finding of `report`)\n\n{meaning} What to do: {help}.\n"
+    return f"### {code} (a finding)\n\n{meaning} What to do: {help}.\n"

@@ -3,36 +3,41 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from msctx.diagnostics import SetupError
 from msctx.run.launch.rank_wrapper import STARTED
 from msctx.run.logs.reader import Log
+from msctx.run.logs.texts import Scratch, Text
 from msctx.run.logs.unpacking import OPENERS, by_source, plain
 from msctx.run.status_events import status_events
 
 _HEAD_BYTES = 2**15
 _TAIL_BYTES = 2**20
-_ENDINGS = (".log", ".out", ".err", ".txt", ".jsonl", ".json")
+_ENDINGS = (".log", ".out", ".err", ".txt")
+_STREAMS = ("stdout", "stderr", "log")
+_WITHOUT_LOGS = ("stacks", "checkpoint", "earlier")
+_EVENTS = re.compile(r"events_.*\.jsonl|ending_.*\.json")
+_OUR_OWN = re.compile(r"config(_\d+)?\.yaml|restarts_\d+\.lock|\.")
+_ROTATED = re.compile(r"(?P<name>.*\.(?:log|out|err|txt))[.-](?:(?P<number>\d{1,4})|(?P<date>20\d\d-?\d\d[\d_.-]+))")
 _RANK_IN_NAME = re.compile(r"(?:^|[_-])(?:worker|rank)[_-]?(\d+)\b")
 _NUMBERED = re.compile(r"(?!msrun_|slurm|plog|device)([a-z]\w*?)_(0|[1-9]\d{0,4})\.log")
 _RANK_IN_TEXT = re.compile(rb"This node \S+ rank id: (\d+)")
 _PID = re.compile(rb"\] [A-Z_]+\((\d+)[,:]|\[PID: (\d+)\]")
 _EXIT = re.compile(rb"Worker process (\d+) exit with exception\. Error code: (-?\d+)")
 _REGISTERED = re.compile(rb"The new node: (\d+)\(role: MS_WORKER\).*expected node number: (\d+)")
-_RESTART = re.compile(r"restart_(\d+)")
 
 
 @dataclass(frozen=True)
 class LogFile:
     path: Path  # as the user has it
-    text: Path  # to read: the same file, or a plain copy of this process's lines
-    whole: Path  # the same, with the lines of all processes
+    text: Text  # to read: the same file, or this process's lines of it
+    whole: Text  # the same, with the lines of all processes
     source: int | str | None = None  # the tag of its lines there
+    is_named_by_rank: bool = False
 
     @property
     def is_a_copy(self) -> bool:
@@ -42,7 +47,7 @@ class LogFile:
 
 @dataclass
 class LogSet:
-    """The files of one attempt."""
+    """The files of a job, or of one of its starts."""
 
     logs: dict[int, list[LogFile]] = field(default_factory=dict)  # by rank; a worker's own log comes first
     schedulers: list[LogFile] = field(default_factory=list)
@@ -58,13 +63,13 @@ class LogSet:
         ranked = [(rank, each) for rank in sorted(self.logs, reverse=True) for each in self.logs[rank]]
         return [*ranked] or [(None, each) for each in self.others]
 
-    def within(self, folders: Collection[Path]) -> "LogSet":
+    def within(self, is_kept: Callable[[LogFile], bool]) -> "LogSet":
         def kept(files: list[LogFile]) -> list[LogFile]:
-            return [each for each in files if each.path.parent in folders]
+            return list(filter(is_kept, files))
 
-        logs = {rank: kept(files) for rank, files in self.logs.items() if kept(files)}
+        logs = {rank: kept(files) for rank, files in self.logs.items()}
         rest = {name: kept(getattr(self, name)) for name in ("schedulers", "others", "events", "endings")}
-        return LogSet(logs, plogs=self.plogs, ranks_by_pid=self.ranks_by_pid, **rest)
+        return replace(self, logs={rank: files for rank, files in logs.items() if files}, **rest)  # type: ignore[arg-type]
 
     def statuses(self) -> dict[int, tuple[int, float | None]]:
         """Each status has its time. Of msrun's reports only the earliest counts: it kills the other ranks itself."""
@@ -91,30 +96,31 @@ class LogSet:
 
 
 @contextmanager
-def attempts_in(paths: Iterable[Path]) -> Iterator[list[LogSet]]:
-    """The first attempt, and each restart."""
-    files: dict[int, list[Path]] = defaultdict(list)
-    for file in log_files(paths):
-        restart = _RESTART.fullmatch(file.parent.name)
-        files[int(restart[1]) if restart else 0].append(file)
-    with TemporaryDirectory(prefix="msctx-") as scratch:
-        attempts = [_sorted_out(files[number], Path(scratch)) for number in sorted(files)]
-        for later in attempts[1:]:
-            later.plogs += attempts[0].plogs
-        attempts = [each for each in attempts if each.outputs or each.schedulers or each.plogs]
-        if not attempts:
+def logs_in(paths: Iterable[Path]) -> Iterator[LogSet]:
+    with closing(Scratch()) as scratch:
+        found = _sorted_out(log_files(paths), scratch)
+        if not (found.outputs or found.schedulers or found.plogs):
             raise SetupError("there is no log there; name the folder that holds worker_0.log, or the files themselves")
-        yield attempts
+        yield found
 
 
 def log_files(paths: Iterable[Path]) -> list[Path]:
-    """The files that are read. Of JSON files, those are only the ones that `launch` writes."""
-    files = dict.fromkeys(file for path in paths for file in _files(path))
-    return [
-        file
-        for file in files
-        if not _name(file).endswith((".json", ".jsonl")) or _name(file).startswith(("events_", "ending_"))
-    ]
+    """The files that are read. A file that is named is read whatever its name."""
+    files = (file for path in paths for file in _files(path) if file == path or _is_a_log(file))
+    return list(dict.fromkeys(files))
+
+
+def files_not_read(paths: Sequence[Path]) -> list[Path]:
+    """The other files in the folders of the logs, apart from those that `launch` leaves there."""
+    read = set(log_files(paths))
+    folders = {file.parent for file in read}
+    files = (file for path in paths if path.is_dir() for file in _files(path))
+    return [file for file in files if file.parent in folders and file not in read and not _OUR_OWN.match(file.name)]
+
+
+def _is_a_log(file: Path) -> bool:
+    name = _name(file)
+    return name.endswith(_ENDINGS) or name in _STREAMS or bool(_EVENTS.fullmatch(name))
 
 
 def restart_folder(first: Path, restarts: int) -> Path:
@@ -133,24 +139,38 @@ def _files(path: Path) -> Iterator[Path]:
         # A later job that found this folder taken has a folder of its own inside it.
         is_taken = any(name.startswith("worker_") for name in names)
         subfolders[:] = sorted(
-            name for name in subfolders if name != "stacks" and not (is_taken and re.match(r"\d{8}-", name))
+            name for name in subfolders if name not in _WITHOUT_LOGS and not (is_taken and re.match(r"\d{8}-", name))
         )
-        files = (Path(folder, name) for name in sorted(names))
-        yield from (file for file in files if _name(file).endswith(_ENDINGS) and file.is_file())
+        yield from filter(Path.is_file, (Path(folder, name) for name in sorted(names)))
 
 
 def _name(path: Path) -> str:
-    return path.stem if path.suffix in OPENERS else path.name
+    """Without the endings of compression and of rotation."""
+    return _rotation(path)[0]
 
 
-def _sorted_out(files: list[Path], scratch: Path) -> LogSet:
+def _rotation(path: Path) -> tuple[str, tuple[int, int | str]]:
+    """Returns the log's name, and this part's place in it. Numbers count back in time, and dates forward."""
+    name = path.stem if path.suffix in OPENERS else path.name
+    rotated = _ROTATED.fullmatch(name)
+    if not rotated:
+        return name, (2, 0)
+    return rotated["name"], (0, -int(rotated["number"])) if rotated["number"] else (1, rotated["date"])
+
+
+def _sorted_out(all_files: list[Path], scratch: Scratch) -> LogSet:
+    parts = defaultdict(list)
+    for path in sorted(all_files, key=lambda each: _rotation(each)[1]):
+        parts[path.parent, _name(path)].append(path)
+    latest = {each[-1]: each for each in parts.values()}
+    files = [path for path in all_files if path in latest]
     found = LogSet()
     kinds = {"events_": found.events, "ending_": found.endings, "scheduler": found.schedulers}
     numbered = _numbered_ranks(files)
     for path in files:
         name = _name(path)
         kind = next((start for start in kinds if name.startswith(start)), None)
-        text = plain(path, scratch)
+        text = plain(latest[path], scratch)
         file = LogFile(path, text, text)
         named = _RANK_IN_NAME.search(name) or re.fullmatch(r"rank_(\d+)", path.parent.name)
         if kind:
@@ -158,7 +178,7 @@ def _sorted_out(files: list[Path], scratch: Path) -> LogSet:
         elif plog := re.match(r"(?:plog|device)-(\d+)_", name):
             found.plogs.append((int(plog[1]), file))
         elif named or path in numbered:
-            _add_rank(found, file, int(named[1]) if named else numbered[path])
+            _add_rank(found, replace(file, is_named_by_rank=True), int(named[1]) if named else numbered[path])
         else:
             _add_unnamed(found, file, scratch)
     return found
@@ -176,7 +196,7 @@ def _numbered_ranks(files: list[Path]) -> dict[Path, int]:
     return {path: number for path, (stem, number) in names.items() if is_in_a_row(stem, number)}
 
 
-def _add_unnamed(found: LogSet, file: LogFile, scratch: Path) -> None:
+def _add_unnamed(found: LogSet, file: LogFile, scratch: Scratch) -> None:
     for source, part in by_source(file.text, scratch).items():
         its_lines = LogFile(file.path, part, file.whole, source)
         if isinstance(source, int):

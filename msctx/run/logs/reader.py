@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from msctx.run.logs.prefixes import without_prefix
+from msctx.run.logs.texts import Text, Unpacked
 from msctx.system.decoding import decode
 
 TRACEBACK = "Traceback (most recent call last):"
@@ -22,10 +23,13 @@ _NOISE = re.compile(
 )
 _LOG_LINE = re.compile(r"\[(DEBUG|INFO|WARNING|ERROR|CRITICAL)\] ")
 _STAMP = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)[- T](\d\d):(\d\d):(\d\d)(?:[.,](\d{3}))?")
+_AFTER_A_WORD = re.compile(r"[a-z]{2}[:=]? *$")
+_LINE_END = re.compile(rb"[\r\n]")
 _TAIL_BYTES = 2**20
 _BLOCK_BYTES = 2**18
 _FIRST_BLOCK_BYTES = 2**12
 _LINE_BYTES = 2**10
+_LONGEST_PREFIX = 2**13
 
 
 def without_noise(lines: Iterable[str]) -> list[str]:
@@ -47,8 +51,8 @@ def as_printed(line: bytes) -> str:
 
 
 def time_of(line: str) -> float | None:
-    """Logs state no time zone, so it is taken to be this machine's."""
-    if stamp := _STAMP.search(line, 0, 200):
+    """Logs state no time zone, so it is taken to be this machine's. A date after a word is no time of the line."""
+    if (stamp := _STAMP.search(line, 0, 200)) and not _AFTER_A_WORD.search(line, 0, stamp.start()):
         with suppress(ValueError, OverflowError):
             numbers = [int(part or 0) for part in stamp.groups()]
             return time.mktime((*numbers[:6], 0, 0, -1)) + numbers[6] / 1000  # type: ignore[arg-type]
@@ -58,8 +62,9 @@ def time_of(line: str) -> float | None:
 class Log:
     """A log that may still grow. It is held open, so it can be read after its folder was deleted."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, text: Text) -> None:
+        self._unpacked = text if isinstance(text, Unpacked) else None
+        self.path = text.path if isinstance(text, Unpacked) else text
         self._file: BinaryIO | None = None
         self._offset = 0
         self._unfinished = b""
@@ -76,10 +81,14 @@ class Log:
             self._file.close()
 
     def size(self) -> int:
+        if self._unpacked:
+            return self._unpacked.size
         self.read(0, 0)
         return os.fstat(self._file.fileno()).st_size if self._file else 0
 
     def read(self, offset: int, size: int) -> bytes:
+        if self._unpacked:
+            return self._unpacked.read(max(offset, 0), size)
         try:
             self._file = self._file or self.path.open("rb", buffering=0)
             self._file.seek(max(offset, 0))
@@ -104,7 +113,7 @@ class Log:
         return [as_printed(line) for line in self.read(self.size() - size, -1).splitlines()]
 
     def lines(self, start: int = 0, end: int | None = None) -> Iterator[str]:
-        for _, block in self._blocks(start, end):
+        for _, block in self.blocks(start, end):
             yield from map(as_printed, block.splitlines())
 
     def line_start(self, offset: int) -> int:
@@ -112,18 +121,18 @@ class Log:
         return offset - len(before) + before.rfind(b"\n") + 1
 
     def line_number(self, offset: int) -> int:
-        return 1 + sum(block.count(b"\n") for _, block in self._blocks(0, offset))
+        return 1 + sum(block.count(b"\n") for _, block in self.blocks(0, offset))
 
     def find(self, phrases: Sequence[bytes], start: int = 0, end: int | None = None) -> int | None:
         """The offset of the first of them."""
-        for offset, block in self._blocks(start, end):
+        for offset, block in self.blocks(start, end):
             if places := [place for phrase in phrases if (place := block.find(phrase)) >= 0]:
                 return offset + min(places)
         return None
 
     def lines_with(self, phrase: bytes, start: int = 0, end: int | None = None) -> Iterator[tuple[int, str]]:
         """Yields each line with its offset."""
-        for offset, block in self._blocks(start, end):
+        for offset, block in self.blocks(start, end):
             last = 0
             while (place := block.find(phrase, last)) >= 0:
                 first, last = _line_around(block, place)
@@ -160,12 +169,12 @@ class Log:
             return "the log may be incomplete: it ends in the middle of a line, as when a disk is full"
         return None
 
-    def _blocks(self, start: int, end: int | None) -> Iterator[tuple[int, bytes]]:
+    def blocks(self, start: int = 0, end: int | None = None) -> Iterator[tuple[int, bytes]]:
         """Yields whole lines, unless one is longer than a block. The first block is small, since it is often enough."""
         end = self.size() if end is None else end
         size = _FIRST_BLOCK_BYTES
         while start < end and (block := self.read(start, min(size, end - start))):
-            whole = len(block) if start + len(block) >= end else block.rfind(b"\n") + 1
+            whole = len(block) if start + len(block) >= end else (block.rfind(b"\n") + 1 or block.rfind(b"\r") + 1)
             if whole or size == _BLOCK_BYTES:
                 block = block[: whole or len(block)]
                 yield start, block
@@ -174,10 +183,10 @@ class Log:
 
 
 def _line_around(block: bytes, place: int) -> tuple[int, int]:
-    first = block.rfind(b"\n", 0, place) + 1
-    first = block.rfind(b"\r", first, place) + 1 or first
-    last = block.find(b"\n", place) % (len(block) + 1)
-    return first, redrawn if (redrawn := block.find(b"\r", place, last)) >= 0 else last
+    near = max(place - _LONGEST_PREFIX, 0)  # a progress bar may be one line of megabytes
+    first = max(block.rfind(b"\n", near, place) + 1, block.rfind(b"\r", near, place) + 1, near)
+    last = _LINE_END.search(block, place)
+    return first, last.start() if last else len(block)
 
 
 def last_lines(path: Path) -> list[str]:

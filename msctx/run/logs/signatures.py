@@ -31,6 +31,7 @@ class FailureSignature:
     help: str
     phrases: Sequence[str] = ()  # any one of them; none where the verdict comes from other evidence
     sample: str = ""
+    may_follow_another: bool = False  # another cause in the same lines beats it
     setting: str | None = None  # the one to change, as an attribute of a Job
 
 

@@ -336,6 +336,7 @@ bad-checkpoint:
 
 dataset-error:
   role: first
+  may_follow_another: true
   retry: once
   phrases:
     - Dataset Pipeline Error Message
@@ -344,8 +345,19 @@ dataset-error:
   help: read that section of the log, and fix the data or its code
   sample: 'RuntimeError: Exception thrown from user defined Python function in dataset.'
 
+driver-failed:
+  role: first
+  retry: always
+  phrases:
+    - 'driver error:internal error'
+    - '[drv api] hal'
+  meaning: The device's driver failed in a call. Errors of the dataset or of the runtime only follow from that.
+  help: look at `npu-smi info` and at the kernel's log on that host; its driver or its card may need a reset
+  sample: 'EL9999  [drv api] halQueueQueryInfo failed: deviceId=0, qid=1, drvRetCode=7.'
+
 data-thread-died:
   role: first
+  may_follow_another: true
   retry: once
   phrases:
     - InterruptMaster] Task is terminated
@@ -566,8 +578,13 @@ no-error:
   role: first
   retry: always
   meaning: The logs end with no error, and nothing shows that the job ended well.
-  help: 'it was killed or it hangs: look at the scheduler''s record and at `dmesg`; if the host''s clock is in another
-    time zone, it may still run'
+  help: 'it was killed or it hangs: look at the scheduler''s record and at `dmesg`'
+
+cannot-tell:
+  role: first
+  retry: always
+  meaning: The logs do not show whether the job runs, stopped or ended well.
+  help: start it with `msctx launch`, which records that; or let the script print `done` after its last step
 
 hang:
   role: first

@@ -1,135 +1,121 @@
-"""Which rank failed first, and which only echo it."""
+"""The one verdict on a job, which `report` and `diagnose` both give."""
 
-import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from math import inf
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from msctx.host.cpulist import format_list
-from msctx.run.logs.failure import Failure
-from msctx.run.logs.signatures import SIGNATURES
-from msctx.system.processes import describe_status
+from msctx.run.logs.diagnosis import Diagnosis, diagnosis_of, line_findings
+from msctx.run.logs.findings import LogFinding, ModelFacts, findings_in
+from msctx.run.logs.first_cause import Cause
+from msctx.run.logs.folders import files_not_read, logs_in
+from msctx.run.logs.places import Places
+from msctx.run.logs.progress import StepReader, reader_of
+from msctx.run.logs.reader import Log
+from msctx.run.logs.restarting import is_restarting
+from msctx.run.logs.series import Series
+from msctx.run.logs.starts import StartLogs, starts_in
+from msctx.run.logs.state import State
 
-_LATE_SECONDS = 120  # HCCL's shortest time-out; hosts' clocks differ by much less
+if TYPE_CHECKING:
+    from msctx.job import Job
 
-
-@dataclass(frozen=True)
-class RankStatus:
-    """What is known of one process. The scheduler's rank is None, and so is that of a log which names none."""
-
-    rank: int | None
-    log: Path | None = None
-    failure: Failure | None = None
-    status: int | None = None
-    ended: float | None = None
-
-    @property
-    def evidence(self) -> Failure | None:
-        """Where the log says nothing, the exit status does."""
-        if self.status is None:
-            return self.failure
-        if self.status == 0 or self.failure:
-            return self.failure if self.status else None
-        return Failure(SIGNATURES["killed" if self.status < 0 else "exit-status"], f"it {describe_status(self.status)}")
-
-    @property
-    def time(self) -> float:
-        return self.ended or (self.failure and self.failure.time) or inf
+SOUND_STATES = ("ended well", "still running")
 
 
 @dataclass(frozen=True)
-class Cause:
-    code: str
-    message: str
-    rank: int | None = None  # None where all share it, or where it is not known
-    log: Path | None = None
-    failure: Failure | None = None
-    is_certain: bool = True
-    suspects: tuple[int, ...] = ()
+class Verdict:
+    diagnosis: Diagnosis  # of the last start
+    series: Series  # of all starts
+    findings: tuple[LogFinding, ...]
+    evidence: tuple[str, ...]  # that was used, the strongest first
+    not_read: tuple[Path, ...]
+    ranks: int  # that the last start's logs show
+    rank: int  # whose log gave the steps
+    job: "Job | None" = None
 
     @property
-    def help(self) -> str:
-        return SIGNATURES[self.code].help
+    def state(self) -> State:
+        return self.diagnosis.state
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.state.name in SOUND_STATES and not self.findings else 1
 
 
-def first_cause(rank_statuses: Sequence[RankStatus], missing: Collection[int] = ()) -> Cause | None:
-    """A first cause anywhere beats every echo. Among several the earliest wins."""
-    by_role: dict[str, list[RankStatus]] = {role: [] for role in ("first", "wrapper", "echo", "")}
-    for rank_status in sorted(rank_statuses, key=lambda each: each.time):
-        by_role[rank_status.evidence.signature.role if rank_status.evidence else ""].append(rank_status)
-    silent = [each for each in by_role[""] if each.rank is not None]
-    if by_role["first"] or (by_role["wrapper"] and not (by_role["echo"] and (silent or missing))):
-        return _own_cause(
-            by_role["first"] or by_role["wrapper"], [each for each in rank_statuses if each.rank is not None]
-        )
-    if not by_role["echo"]:
+def judge(places: Places, job_for: "Callable[[int], Job | None]", *, needs_series: bool = True) -> Verdict:
+    """`job_for` gets the number of ranks. Without `needs_series`, a job that has failed is read only at its ends."""
+    with logs_in(places.logs) as found:
+        starts = starts_in(found)
+        readers = [_reader_of(start) for start in starts]
+        last = starts[-1]
+        ranks = max(last.found.logs, default=0) + 1
+        recorded = places.last_start and places.last_start.ending
+        diagnosis = diagnosis_of(last.found, readers[-1], is_complete=bool(recorded and recorded.is_complete))
+        diagnosis = _with_what_launch_knows(diagnosis, places)
+        series = Series()
+        job = None
+        findings: tuple[LogFinding, ...] = ()
+        if needs_series or diagnosis.state.name != "failed":
+            for start, reader in zip(starts, readers, strict=True):
+                if start.lead:
+                    with Log(start.lead.text) as log:
+                        series.read_attempt(log.lines(), reader)
+            job = job_for(ranks)
+            findings = _findings(line_findings(last.found, readers[-1]), series, job, last)
+    if findings and diagnosis.state.name == "ended well":
+        message = diagnosis.state.message.replace("ended well", "ran to its end", 1)
+        diagnosis = replace(diagnosis, state=replace(diagnosis.state, message=message))
+    evidence = _evidence(places, last, next(filter(None, reversed(readers)), None))
+    return Verdict(diagnosis, series, findings, evidence, tuple(files_not_read(places.logs)), ranks, last.rank, job)
+
+
+def _reader_of(start: StartLogs) -> StepReader | None:
+    if start.lead is None:
         return None
-    if missing:
-        message = f"rank {format_list(missing)} never joined, or left no log here"
-        return Cause("missing-ranks", message, min(missing), suspects=tuple(sorted(missing)))
-    return _among_the_silent(silent, by_role["echo"]) if silent else _among_the_waiting(by_role["echo"])
+    with Log(start.lead.text) as log:
+        return reader_of(log)
 
 
-def role_of(rank_status: RankStatus, cause: Cause | None) -> str:
-    if rank_status.evidence:
-        return "echo" if rank_status.evidence.signature.role == "echo" else "first"
-    return "ok" if cause is None or (rank_status.status == 0 and rank_status.rank not in cause.suspects) else "silent"
+def _with_what_launch_knows(diagnosis: Diagnosis, places: Places) -> Diagnosis:
+    state = diagnosis.state
+    if state.name in ("failed", "stopped") and is_restarting(places.logs):
+        message = "still running: an attempt has ended, and `launch` may start the job again"
+        return replace(diagnosis, cause=None, state=State("still running", message, state.tail, may_go_on=True))
+    ending = places.last_start and places.last_start.ending
+    if not ending or diagnosis.cause:
+        return diagnosis
+    if ending.status:
+        place = f" after {state.tail.step}" if state.tail and state.tail.step else ""
+        cause = Cause("exit-status", f"`launch` exited with {ending.status}: {ending.summary}")
+        return replace(diagnosis, cause=cause, state=State("failed", f"it ended{place}", state.tail))
+    return diagnosis
 
 
-def _own_cause(failed: list[RankStatus], ranks: list[RankStatus]) -> Cause:
-    first = failed[0]
-    assert first.evidence
-    alike = [each for each in failed if each.rank is not None and _kind(each) == _kind(first)]
-    is_shared = len(alike) == len(ranks) > 1
-    who = "the job" if first.rank is None else f"rank {first.rank}"
-    if is_shared:
-        who = "every rank"
-    rivals = [each for each in failed if _kind(each) != _kind(first) and not each.time - first.time > 1]
-    is_certain = first.evidence.signature.role == "first" and not (rivals and first.ended is None)
-    message = f"{who} failed: {first.evidence.line}"
-    return Cause(
-        first.evidence.signature.code, message, None if is_shared else first.rank, first.log, first.evidence, is_certain
-    )
+def _findings(
+    of_ranks: Iterable[LogFinding], series: Series, job: "Job | None", last: StartLogs
+) -> tuple[LogFinding, ...]:
+    """The series says more of a NaN, and the ranks say where it came first."""
+    facts = ModelFacts()
+    if job:
+        from msctx.run.logs.likely_causes import facts_of, with_likely_cause
+
+        facts = facts_of(job, last.found.logs)
+    findings = {each.code: each for each in findings_in(series, facts)}
+    for finding in of_ranks:
+        known = findings.get(finding.code)
+        if not known:
+            findings[finding.code] = finding
+        elif finding.rank is not None:
+            findings[finding.code] = replace(known, rank=finding.rank) if known.step == finding.step else finding
+    ordered = sorted(findings.values(), key=lambda each: each.step or 0)
+    return tuple(with_likely_cause(each, job) if job else each for each in ordered)
 
 
-def _kind(rank_status: RankStatus) -> str:
-    assert rank_status.evidence
-    signature = rank_status.evidence.signature
-    return signature.code if signature.phrases else without_numbers(rank_status.evidence.line)
-
-
-def without_numbers(line: str) -> str:
-    """One error has other numbers and addresses on each rank, and in each run."""
-    return re.sub(r"0x[\da-f]+|\d+", "", line)
-
-
-def _among_the_silent(silent: list[RankStatus], waiting: list[RankStatus]) -> Cause:
-    waiters = format_list(each.rank for each in waiting if each.rank is not None)
-    assert waiting[0].evidence
-    if not waiters:
-        message = "only the scheduler noticed a failure, and it often names the wrong rank; give msrun's own output too"
-        return Cause("silent-ranks", message, None, waiting[0].log, waiting[0].evidence, is_certain=False)
-    finished = [each for each in silent if each.status == 0]
-    suspects = sorted(finished or silent, key=lambda each: each.rank or 0)
-    ranks = tuple(each.rank or 0 for each in suspects)
-    did = "had finished its script" if finished else "reported nothing"
-    message = (
-        f"rank {waiters} only timed out waiting ({waiting[0].evidence.line[:120]}); rank {format_list(ranks)} {did}"
-    )
-    code = "left-early" if finished else "silent-ranks"
-    return Cause(code, message, ranks[0], suspects[0].log, is_certain=len(ranks) == 1, suspects=ranks)
-
-
-def _among_the_waiting(waiting: list[RankStatus]) -> Cause:
-    ranks = [each for each in waiting if each.rank is not None] or waiting
-    earliest = ranks[0]
-    latest = ranks[-1]
-    assert earliest.evidence
-    code = earliest.evidence.signature.code
-    if len(ranks) > 1 and _LATE_SECONDS < latest.time - ranks[-2].time < inf:
-        delay = latest.time - ranks[-2].time
-        message = f"every rank timed out, but rank {latest.rank} did so {delay:.0f} s after the rest, so it was late"
-        return Cause(code, message, latest.rank, latest.log, latest.evidence, is_certain=False)
-    message = f"every rank waited; suspect the network, or a host whose logs are not here: {earliest.evidence.line}"
-    return Cause(code, message, None, earliest.log, earliest.evidence, is_certain=False)
+def _evidence(places: Places, last: StartLogs, reader: StepReader | None) -> tuple[str, ...]:
+    used = {
+        "the run's record": places.last_start,
+        "the ranks' exit statuses": last.found.events,
+        f"steps in the format of {reader.format.name}" if reader else "logs without a step": True,
+    }
+    return tuple(name for name, is_used in used.items() if is_used)

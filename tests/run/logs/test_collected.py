@@ -119,9 +119,12 @@ def test_an_error_in_a_real_datasets_function_is_named(tmp_path):
         (STEPS, 0, "still running", "step 40 of 50"),
         (STEPS, 9000, "stopped", "stopped at step 40 of 50 with no error"),
         (f"2020-01-01 10:00:00 {STEPS}".replace("\n", " ", 1), 0, "stopped", "no error"),
-        (STEPS + "step 50/50 loss 1\n", 9000, "stopped", "no closing line"),
-        (STEPS + "step 50/50 loss 1\n...Training Over!...\n", 9000, "ended well", "step 50 of 50"),
-        (STEPS + "...Training Over!...\n", 0, "stopped", "closed early"),
+        (STEPS + "step 50/50 loss 1\n", 9000, "cannot tell", "no closing line"),
+        (STEPS + "step 50/50 loss 1\ndone\n", 9000, "ended well", "step 50 of 50"),
+        (STEPS + "done\n", 0, "stopped", "closed early"),
+        (STEPS + "step 50/50 loss 1\ndone\nrun.sh: line 3:  4711 Killed    python a.py\n", 0, "stopped", "was killed"),
+        (STEPS + "Killed\n", 0, "stopped", "was killed"),
+        ("loading the data\ndone\n", 9000, "stopped", "before any logged step"),
         (STEPS + "step 41/50 lo", 9000, "stopped", "may be incomplete"),
     ],
 )
@@ -130,14 +133,15 @@ def test_an_all_clear_needs_evidence(tmp_path, text, age, state, words):
     os.utime(tmp_path / "worker_0.log", (time.time() - age,) * 2)
     result = msctx("diagnose", tmp_path)
     assert (api.diagnose(tmp_path).state, words in result.stdout) == (state, True), result.stdout
-    assert result.returncode == (state == "stopped")
+    assert result.returncode == (state in ("stopped", "cannot tell"))
 
 
 def test_only_the_last_attempt_counts(tmp_path):
     diagnosed(tmp_path, RAISED)
     (tmp_path / "restart_1").mkdir()
     (tmp_path / "restart_1/events_0.jsonl").write_text(json.dumps({"rank": 0, "status": 0, "time": 1}))
-    assert diagnosed(tmp_path, STEPS, "restart_1/worker_0.log").state == "ended well"
+    assert diagnosed(tmp_path, STEPS, "restart_1/worker_0.log").state == "stopped"  # short of step 50
+    assert diagnosed(tmp_path, f"{STEPS}step 50/50 loss 1\n", "restart_1/worker_0.log").state == "ended well"
 
 
 @needs_shared

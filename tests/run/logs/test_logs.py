@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msctx.run.logs.diagnosis import diagnose
+from msctx.run.logs.places import Places
 from msctx.run.logs.signatures import SIGNATURES
+from msctx.run.logs.verdict import judge
 from tests.support import msctx, small_job, write_yaml
 
 TRAINING = "2026-01-01 10:00:00,000 - mindformers[a.py:1] - INFO - { Epoch:[ 1/ 1], step:[ 507015/ 9], loss: 2.1 }\n"
@@ -27,7 +28,7 @@ def verdict(folder, *logs):
     for rank, text in enumerate(logs):
         if text is not None:
             (folder / f"worker_{rank}.log").write_bytes(text if isinstance(text, bytes) else (TRAINING + text).encode())
-    found = diagnose([folder])
+    found = judge(Places((folder,)), lambda _: None).diagnosis
     return found.cause and (found.cause.rank, found.cause.code, found.cause.is_certain), list(found.roles.values())
 
 

@@ -10,7 +10,6 @@ from statistics import median
 import pytest
 
 from msctx import api
-from msctx.diagnostics import SetupError
 from msctx.run.logs.findings import FINDINGS
 from msctx.run.logs.progress import step_in
 from tests.support import SHARED, msctx, needs_shared, run, small_job, write_yaml
@@ -64,6 +63,9 @@ def test_each_form_of_a_step(line, expected):
         ({"seconds": lambda step: 9 if step in (70, 71, 200) else 2}, []),
         ({"loss": lambda step: float("nan") if step > 120 else 2}, [("loss-nan", 121)]),
         ({"loss": lambda step: 6 if step == 150 else 2}, [("loss-spike", 150)]),
+        ({"loss": lambda step: 2 + max(step - 100, 0) / 50}, [("loss-climbs", 151)]),
+        ({"loss": lambda _: 15}, [("worse-than-guessing", 1)]),
+        ({"loss": lambda step: 12.8 - step / 50}, []),
         ({"overflows": lambda step: 60 <= step < 80}, [("overflow", 60)]),
         ({"seconds": lambda step: 3 if step >= 130 else 2}, [("step-time-drift", 130)]),
     ],
@@ -139,8 +141,7 @@ def test_mfu_is_the_models_operations_over_the_chips(tmp_path):
 
 def test_logs_without_steps_say_what_is_looked_for(tmp_path):
     (tmp_path / "worker_0.log").write_text("hello\n")
-    with pytest.raises(SetupError, match="a line with a step and a loss"):
-        api.report(tmp_path)
+    assert "a line with a step and a loss" in api.report(tmp_path).assumptions[0]
 
 
 @pytest.mark.parametrize("code", FINDINGS)
@@ -166,8 +167,9 @@ def test_the_page_draws_offline_and_keeps_text_as_text(tmp_path):
     msctx("report", tmp_path, "--plot", tmp_path / "page.html")
     flags = ("--headless", "--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path}/user")
     drawn = run("chromium", *flags, "--dump-dom", (tmp_path / "page.html").as_uri()).stdout
-    lines = re.findall(r'<path d="M[^"]+" class="line', drawn)  # a curve and a restart in each chart
-    assert (drawn.count("<svg"), len(lines), drawn.count(">restart</text>")) == (3, 6, 3)
+    legends = [drawn.count(f">{name}</text>") for name in ("smoothed", "restart", "save", "resume-differs")]
+    assert (drawn.count("<svg"), legends) == (3, [1, 3, 3, 3])
+    assert "<title>Training report: failed, with 1 finding</title>" in drawn
     assert ("&lt;b id=evil&gt;" in drawn, '<b id="evil">' in drawn) == (True, False)
 
 
