@@ -104,7 +104,7 @@ def _chart(name: str, curve: Curve, result: "ReportResult") -> str:
     marks = [mark for mark in marks if mark[2]]
     style = _style(_COLOURS[kind] for kind, _, _ in (*lines, *marks))
     chart = pygal.XY(width=1100, height=300, style=style, js=(), allow_interruptions=True, legend_at_bottom=True)
-    chart.legend_at_bottom_columns = 6
+    chart.legend_at_bottom_columns = min(len(lines) + len(marks), 6)
     chart.truncate_legend = -1
     chart.x_title = "step"
     chart.xrange = (0, series.number)
