@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from msctx.sharding import Policy as Policy
     from msctx.sharding import PolicyError as PolicyError
 
+    __version__: str
+
 _HOMES = {
     "config": ("Config", "Mode", "ParallelMode", "load_config"),
     "diagnostics": ("ConfigError", "Diagnostic", "MsctxError", "SetupError"),
@@ -37,10 +39,16 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted(_HOME_OF)
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
+    if name == "__version__":
+        return import_module("msctx.host.versions").own_version() or "unknown"
     if name not in _HOME_OF:
         raise AttributeError(f"module 'msctx' has no attribute {name!r}")
     return getattr(import_module(f"msctx.{_HOME_OF[name]}"), name)
+
+
+if not TYPE_CHECKING:  # a type checker that saw it would accept any name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

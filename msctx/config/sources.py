@@ -1,9 +1,12 @@
 """A path with its `base_config` files, or a Python object, becomes one Document."""
 
 import os
+from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from msctx.config.document import Document, exceeded_limit, read_document, refusal
@@ -50,11 +53,12 @@ def from_file(path: Path) -> Document:
 
 
 def from_object(source: object) -> Document:
-    """Copy a dict, a MindFormerConfig or a TrainingArguments, so that the original is never touched."""
+    """Copy a dict, a Namespace, a dataclass or one of MindFormers' configs, so that the original is never touched."""
     if convert := getattr(type(source), "convert_args_to_mindformers_config", None):
         source = convert(source)
+    source = _plain(source)
     if not isinstance(source, Mapping):
-        help = "pass a path, a dict, a MindFormerConfig or a TrainingArguments"
+        help = "pass a path, a dict, a Namespace, a dataclass, a MindFormerConfig or a TrainingArguments"
         raise refusal("bad-value", f"a config cannot be a {type(source).__name__}", help, FROM_DICT)
     tree = plain_copy(source)
     if tree.get("base_config"):
@@ -71,11 +75,23 @@ def plain_copy(root: Any) -> Any:
             raise refusal("too-large", limit, "does it contain itself?", FROM_DICT)
         if depth == 1:
             value = _section_of(value)
+        value = _plain(value)
         if isinstance(value, Mapping):
             return {name: copy(item, depth + 1) for name, item in value.items()}
         return [copy(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
 
     return copy(root, 0)
+
+
+def _plain(value: Any) -> Any:
+    """Returns what a YAML file would hold in its place. NumPy is known by name, to avoid importing it."""
+    if isinstance(value, Namespace | SimpleNamespace):
+        return vars(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name, None) for each in fields(value)}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if type(value).__module__ == "numpy" and hasattr(value, "tolist") else value
 
 
 def _section_of(value: Any) -> Any:

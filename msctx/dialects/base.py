@@ -48,8 +48,9 @@ class Dialect(Reader, ABC):
     has_trainer: ClassVar[bool] = False  # whether MindFormers' graph-mode trainer builds the model
     is_mcore: ClassVar[bool] = False
 
-    def __init__(self, config: Config, mindformers: str | None, sources: tuple[str, ...]) -> None:
+    def __init__(self, config: Config, mindformers: str | None, sources: tuple[str, ...], ranks: int | None) -> None:
         super().__init__(config)
+        self.ranks = ranks
         self.mindformers = mindformers
         self.sources = sources
 

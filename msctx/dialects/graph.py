@@ -37,6 +37,7 @@ from msctx.job.setting import absent, fixed
 _MODEL = "model.model_config"
 _GROUPED = "grouped_lr_schedule"
 _HEALTH = "monitor_config.health_checkpoint"
+_MODES_THAT_ADD_GRADIENTS = (kinds.ParallelMode.DATA_PARALLEL, kinds.ParallelMode.HYBRID_PARALLEL)
 
 
 class Graph(Dialect):
@@ -145,6 +146,7 @@ class Graph(Dialect):
             dp_is=self.dp_is,
             mindspore_stages=self.optional("parallel.pipeline_stages", DEGREE),
             device_num=self.optional("parallel.device_num", COUNT),
+            averages_gradients=self.optional("parallel.gradients_mean", FLAG),
             whole_embedding=self.read("parallel_config.vocab_emb_dp", FLAG),
             ulysses_degree=self.read("parallel_config.ulysses_degree_in_cp", DEGREE),
         )
@@ -291,6 +293,17 @@ class Custom(Graph):
     @classmethod
     def describes(cls, config: Config) -> bool:
         return not any(key in config for key in (_MODEL, "pretrained_model_dir", "trainer.type"))
+
+    def parallelism(self) -> Parallelism:
+        """Where the config is silent, the ranks work together, and their step is that of one rank."""
+        parallelism = super().parallelism()
+        enabled = parallelism.enabled
+        if enabled.key not in self.config and enabled.state != "unusable" and (self.ranks or 1) > 1:
+            parallelism = replace(parallelism, enabled=fixed(True, enabled.key))
+        averages = parallelism.averages_gradients
+        if averages.key not in self.config and parallelism.mode.if_known() in _MODES_THAT_ADD_GRADIENTS:
+            parallelism = replace(parallelism, averages_gradients=fixed(True, averages.key))
+        return parallelism
 
 
 class Legacy(Graph):

@@ -25,7 +25,7 @@ def make_job(
     environ: Mapping[str, str] = os.environ,
 ) -> Job:
     """Without `mindformers`, a release that suits the config reads it. `sources` register the user's classes."""
-    dialect = next(each for each in DIALECTS if each.describes(config))(config, mindformers, sources)
+    dialect = next(each for each in DIALECTS if each.describes(config))(config, mindformers, sources, ranks)
     return Job(
         config=config,
         dialect=dialect,

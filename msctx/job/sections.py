@@ -88,6 +88,7 @@ class Parallelism:
     dp_is: Literal["fixed", "the rest", "derived"]
     mindspore_stages: Setting[int | None]
     device_num: Setting[int | None]
+    averages_gradients: Setting[bool | None] = fixed(None)
     whole_embedding: Setting[bool] = fixed(True)
     ulysses_degree: Setting[int] = fixed(1)
     weight_shards: Setting[int] = fixed(-1)  # the ranks that share one copy of the weights

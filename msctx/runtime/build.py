@@ -4,9 +4,11 @@ import os
 import pkgutil
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from msctx.config import Config, Source, load_config, read_config
+from msctx.config.schema.options import APPLIED_KEYS
 from msctx.diagnostics import MsctxError, SetupError, raise_errors, to_yaml
 from msctx.dialects import communicates, make_job
 from msctx.host.process import CONFIG_VARIABLE, REHEARSAL_VARIABLE, Launcher, Process, detect_process
@@ -34,9 +36,9 @@ BEFORE_BUILDING: list[Callable[[Mapping[Any, Any]], None]] = []
 def build_context(cfg: Source | None = None, *, overrides: Mapping[str, Any] | None = None) -> "Context":
     """Set this process up as one rank of the job that `cfg` describes.
 
-    `cfg` is a YAML or JSON path, a dict, a MindFormerConfig or a TrainingArguments; with none, it is what
-    `msctx launch` was given. `overrides` maps dotted keys to values. A ConfigError holds all of the config's
-    errors and comes before any side effect; a SetupError means that this process or host is at fault.
+    `cfg` is a YAML or JSON path, a dict, a Namespace, a dataclass, a MindFormerConfig or a TrainingArguments; with
+    none, it is what `msctx launch` was given. `overrides` maps dotted keys to values. A ConfigError holds all of the
+    config's errors and comes before any side effect; a SetupError means that this process or host is at fault.
     """
     global _built
     source = _launched_config() if cfg is None else cfg
@@ -50,7 +52,7 @@ def build_context(cfg: Source | None = None, *, overrides: Mapping[str, Any] | N
             bridge.refuse_unknown_release()
             _built = _apply(_checked_plan(config, _this_process(config)))
         else:
-            _refuse_another_config(_built, config)
+            _take_again(_built, config)
         bridge.hand_over(_built, cfg, {**(overrides or {}), **rehearsal})
         return _built
 
@@ -186,9 +188,14 @@ def _run(step: Step, plan: Plan) -> Any:
         raise SetupError(f"{what}: {cause}") from error
 
 
-def _refuse_another_config(built: "Context", config: Config) -> None:
-    keys = built.config.differences(load_config(config))
+def _take_again(built: "Context", config: Config) -> None:
+    """A notebook's cell may run again with another learning rate. What has been applied must stay as it is."""
+    changed = built.config.differences(load_config(config))
     # The first call may have written resolved degrees back into the caller's config.
-    if keys and bridge.resolved(built) != config:
+    unresolved = bridge.resolved(built).differences(config)
+    changed = [key for key in changed if key in unresolved]
+    if keys := [key for key in changed if key.partition(".")[0] in APPLIED_KEYS]:
         changes = ", ".join(f"`{key}` was {to_yaml(built.config[key])}, now {to_yaml(config[key])}" for key in keys[:5])
         raise SetupError(f"this process is set up already, and MindSpore cannot be set up twice: {changes}")
+    if changed:
+        built.plan = replace(built.plan, job=_checked_plan(config, built.plan.process, quiet=True).job)

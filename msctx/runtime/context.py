@@ -1,8 +1,8 @@
 """The Context: this process's place in the job."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -21,14 +21,17 @@ from msctx.runtime.barrier import Barrier
 from msctx.runtime.plan import Plan
 from msctx.runtime.stopping import StopRequest
 from msctx.sharding import Policy, PolicyError, data, network
-from msctx.sharding.axis import RankPosition, Tensor, is_simulated
+from msctx.sharding.axis import Axis, RankPosition, Tensor, is_simulated
 from msctx.sharding.cells import tensors_in
+from msctx.sharding.checks.copies import trained_weights
+from msctx.sharding.checks.passes import PassChecker
 from msctx.sharding.ranks import Ranks
 from msctx.sharding.state import folder as state
 from msctx.sharding.state import whole_file as checkpoint
 from msctx.sharding.state.callback import SaveState
-from msctx.sharding.zero.gradients import deferring, global_norm
-from msctx.sharding.zero.whole import whole_weights
+from msctx.sharding.state.position import DataPosition
+from msctx.sharding.zero.gradients import accumulated, global_norm
+from msctx.sharding.zero.whole import whole_weight, whole_weights
 from msctx.system.headers import STATE_INDEX
 from msctx.system.log import logger
 
@@ -40,7 +43,6 @@ class Context:
 
     def __init__(self, plan: Plan, binding: Binding | None) -> None:
         self.plan = plan
-        self.config: Config = plan.job.config
         self.mesh: Mesh = plan.job.mesh
         self.rank_id: int = plan.rank
         self.device_num: int = self.mesh.size
@@ -55,9 +57,17 @@ class Context:
         leaders = tuple(self.mesh.group("dp", 0))
         self._ranks = Ranks(self.rank_id, self.coordinates["dp"], self.mesh.dp, leaders, self._has_peers)
         self._barrier = Barrier(self.rank_id) if self._has_peers else None
+        self._place = RankPosition(self.mesh, self.rank_id, self._group)
+        is_checked = self._has_peers and not self._compiler_shards
+        self._checker = PassChecker(self._place, self._ranks) if is_checked else None
+        self._loaded_position: DataPosition | None = None
 
     def __repr__(self) -> str:
         return f"<msctx.Context: rank {self.rank_id} of {self.device_num}, {self.mesh}>"
+
+    @property
+    def config(self) -> Config:
+        return self.plan.job.config
 
     @property
     def is_main_process(self) -> bool:
@@ -107,17 +117,19 @@ class Context:
         place = RankPosition(policies.mesh_of(job, policy), self.rank_id, self._group)
         splits = place.mesh.size > place.mesh.dp or (policy.shards_state and place.mesh.size > 1)
         if self._is_eager:
-            self.shard_summary = network.shard_eagerly(net, policy, place, weights, verify)
-            self._ranks.align_random_numbers()
+            sharded = network.shard_eagerly(net, policy, place, weights, verify, self._ranks)
         elif splits and not job.compiler_shards:
             raise PolicyError(
                 f"graph mode cannot shard with {job.parallel_mode.name}; "
                 "set `parallel_mode: SEMI_AUTO_PARALLEL`, or `mode: PYNATIVE_MODE`"
             )
         else:
-            self.shard_summary = network.shard_graph(
-                net, policy, place, weights, verify, compiler_shards=job.compiler_shards
+            sharded = network.shard_graph(
+                net, policy, place, weights, verify, self._ranks, compiler_shards=job.compiler_shards
             )
+        self.shard_summary = sharded.summary
+        if self._checker:
+            self._checker.watch(net, place, sharded.made_by_styles)
         if not self._compiler_shards and (job.compiler_shards or splits):
             self._stand_alone()
         if self.is_main_process:
@@ -129,12 +141,31 @@ class Context:
         """Returns the policy of one of `msctx.sharding.networks`, to be joined with a policy written in Python."""
         return policies.configured(self.plan.job, name)
 
-    def no_sync(self, enabled: bool = True) -> AbstractContextManager[None]:
-        """Use this for each micro batch of a step but the last, so that the ranks exchange gradients once a step.
+    def accumulate(
+        self, loss_of: Callable[..., Tensor], parameters: Sequence[Any], micro_batches: Iterable[Any]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The mean loss and the mean gradients over the micro batches, which the ranks exchange once.
 
-        Add up the gradients of all the micro batches. Those that are held back are zeros, and come with the last.
+        Each micro batch is a tuple of arguments for `loss_of`, or its one argument.
         """
-        return deferring(enabled)
+        self._refuse_under_the_compiler("accumulate", "mindspore.parallel.nn.GradAccumulation")
+        batches = [each if isinstance(each, tuple | list) else (each,) for each in micro_batches]
+        if not batches:
+            raise ValueError("micro_batches is empty; expected at least one")
+        return accumulated(loss_of, parameters, batches)
+
+    def no_sync(self, enabled: bool = True) -> AbstractContextManager[None]:
+        """Gradients inside the block are averaged like any others, since only your loop knows which it keeps.
+
+        To exchange them once a step, use `accumulate`.
+        """
+        del enabled
+        return nullcontext()
+
+    def whole(self, parameter: Any) -> Tensor:
+        """A weight's whole value, with its gradient, for a loss that reads it. Every rank must call this."""
+        self._refuse_under_the_compiler("whole", "the parameter itself")
+        return whole_weight(parameter)
 
     def clip_grad_norm(
         self, parameters: Sequence[Any], gradients: Sequence[Tensor], max_norm: float
@@ -146,7 +177,7 @@ class Context:
                 f"got {len(parameters)} parameters, {len(gradients)} gradients and a max_norm of {max_norm}; "
                 "expected one gradient for each parameter, and a max_norm above 0"
             )
-        norm = global_norm(parameters, gradients, RankPosition(self.mesh, self.rank_id, self._group).world)
+        norm = global_norm(parameters, gradients, self._place.world)
         scale = (float(max_norm) / norm).clamp(max=1.0)
         return tuple(gradient * scale.astype(gradient.dtype) for gradient in gradients), norm
 
@@ -164,15 +195,16 @@ class Context:
 
         A dict or a tuple is gathered member by member. Texts, and samples of different shapes, come back as a list.
         `total` is the size of a dataset made with `data_shard`: its padding is dropped, and its order restored.
+        Inside a loss function, gradients flow back to each rank's tensors.
         """
-        return data.gathered(value, self._ranks, total)
+        return data.gathered(value, self._ranks, self._data_axis, total)
 
     def mean(self, value: Any, *, total: int | None = None) -> Any:
         """The mean of a value over the data-parallel ranks, member by member. Every rank must call this.
 
-        With `total`, it is the mean over the samples that `gather` would give.
+        With `total`, it is the mean over the samples that `gather` would give. It carries gradients, as `gather` does.
         """
-        return data.mean_of(value, self._ranks, total)
+        return data.mean_of(value, self._ranks, self._data_axis, total)
 
     def all_finite(self, gradients: Any) -> Tensor:
         """Whether the gradients are finite on every rank. Every rank must call this, and gets the same answer."""
@@ -212,13 +244,8 @@ class Context:
         `others` are more objects by name, such as a loss scaler or an average of the weights. `trainable_only` leaves
         frozen weights out. However the save ends, the folder holds the new state or the one before it.
         """
-        self._refuse_under_the_compiler("save_state", "save_full_checkpoint")
-        extra = {} if extra is None else extra
-        if is_simulated():  # one rank of a dry run must not replace a real state
-            self._rehearsed_states[Path(folder)] = state.as_json(extra)
-        else:
-            subjects = state.TrainingObjects(net, optimizer, others or {})
-            state.save(Path(folder), subjects, extra, self._ranks, trainable_only=trainable_only)
+        subjects = state.TrainingObjects(net, optimizer, others or {})
+        self._save_state(Path(folder), subjects, {} if extra is None else extra, trainable_only=trainable_only)
 
     def checkpoint_callback(
         self, folder: str | os.PathLike[str], net: Any, optimizer: Any = None, *, every: int, **options: Any
@@ -230,10 +257,20 @@ class Context:
         if type(every) is not int or every < 1:
             raise ValueError(f"every is {every!r}; expected a number of steps, of at least 1")
 
-        def save(progress: dict[str, int]) -> None:
-            self.save_state(folder, net, optimizer, **{**options, "extra": {**options.get("extra", {}), **progress}})
+        subjects = state.TrainingObjects(net, optimizer, options.pop("others", None) or {})
+        extra = options.pop("extra", {})
 
-        return SaveState(save, every, self.should_stop)
+        def save(progress: dict[str, int], position: DataPosition) -> None:
+            self._save_state(Path(folder), subjects, {**extra, **progress}, position=position, **options)
+
+        return SaveState(
+            save,
+            every,
+            should_stop=self.should_stop,
+            compare_copies=lambda: self._compare_copies(net, optimizer),
+            loaded_position=lambda: self._loaded_position,
+            replicas=self._ranks.replicas,
+        )
 
     def has_state(self, folder: str | os.PathLike[str]) -> bool:
         """Whether a save to this folder has ever been completed."""
@@ -246,15 +283,19 @@ class Context:
         optimizer: Any = None,
         *,
         others: Mapping[str, Any] | None = None,
+        dataset: Any = None,
     ) -> Any:
         """Load what `save_state` wrote on any layout, and return its `extra`. Every rank must call this.
 
+        `dataset` goes on from the sample at which `checkpoint_callback` saved, whatever the ranks and the batch.
         A state that is damaged, or is another network's, raises SetupError before any change.
         """
         self._refuse_under_the_compiler("load_state", "mindspore.load_checkpoint before `shard`")
         if Path(folder) in self._rehearsed_states:
             return self._rehearsed_states[Path(folder)]
-        return state.load(Path(folder), state.TrainingObjects(net, optimizer, others or {}), self._ranks)
+        subjects = state.TrainingObjects(net, optimizer, others or {}, dataset)
+        extra, self._loaded_position = state.load(Path(folder), subjects, self._ranks)
+        return extra
 
     def save_full_checkpoint(self, net: object, path: str | os.PathLike[str]) -> None:
         """Write the unsharded parameters as one .safetensors or .ckpt file. Every rank must call this.
@@ -263,9 +304,10 @@ class Context:
         The file is whole, or the old one is untouched, and every rank learns which.
         """
         checkpoint.format_of(path)
+        self._compare_copies(net)
         if self._compiler_shards:
             stage = self._group("stage", self.mesh.stage(self.rank_id))
-            pipeline = RankPosition(self.mesh, self.rank_id, self._group).axis("pp") if self.mesh.pp > 1 else None
+            pipeline = self._place.axis("pp") if self.mesh.pp > 1 else None
             entries, tensors = checkpoint.merged_parameters(net, stage, pipeline)
         else:
             entries, tensors = checkpoint.whole_parameters(net)
@@ -276,6 +318,24 @@ class Context:
             finally:
                 for _ in tensors:  # each one is a collective, which the other ranks wait in
                     pass
+
+    def _save_state(self, folder: Path, subjects: state.TrainingObjects, extra: Any, **options: Any) -> None:
+        self._refuse_under_the_compiler("save_state", "save_full_checkpoint")
+        if is_simulated():  # one rank of a dry run must not replace a real state
+            self._rehearsed_states[folder] = state.as_json(extra)
+        else:
+            self._compare_copies(subjects.net, subjects.optimizer)
+            state.save(folder, subjects, extra, self._ranks, **options)
+
+    def _compare_copies(self, *holders: object) -> None:
+        """A save takes one copy of each weight. `holders` are networks, optimizers or lists of weights."""
+        if self._checker:
+            for holder in holders:
+                self._checker.copies.add_others(trained_weights(holder))
+            self._checker.copies.compare()
+
+    def _data_axis(self) -> Axis:
+        return self._place.axis("dp")
 
     @property
     def _has_peers(self) -> bool:

@@ -51,7 +51,10 @@ def note_collectives_in_backward() -> None:
 
 @dataclass(frozen=True)
 class Axis:
-    """Outside a split region every rank holds the same tensors, and the same gradients."""
+    """Outside a split region every rank holds the same tensors, and the same gradients.
+
+    The gradient of each collective is another of them, so that it can be differentiated again.
+    """
 
     size: int
     index: int
@@ -59,22 +62,22 @@ class Axis:
 
     def enter(self, tensor: Tensor) -> Tensor:
         """A whole tensor that each rank uses in its own way: the gradients add up."""
-        return with_gradient(_same, self.sum, tensor)
+        return with_gradient(_same, self.leave, tensor)
 
     def leave(self, tensor: Tensor) -> Tensor:
         """Partial results become their sum."""
-        return with_gradient(self.sum, _same, tensor)
+        return with_gradient(self.sum, self.enter, tensor)
 
     def split(self, tensor: Tensor, dim: int) -> Tensor:
-        return with_gradient(lambda whole: self.slice(whole, dim), lambda part: self.join(part, dim), tensor)
+        return with_gradient(lambda whole: self.slice(whole, dim), lambda part: self.gather(part, dim), tensor)
 
     def gather(self, tensor: Tensor, dim: int) -> Tensor:
-        return with_gradient(lambda part: self.join(part, dim), lambda whole: self.slice(whole, dim), tensor)
+        return with_gradient(lambda part: self.join(part, dim), lambda whole: self.split(whole, dim), tensor)
 
     def exchange(self, tensor: Tensor, split: int, join: int) -> Tensor:
         """All-to-all: a tensor that is split along `join` becomes one that is split along `split`."""
         return with_gradient(
-            lambda part: self._all_to_all(part, split, join), lambda part: self._all_to_all(part, join, split), tensor
+            lambda part: self._all_to_all(part, split, join), lambda part: self.exchange(part, join, split), tensor
         )
 
     def sliced(self, parameter: Any, dim: int) -> Any:

@@ -14,11 +14,23 @@ from msctx.sharding.axis import Axis, Tensor, is_simulated
 from msctx.sharding.cells import Cell, around, override, tensors_in
 from msctx.sharding.styles.tensor_parallel import Column, Row
 
+_SEED_ATTRIBUTES = (("Seed0", "Seed1"), ("seed", "seed2"))
+
 
 def draw_from_the_streams(cell: Cell) -> None:
     """nn.Dropout keeps a stream inside its kernel, which can be neither saved nor replayed."""
     if type(cell).construct is nn.Dropout.construct and "construct" not in vars(cell):
         override(cell, "construct", MethodType(_dropout, cell))
+
+
+def reseed_operators(cell: Cell) -> None:
+    """A random operator took its seeds when the cell was made, and so has the same ones on every rank."""
+    for operator in (each for each in vars(cell).values() if isinstance(each, ops.Primitive)):
+        for names in _SEED_ATTRIBUTES:
+            if any(operator.attrs.get(name) for name in names):  # with none, it seeds itself
+                for name, seed in zip(names, randomness.operator_seeds(operator.name), strict=True):
+                    operator.add_prim_attr(name, seed)
+                    setattr(operator, name, seed)
 
 
 def _dropout(self: Cell, x: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+from math import prod
 from typing import Any
 
 import mindspore as ms
@@ -14,6 +16,7 @@ from msctx.sharding import batch_norm, dropout, misuse
 from msctx.sharding.assignment import CellPlan
 from msctx.sharding.axis import RankPosition, Tensor, is_simulated
 from msctx.sharding.cells import Cell, around, is_float, own_parameters
+from msctx.sharding.checks import slice_use
 from msctx.sharding.holders import held_parameters, rebind
 from msctx.sharding.placement import Cut, Parameter, Placement, is_placed, overlaps, placement_of
 from msctx.sharding.policy import Policy, PolicyError
@@ -98,6 +101,13 @@ def apply_styles(plans: Mapping[str, CellPlan], place: RankPosition) -> None:
         dropout.follow_splits(plans, place.axis("mp"))
 
 
+def prepare_for_compiling(plans: Mapping[str, CellPlan], place: RankPosition) -> None:
+    """Under data parallelism in graph mode. Call it when the rank has its own random stream."""
+    for path, plan in plans.items():
+        dropout.reseed_operators(plan.cell)
+        batch_norm.synchronise(path, plan.cell, place.axis("dp"))
+
+
 def made_by_styles(net: Cell, before: list[Parameter], place: RankPosition) -> list[ParameterPlan]:
     """A style of the user's own may put new parameters into a cell."""
     known = set(map(id, before))
@@ -139,10 +149,13 @@ def reduce_gradients(net: Cell, weights: list[ParameterPlan], place: RankPositio
         return gradient
 
     for weight in weights:
-        parameter = placement_of(weight.parameter).mark(weight.parameter)
+        summed_ranks = prod(place.mesh.degree(name) for name in weight.summed_over)
+        parameter = replace(placement_of(weight.parameter), summed_ranks=summed_ranks).mark(weight.parameter)
         if not is_float(parameter) or place.mesh.size == 1 or weight.may_be_state:  # `ms.jit` cannot hook state
             continue
         parameter.param_info.is_in_pynative_shard = True  # MindSpore's own reducer then passes it over
+        if "dp" in weight.cuts:
+            add_hook(parameter, partial(slice_use.note_arrived, id(parameter)))
         if "mp" in weight.cuts and weight.cuts["mp"].copies > 1:
             sum_over_copies(parameter, place.axis("mp"), weight.cuts["mp"].copies)
         averaged = ("dp",) if place.mesh.dp > 1 and "dp" not in weight.cuts else ()

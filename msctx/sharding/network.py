@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,25 @@ from msctx.sharding import compiler, eager, misuse, slices
 from msctx.sharding.assignment import DONE, CellPlan, assign
 from msctx.sharding.axis import RankPosition, overwrite
 from msctx.sharding.cells import Cell, override, stored_buffers
+from msctx.sharding.placement import Parameter
 from msctx.sharding.policy import Policy, PolicyError
+from msctx.sharding.ranks import Ranks
 from msctx.sharding.state import pretrained, tensor_files
 from msctx.sharding.summary import split_shapes, summary
+from msctx.sharding.uncompiled import run_jit_functions_eagerly
 from msctx.sharding.verification import Reference
 from msctx.sharding.zero.gathering import gatherer_of
 
 Source = str | os.PathLike[str] | None
 
 
-def shard_eagerly(net: Cell, policy: Policy, place: RankPosition, source: Source, inputs: Any) -> str:
-    """Returns a table of what was done."""
+@dataclass(frozen=True)
+class Sharded:
+    summary: str  # a table of what was done
+    made_by_styles: tuple[Parameter, ...] = ()
+
+
+def shard_eagerly(net: Cell, policy: Policy, place: RankPosition, source: Source, inputs: Any, ranks: Ranks) -> Sharded:
     plans = assign(net, policy, place.mesh, "eager")
     shapes = split_shapes(plans, place.mesh)
     weights = eager.decide(plans, policy, place)
@@ -34,23 +43,27 @@ def shard_eagerly(net: Cell, policy: Policy, place: RankPosition, source: Source
     eager.fill(weights, place)
     before = list(net.get_parameters())
     eager.apply_styles(plans, place)
-    weights += eager.made_by_styles(net, before, place)
+    made = eager.made_by_styles(net, before, place)
+    weights += made
     eager.gather_on_use(plans, weights, policy, place)
     eager.reduce_gradients(net, weights, place)
     eager.recompute_cells(plans)
     if any(each.cuts or each.summed_over for each in weights):
         eager.announce_calls(net, place)
         slices.watch_for_misuse(net)
+    if any(each.cuts or each.summed_over or each.is_gathered for each in weights):
+        run_jit_functions_eagerly()
     _mark_done(plans)
     _refuse_copies(plans, place)
     if reference:
         reference.compare()
-    return summary(plans, shapes, place.mesh)
+    ranks.align_random_numbers()
+    return Sharded(summary(plans, shapes, place.mesh), tuple(each.parameter for each in made))
 
 
 def shard_graph(
-    net: Cell, policy: Policy, place: RankPosition, source: Source, inputs: Any, *, compiler_shards: bool
-) -> str:
+    net: Cell, policy: Policy, place: RankPosition, source: Source, inputs: Any, ranks: Ranks, *, compiler_shards: bool
+) -> Sharded:
     """Unless the compiler shards, this is data parallelism alone."""
     if inputs is not None or (source is not None and compiler_shards):
         raise PolicyError(f"`{'weights' if inputs is None else 'verify'}` needs `mode: PYNATIVE_MODE`")
@@ -61,8 +74,11 @@ def shard_graph(
     compiler.shard_for_compiler(net, plans, policy, place.mesh)
     eager.fill(weights, place)
     eager.reduce_gradients(net, weights, place)
+    if not compiler_shards and place.mesh.dp > 1:
+        ranks.align_random_numbers()
+        eager.prepare_for_compiling(plans, place)
     _mark_done(plans)
-    return summary(plans, shapes, place.mesh)
+    return Sharded(summary(plans, shapes, place.mesh))
 
 
 def _find_stored(net: Cell, plans: Mapping[str, CellPlan], weights: list[eager.ParameterPlan], source: Source) -> None:

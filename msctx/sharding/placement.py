@@ -69,6 +69,7 @@ class Placement:
     held: Held
     cuts: tuple[tuple[RankGroup, Cut], ...] = ()
     is_first_copy: bool = True
+    summed_ranks: int = 1  # how many ranks each see a part of its gradient, as in a split sequence
 
     @classmethod
     def whole(cls, shape: Iterable[int]) -> "Placement":

@@ -14,6 +14,8 @@ from msctx.config.schema.sharding import (
     SHIPPED_POLICIES,
     SHIPPED_POLICY,
     STATE_MODES,
+    ComputeDtype,
+    StateMode,
 )
 from msctx.diagnostics import MsctxError, nearest
 from msctx.sharding.styles.style import STYLES, Style
@@ -73,9 +75,9 @@ class Policy:
         recompute: Target | Iterable[Target] = (),
         stages: str | None = None,
         offset: int | Iterable[int] | None = None,
-        state: str | None = None,
+        state: StateMode | None = None,
         units: Target | Iterable[Target] = (),
-        compute_dtype: str | None = None,
+        compute_dtype: ComputeDtype | None = None,
         model_parallel: int | None = None,
         context_parallel: int | None = None,
     ) -> None:

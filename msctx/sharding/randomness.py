@@ -55,6 +55,12 @@ def branch(*key: object) -> None:
     ms.manual_seed(seed)
 
 
+def operator_seeds(name: str) -> tuple[int, int]:
+    """Returns the next pair of seeds of this rank's stream, as a new operator would get them."""
+    first, second = _ops_seeds._get_graph_seed(0, name)
+    return first, second
+
+
 def is_split(axis: Axis) -> bool:
     return axis in _regions.set_aside
 

@@ -363,6 +363,23 @@ SHARED_SECTIONS = (
 )
 
 # An unknown key is an error in these sections. In the others it belongs to someone else.
+# What `build_context` gives to MindSpore or to the process, and cannot take back.
+APPLIED_KEYS = frozenset(
+    {
+        "context",
+        "parallel",
+        "parallel_config",
+        "parallelism",
+        "use_parallel",
+        "use_legacy",
+        "run_mode",
+        "output_dir",
+        "seed",
+        "train_precision_sync",
+        "infer_precision_sync",
+    }
+)
+
 OWN_SECTIONS = ("context", "parallel", "parallel_config", "msctx")
 
 # MindFormers lets its own settings stand in `context` too. The bridge hands them over.

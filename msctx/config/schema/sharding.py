@@ -1,9 +1,12 @@
 """What `msctx.sharding` may hold. The styles themselves need MindSpore; a test keeps this table equal to them."""
 
-from typing import Any
+from typing import Any, Literal, get_args
 
-STATE_MODES = ("no_shard", "zero2", "zero3", "model")
-COMPUTE_DTYPES = ("bfloat16", "float16")
+StateMode = Literal["no_shard", "zero2", "zero3", "model"]
+ComputeDtype = Literal["bfloat16", "float16"]
+
+STATE_MODES: tuple[str, ...] = get_args(StateMode)
+COMPUTE_DTYPES: tuple[str, ...] = get_args(ComputeDtype)
 DEGREES = ("model_parallel", "context_parallel")
 POLICY_ARGUMENTS = ("styles", "recompute", "stages", "offset", "state", "units", "compute_dtype", *DEGREES)
 SHIPPED_POLICY = "shipped_policy"

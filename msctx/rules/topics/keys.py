@@ -6,7 +6,8 @@ from typing import Any
 from msctx.config.schema.releases import releases_with, span
 from msctx.config.tree import thaw
 from msctx.diagnostics import Fix, some_of, to_yaml
-from msctx.dialects import ANY_TRAINER
+from msctx.dialects import ANY_TRAINER, Custom
+from msctx.dialects.keys.flat import flat_keys
 from msctx.dialects.keys.lost_values import lost_values
 from msctx.dialects.keys.unread import NO_VALUE, Meaning, UnreadKey, unread_keys, value_in_use
 from msctx.huggingface.tokens import vocabulary_size
@@ -66,6 +67,23 @@ def leftover_keys(job: Job) -> Findings:
     if harmless and job.uses_every_section:
         names = some_of([f"`{each.name}`" for each in harmless], 5)
         yield Finding(harmless[0], f"nothing reads {names}", dict.fromkeys(harmless), "this does no harm")
+
+
+@rule(
+    "error",
+    bad={"model": None, "trainer": None, "mode": 1},
+    good={"mode": None, "context.mode": 1},
+    dialects=(Custom,),
+)
+def flat_option(job: Job) -> Findings:
+    """This option belongs in a section. At the top level it does not reach MindSpore, and the job has another value.
+
+    A script's flags often have such keys. Put them in their sections, or give `build_context` their `overrides`.
+    """
+    for flat in flat_keys(job):
+        setting = flat.setting
+        message = f"`{setting.key}` at the top level is not applied; the option is `{flat.home}`"
+        yield Finding(setting, message, Fix({flat.home: thaw(setting.value)}))
 
 
 def _is_harmless(job: Job, unread: UnreadKey) -> bool:

@@ -38,6 +38,7 @@ def parallel_values(job: Job, process: Process, output_dir: str) -> Values:
     values = _section(job, "parallel") | {
         "device_num": job.world_size,
         "pipeline_stages": stages if stages > 1 else job.parallelism.mindspore_stages.value,
+        "gradients_mean": job.parallelism.averages_gradients.value,
         "full_batch": job.full_batch,
         "dataset_strategy": job.dataset_strategy,
         "strategy_ckpt_save_file": strategy_path(job, process.rank, output_dir),

@@ -10,7 +10,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from msctx.sharding.ranks import Ranks
 from msctx.sharding.slices import placements_of, sliced_shapes, unknown_split
 from msctx.sharding.state import tensor_files
 from msctx.sharding.state.extra import ExtraState
+from msctx.sharding.state.position import DataPosition
 from msctx.sharding.state.pretrained import some
 from msctx.sharding.state.tensor_files import Piece
 from msctx.system import headers
@@ -56,9 +57,18 @@ class TrainingObjects:
     net: Cell
     optimizer: Cell | None = None
     others: Mapping[str, Any] = field(default_factory=dict)
+    dataset: Any = None
 
 
-def save(folder: Path, subjects: TrainingObjects, extra: Any, ranks: Ranks, *, trainable_only: bool = False) -> None:
+def save(
+    folder: Path,
+    subjects: TrainingObjects,
+    extra: Any,
+    ranks: Ranks,
+    *,
+    trainable_only: bool = False,
+    position: DataPosition | None = None,
+) -> None:
     name = f"rank_{ranks.rank}-{ranks.share(uuid4().hex[:12])[0]}.safetensors"
     try:
         with ranks.together():
@@ -71,6 +81,8 @@ def save(folder: Path, subjects: TrainingObjects, extra: Any, ranks: Ranks, *, t
                 facts["values"] = values
             if trainable_only:
                 facts["trainable_only"] = True
+            if position:
+                facts["position"] = asdict(position)
         _refuse_unknown_slices(entries, ranks)
         with ranks.together():
             written = _write_own(folder / name, entries, ranks)
@@ -96,8 +108,8 @@ def _hold(folder: Path) -> None:
         _locks.pop(next(iter(_locks))).close()
 
 
-def load(folder: Path, subjects: TrainingObjects, ranks: Ranks) -> Any:
-    """Every rank checks all that it will read before any rank changes anything."""
+def load(folder: Path, subjects: TrainingObjects, ranks: Ranks) -> tuple[Any, DataPosition | None]:
+    """Returns `extra`, and the place in the data. Every rank checks all that it will read before any change."""
     with ranks.together():
         index = _read_index(folder)
         values = index.get("values", {})
@@ -106,6 +118,8 @@ def load(folder: Path, subjects: TrainingObjects, ranks: Ranks) -> Any:
         wanted = _without_unsaved_schedulers([*entries, *(each.key for each in others.leaves)], saved)
         entries = {key: entry for key, entry in entries.items() if key in wanted}
         _refuse_if_unlike(folder, index, entries, wanted, subjects)
+        position = DataPosition(**index["position"]) if "position" in index else None
+        first_step = _first_step(index, position, subjects, ranks)
         files = _Files(folder, index["tensors"])
         pieces = {key: files.pieces(key, entry.placement) for key, entry in entries.items()}
         replica = ranks.replica if ranks.replica < index["replicas"] else 0
@@ -125,7 +139,32 @@ def load(folder: Path, subjects: TrainingObjects, ranks: Ranks) -> Any:
     randomness.set_state(json.loads(random_state.mapped().tobytes()))
     if replica != ranks.replica:
         randomness.branch(ranks.replica, randomness.state()["mindspore"])
-    return index["extra"]
+    if first_step is not None:
+        subjects.dataset.set_init_step(first_step)
+    return index["extra"], position
+
+
+def _first_step(
+    index: dict[str, Any], position: DataPosition | None, subjects: TrainingObjects, ranks: Ranks
+) -> int | None:
+    """Returns the step at which the dataset goes on, if one was given."""
+    has_other_ranks = index["replicas"] != ranks.replicas
+    if subjects.dataset is None:
+        if position and has_other_ranks and subjects.optimizer is not None:
+            logger.warning(
+                "the saved `step` counts global batches of %s; to go on from the same sample with another batch, "
+                "give `load_state` the `dataset`",
+                position.global_batch,
+            )
+        return None
+    if position:
+        return position.step_in(subjects.dataset, ranks.replicas)
+    step = index["extra"].get("step") if isinstance(index["extra"], dict) else None
+    if type(step) is not int or has_other_ranks:
+        raise SetupError(
+            "this state does not say how many samples it has seen; leave `dataset` out, and call its `set_init_step`"
+        )
+    return step
 
 
 def as_json(extra: Any) -> Any:

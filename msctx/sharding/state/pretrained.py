@@ -100,6 +100,11 @@ def _files(path: Path) -> list[Path]:
         if not indexes and not files:
             raise SetupError(f"{path} holds no .safetensors file")
         return _files(indexes[0]) if indexes else [each for each in files if "." not in each.stem] or files
+    if path.suffix == ".ckpt":
+        raise SetupError(
+            f"{path} is a .ckpt file, from which a rank cannot read only its slices; load it with "
+            "`mindspore.load_checkpoint(path, net)` before `shard`, or convert it with `mindspore.ckpt_to_safetensors`"
+        )
     if path.suffix != ".json":
         return [path]
     try:

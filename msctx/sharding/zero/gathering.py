@@ -18,6 +18,7 @@ from mindspore.common.api import _pynative_executor
 
 from msctx.sharding.axis import Axis, Tensor, unpacked, unpacked_means, with_gradient
 from msctx.sharding.cells import Cell, around, is_float, map_tensors, override, own_methods, tensors_in
+from msctx.sharding.checks import slice_use
 from msctx.sharding.holders import containers, held_parameters, mapped
 from msctx.sharding.placement import Parameter
 from msctx.sharding.roll_call import Collective, roll_call
@@ -172,7 +173,9 @@ class Gatherer:
                 dim = self._dims[id(part)] or 0
                 by_rank = ops.movedim(gradient.reshape(*part.shape[:dim], ranks, *part.shape[dim:]), dim, 0)
                 rows.append(by_rank.reshape(ranks, -1).astype(ms.float32))
-            return unpacked_means(self._axis.sum_and_slice(ops.cat(rows, 1)), parameters, ranks)
+            means = unpacked_means(self._axis.sum_and_slice(ops.cat(rows, 1)), parameters, ranks)
+            slice_use.note_scattered(parameters, means)
+            return means
 
         return scatter
 

@@ -3,9 +3,8 @@
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import mindspore as ms
 from mindspore import mint, ops
@@ -24,7 +23,7 @@ _CAN_WAIT = hasattr(_pynative_executor, "queue_backward_final_callback")  # not 
 class _Slot:
     parameter: Callable[[], Parameter]  # a weak reference, since the garbage collector does not see what a hook holds
     arrived: Tensor = None  # what this backward pass will return; it gets its value when the pass ends
-    deferred: Tensor = None  # the sum over the micro batches under `no_sync`
+    deferred: Tensor = None  # the sum over the earlier micro batches of `accumulated`
 
 
 class Reducer:
@@ -34,6 +33,7 @@ class Reducer:
     """
 
     defers = False
+    holding: ClassVar[list[_Slot]] = []  # the slots that have a deferred gradient
     _made = 0
 
     def __init__(
@@ -85,6 +85,7 @@ class Reducer:
         total = ms.Tensor(gradient if slot.deferred is None else gradient + slot.deferred)  # see `overwrite`
         if Reducer.defers and self._axes:
             slot.deferred = total
+            Reducer.holding.append(slot)
             return ops.zeros_like(gradient)
         if self._waiting is None:
             if self._replicas > 1 and not self._sliced_over:
@@ -152,14 +153,27 @@ def _spread_overflow(slices: list[Tensor], axes: Sequence[Axis]) -> None:
     smallest.assign_value(smallest + mark.reshape(()).astype(smallest.dtype))
 
 
-@contextmanager
-def deferring(enabled: bool) -> Iterator[None]:
-    before = Reducer.defers
-    Reducer.defers = enabled
+def accumulated(
+    loss_of: Callable[..., Tensor], weights: Sequence[Parameter], batches: Sequence[Sequence[Any]]
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Returns the mean loss and gradients of the micro batches, with one exchange of whole weights' gradients.
+
+    Until the last micro batch those gradients come back as zeros. That is right only because they are added here.
+    """
+    step = ms.value_and_grad(loss_of, None, list(weights))
+    losses = []
+    sums = [0] * len(weights)
     try:
-        yield
+        for number, batch in enumerate(batches, 1):
+            Reducer.defers = number < len(batches)
+            loss, gradients = step(*batch)
+            losses.append(ops.stop_gradient(loss))
+            sums = [gradient + earlier for gradient, earlier in zip(gradients, sums, strict=True)]
     finally:
-        Reducer.defers = before
+        Reducer.defers = False
+        while Reducer.holding:
+            Reducer.holding.pop().deferred = None
+    return ops.stack(losses).mean(0), tuple(total / len(batches) for total in sums)
 
 
 def sum_over_copies(parameter: Parameter, axis: Axis, copies: int) -> None:

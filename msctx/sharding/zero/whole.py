@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import mindspore as ms
@@ -9,13 +10,38 @@ from mindspore import ops
 
 from msctx.diagnostics import SetupError
 from msctx.sharding.assignment import DONE
-from msctx.sharding.axis import Tensor
+from msctx.sharding.axis import Axis, Tensor, with_gradient
 from msctx.sharding.cells import Cell, overriding, own_parameters, walk
+from msctx.sharding.checks import slice_use
 from msctx.sharding.eager import part_of
 from msctx.sharding.holders import rebind
 from msctx.sharding.misuse import WHOLE
 from msctx.sharding.placement import Parameter, Placement, placement_of
 from msctx.sharding.zero.gathering import gatherer_of
+
+
+def whole_weight(weight: Parameter) -> Tensor:
+    """Joins the slices, so that each gets its part of the whole's gradient."""
+    whole = weight
+    for axis, cut in reversed(placement_of(weight).cuts):
+        assert isinstance(axis, Axis)
+        if cut.is_of_state:  # each data-parallel rank has a loss of its own
+            whole = with_gradient(partial(axis.join, dim=cut.dim), partial(_mean_slice, weight, axis, cut.dim), whole)
+        else:
+            whole = cut.in_order(axis.gather(whole, cut.dim), axis, cut.dim)
+    return _as_one_of_the_summed(whole, weight)
+
+
+def _mean_slice(weight: Parameter, axis: Axis, dim: int, gradient: Tensor) -> Tensor:
+    mean = axis.slice(axis.sum(gradient), dim) / axis.size
+    slice_use.note_scattered([weight], [mean])
+    return mean
+
+
+def _as_one_of_the_summed(whole: Tensor, weight: Parameter) -> Tensor:
+    """Inside a split sequence the ranks add up a weight's gradients, but here each has all of it."""
+    ranks = placement_of(weight).summed_ranks
+    return whole if ranks == 1 else with_gradient(lambda each: each * 1, lambda gradient: gradient / ranks, whole)
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""What must hold while a sharded job runs, whatever its script does."""
