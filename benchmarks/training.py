@@ -48,5 +48,7 @@ def step():
 
 def checks():
     with tempfile.TemporaryDirectory() as folder:
-        checked, unchecked = reports_of(Path(folder), RANK, "checks", dp=2)[0].values()
-    print(f"a ZeRO-3 step: {checked:.4f} s, and {unchecked:.4f} s unchecked: {checked / unchecked - 1:+.1%}")
+        usual, checked, unchecked, share = reports_of(Path(folder), RANK, "checks", dp=2)[0].values()
+    mean = usual * (1 - share) + checked * share
+    print(f"a ZeRO-3 step: {usual:.4f} s, {checked:.4f} s when its copies are compared, {unchecked:.4f} s unchecked")
+    print(f"over the first 1,000 steps: {mean / unchecked - 1:+.1%}")

@@ -13,6 +13,8 @@ from mindspore import nn, ops
 from mindspore.nn.utils import no_init_parameters
 
 import msctx
+from msctx.sharding import eager
+from msctx.sharding.checks import passes
 from msctx.sharding.zero import gathering
 from msctx.sharding.zero.tags import Tags
 
@@ -70,23 +72,32 @@ def step():
 
 
 def checks():
-    """A ZeRO-3 step, and the same without the checks that the ranks run the same units and batches."""
+    """A ZeRO-3 step: as most are, as one whose copies and slices are checked, and without any check."""
     x = ops.ones((8, 256))
-    net = ctx.shard(network(256, 24), msctx.Policy(state="zero3"))
-    gradient = ms.grad(net, None, net.trainable_params())
+    net, bare = (network(256, 24) for _ in range(2))
+    ctx.shard(net, msctx.Policy(state="zero3"))
+    with patch.object(eager, "add_hook", lambda *_: None):
+        ctx.shard(bare, msctx.Policy(state="zero3"))
+    gradients = {each: ms.grad(each, None, each.trainable_params()) for each in (net, bare)}
+
+    def step(is_checked):
+        with patch.object(passes, "is_checked", lambda _: is_checked):
+            return gradients[net](x)
 
     def unchecked():
         with (
             patch.object(gathering, "roll_call", lambda _: None),
             patch.object(Tags, "joined", lambda tags, parts, _, cast: tags._axis.join(cast(ops.cat(parts, 1)), 0)),
+            patch.object(passes.PassChecker, "_checked", lambda _, backward, *__: backward()),
         ):
-            return gradient(x)
+            return gradients[bare](x)
 
-    steps = {"checked": lambda: gradient(x), "unchecked": unchecked}
-    seconds = {"checked": [], "unchecked": []}
-    for name in ("checked", "unchecked", "unchecked", "checked") * 20:
+    steps = {"usual": lambda: step(False), "checked": lambda: step(True), "unchecked": unchecked}
+    seconds = {name: [] for name in steps}
+    for name in ("usual", "unchecked", "checked", "unchecked", "usual") * 20:
         seconds[name].append(seconds_of(steps[name]))
-    return {name: median(times) for name, times in seconds.items()}
+    share = sum(map(passes.is_checked, range(1, 1001))) / 1000
+    return {name: median(times) for name, times in seconds.items()} | {"share": share}
 
 
 def peak(state):

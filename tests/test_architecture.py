@@ -73,3 +73,11 @@ def test_programs_that_no_test_runs_import_modules_that_exist(folder):
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module}
     ours = [ROOT / name.replace(".", "/") for name in modules if name.startswith(("msctx", "tests"))]
     assert [path for path in ours if not path.is_dir() and not path.with_suffix(".py").exists()] == []
+
+
+@pytest.mark.skipif(not find_spec("mypy"), reason="no mypy")
+def test_mypy_catches_a_users_misspelt_name_and_state(tmp_path):
+    lines = ["import msctx", "print(msctx.__version__)", "msctx.bild_context()", "msctx.Policy(state='zero33')"]
+    (tmp_path / "train.py").write_text("\n".join(lines))
+    errors = python("-m", "mypy", tmp_path / "train.py", cwd=ROOT).stdout
+    assert [f"train.py:{line}: error" in errors for line in (2, 3, 4)] == [False, True, True]

@@ -30,6 +30,7 @@ from msctx.sharding.state import folder as state
 from msctx.sharding.state import whole_file as checkpoint
 from msctx.sharding.state.callback import SaveState
 from msctx.sharding.state.position import DataPosition
+from msctx.sharding.state.schedulers import note_new_schedulers
 from msctx.sharding.zero.gradients import accumulated, global_norm
 from msctx.sharding.zero.whole import whole_weight, whole_weights
 from msctx.system.headers import STATE_INDEX
@@ -61,6 +62,7 @@ class Context:
         is_checked = self._has_peers and not self._compiler_shards
         self._checker = PassChecker(self._place, self._ranks) if is_checked else None
         self._loaded_position: DataPosition | None = None
+        note_new_schedulers()
 
     def __repr__(self) -> str:
         return f"<msctx.Context: rank {self.rank_id} of {self.device_num}, {self.mesh}>"
@@ -331,7 +333,7 @@ class Context:
         """A save takes one copy of each weight. `holders` are networks, optimizers or lists of weights."""
         if self._checker:
             for holder in holders:
-                self._checker.copies.add_others(trained_weights(holder))
+                self._checker.copies.note_trained(trained_weights(holder))
             self._checker.copies.compare()
 
     def _data_axis(self) -> Axis:

@@ -1,7 +1,8 @@
 """One axis of the mesh in PyNative mode: collectives that know their own gradients."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import ops
+from mindspore._c_expression import MixedPrecisionType
 from mindspore.common._grad_function import _Function
+from mindspore.common.api import _pynative_executor
 from mindspore.communication import GlobalComm
 
 from msctx.job.mesh import Mesh
@@ -163,6 +166,17 @@ def is_simulated() -> bool:
     return bool(os.environ.get("MS_SIMULATION_LEVEL"))
 
 
+@contextmanager
+def uncast() -> Iterator[None]:
+    """Inside a cell with `to_float`, as under amp's O2, MindSpore would cast the inputs of our operators too."""
+    _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET)
+    try:
+        yield
+    finally:
+        _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, False)
+
+
+@uncast()
 def _collective(operator: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     if on_cpu():  # whose collectives take only float32
         return operator(tensor.astype(ms.float32, copy=False).contiguous()).astype(tensor.dtype, copy=False)

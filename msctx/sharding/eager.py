@@ -12,6 +12,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import ops
 
+from msctx.diagnostics import some_of
 from msctx.sharding import batch_norm, dropout, misuse
 from msctx.sharding.assignment import CellPlan
 from msctx.sharding.axis import RankPosition, Tensor, is_simulated
@@ -20,7 +21,7 @@ from msctx.sharding.checks import slice_use
 from msctx.sharding.holders import held_parameters, rebind
 from msctx.sharding.placement import Cut, Parameter, Placement, is_placed, overlaps, placement_of
 from msctx.sharding.policy import Policy, PolicyError
-from msctx.sharding.recompute import recompute
+from msctx.sharding.recompute import is_recomputed_by_mindspore, recompute
 from msctx.sharding.roll_call import announce_waiting
 from msctx.sharding.state import tensor_files
 from msctx.sharding.state.tensor_files import Piece
@@ -181,6 +182,25 @@ def announce_calls(net: Cell, place: RankPosition) -> None:
 
     if place.mesh.dp == 1 and place.mesh.size > 1:
         around(net, run)
+
+
+def take_over_recomputation(plans: Mapping[str, CellPlan], policy: Policy, place: RankPosition) -> None:
+    """Changes only the plans: a cell that the script has marked counts as named in the policy."""
+    if policy.shards_state or policy.compute_dtype or place.mesh.size > place.mesh.dp:
+        for plan in plans.values():
+            plan.recomputed |= is_recomputed_by_mindspore(plan.cell)
+
+
+def warn_of_whole_frozen_weights(weights: list[ParameterPlan]) -> None:
+    """A frozen network is often an average of a trained one, whose slices it must then match."""
+    is_frozen = not any(each.parameter.requires_grad for each in weights)
+    whole = [each for each in weights if each.may_be_state and not batch_norm.is_batch_norm(each.users[0][0])]
+    if is_frozen and whole and any("dp" in each.cuts for each in weights):
+        logging.getLogger("msctx").warning(
+            "%s stays whole, since it is frozen and a layer may write to it; "
+            "to split it as in a network that is trained, freeze it after `shard`",
+            some_of([each.parameter.name for each in whole]),
+        )
 
 
 def recompute_cells(plans: Mapping[str, CellPlan]) -> None:

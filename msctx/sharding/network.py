@@ -31,7 +31,9 @@ class Sharded:
 def shard_eagerly(net: Cell, policy: Policy, place: RankPosition, source: Source, inputs: Any, ranks: Ranks) -> Sharded:
     plans = assign(net, policy, place.mesh, "eager")
     shapes = split_shapes(plans, place.mesh)
+    eager.take_over_recomputation(plans, policy, place)
     weights = eager.decide(plans, policy, place)
+    eager.warn_of_whole_frozen_weights(weights)
     misuse.refuse_earlier_optimizers(each.parameter for each in weights if each.cuts)
     misuse.refuse_other_holders(net, (each.parameter for each in weights if each.cuts))
     _find_stored(net, plans, weights, source)

@@ -14,6 +14,7 @@ from mindspore.communication import GlobalComm
 
 from msctx.diagnostics import MsctxError, SetupError
 from msctx.sharding import randomness
+from msctx.sharding.axis import uncast
 from msctx.sharding.roll_call import roll_call
 
 
@@ -65,6 +66,7 @@ def gather_bytes(data: bytes) -> list[bytes]:
     """Returns each rank's bytes, in the order of the ranks."""
     lengths = roll_call(len(data))
     padded = np.frombuffer(data.ljust(max(*lengths, 1)), np.uint8)
-    gathered = ops.AllGather(group=GlobalComm.WORLD_COMM_GROUP)(ms.Tensor(padded, ms.float32))
+    with uncast():
+        gathered = ops.AllGather(group=GlobalComm.WORLD_COMM_GROUP)(ms.Tensor(padded, ms.float32))
     rows = gathered.asnumpy().astype(np.uint8).reshape(len(lengths), -1)
     return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]

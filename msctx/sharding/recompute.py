@@ -37,6 +37,11 @@ class _OneCall(nn.Cell):  # type: ignore[misc]
         return _floats(output)
 
 
+def is_recomputed_by_mindspore(cell: Cell) -> bool:
+    """`cell.recompute()` keeps the cell's method as it was then, which would pass over what sharding adds."""
+    return cell._recompute_cell is not None
+
+
 def recompute(cell: Cell) -> None:
     def run(*args: Any, **kwargs: Any) -> Any:
         call = _OneCall(cell, (args, kwargs))
@@ -45,7 +50,8 @@ def recompute(cell: Cell) -> None:
         call.outputs[0] = None
         return _with_floats(output, results)
 
-    cell.recompute()  # for `ms.jit`
+    if not is_recomputed_by_mindspore(cell):
+        cell.recompute()  # for `ms.jit`
     override(cell, "_recompute_cell", run)  # what a cell calls in place of `construct`, while gradients are recorded
     cell._cells.pop("_recompute_cell", None)
 

@@ -13,7 +13,7 @@ from mindspore.communication import GlobalComm
 
 from msctx.diagnostics import SetupError
 from msctx.host.cpulist import format_list
-from msctx.sharding.axis import is_simulated
+from msctx.sharding.axis import is_simulated, uncast
 
 ON_WAITING: list[Callable[[], None]] = []  # each is told that this rank is about to wait for all the others
 
@@ -45,7 +45,7 @@ def roll_call(number: int) -> list[int]:
     if is_simulated():
         return [number]
     announce_waiting()
-    with ms._no_grad():
+    with ms._no_grad(), uncast():
         gathered = ops.AllGather(group=GlobalComm.WORLD_COMM_GROUP)(ms.Tensor([divmod(number, 2**16)], ms.float32))
     numbers = [int(high) * 2**16 + int(low) for high, low in gathered.asnumpy().tolist()]
     ranks = defaultdict(list)

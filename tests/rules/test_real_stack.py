@@ -22,6 +22,7 @@ BEYOND_THE_DRIVER = {
     "fault-tolerance": "the good example needs MindIO, which is not on PyPI",
     "remote-save-url": "MindFormers imports moxing on ModelArts, and that is not on PyPI",
     "dump-path": "MindFormers starts no dump; see tests/runtime/test_single_process.py",
+    "flat-option": "it is for a script's own flags, which no trainer reads; see tests/runtime/test_single_process.py",
     "setting-lost": "the job runs, and trains another model; see tests/job/test_resolved_model.py",
     **dict.fromkeys(
         ("token-hidden", "weights-scrambled", "model-differs"),

@@ -50,6 +50,32 @@ def test_one_process_through_its_life(tmp_path):
     passes(code, tmp_path)
 
 
+def test_a_scripts_own_objects_are_configs_and_may_change_where_nothing_was_applied(tmp_path):
+    code = """
+        from argparse import Namespace
+        from dataclasses import make_dataclass
+        from importlib.metadata import version
+        from pathlib import Path
+        import numpy as np
+        Device = make_dataclass("Device", ["device_target", "mode"])
+        def flags(**more):
+            return Namespace(context=Device("CPU", np.int64(1)), output_dir=Path("out"), **more)
+        with pytest.raises(msctx.ConfigError, match="`ms_mode` at the top level .* `context.mode`"):
+            msctx.build_context(flags(ms_mode=0))
+        with pytest.raises(msctx.ConfigError, match="`distribute` at the top level .* `use_parallel`"):
+            msctx.build_context(flags(distribute=True))
+        ctx = msctx.build_context(flags(seed=np.int64(3), lr=np.float32(0.5), mode="train", ms_mode=1))
+        import mindspore as ms
+        assert (ms.get_seed(), ms.get_context("mode"), ctx.output_dir) == (3, 1, os.path.abspath("out"))
+        assert msctx.build_context(flags(seed=3, lr=0.25, msctx={"sharding": {"state": "zero2"}})) is ctx
+        assert (ctx.config["lr"], ctx.plan.job.own.sharding.value["state"]) == (0.25, "zero2")
+        with pytest.raises(msctx.SetupError, match="`seed` was 3, now 4"):
+            msctx.build_context(flags(seed=4))
+        assert msctx.__version__ == version("msctx")
+    """
+    passes(code, tmp_path)
+
+
 def test_threads_that_build_at_once_get_one_context(tmp_path):
     code = """
         from concurrent.futures import ThreadPoolExecutor

@@ -194,9 +194,7 @@ def overflow():
     spike[-1, -1] = 3e38
 
     def loss_of(x):
-        weight = net.up.weight
-        own = spike if weight.shape == spike.shape else np.split(spike, 2)[ctx.rank_id]
-        return scaler.scale(net(x).sum() + (weight * ms.Tensor(own)).sum())
+        return scaler.scale(net(x).sum() + (ctx.whole(net.trainable_params()[0]) * ms.Tensor(spike)).sum())
 
     found = ms.grad(loss_of, None, net.trainable_params())(ops.ones((2, WIDTH)))
     scaler.adjust(amp.all_finite(found))
@@ -264,6 +262,9 @@ def resuming():
         "would save only this rank's slice": refusal(lambda: ms.save_checkpoint(first.net, "half.ckpt")),
         "use `ctx.clip_grad_norm`": refusal(lambda: ops.clip_by_global_norm(tuple(first.copies))),
     }
+    named = Run(sharded(FeedForward()))
+    ctx.load_state("run", named.net, named.optimizer, others={"scheduler": named.scheduler})
+    equal.append((int(named.scheduler.last_epoch), 2))
     ms.save_checkpoint(first.net, f"rank_{ctx.rank_id}.ckpt")
     return {"gaps": gaps, "equal": equal, "refusals": refusals}
 
@@ -403,6 +404,129 @@ def one_head():
         "equal": equal,
         "refusals": {"gate got another gradient": wrong},
     }
+
+
+class Pair(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.vision, self.projector, self.language = FeedForward(), nn.Dense(WIDTH, WIDTH), FeedForward()
+
+    def construct(self, x):
+        return self.language(self.projector(self.vision(x)))
+
+
+def towers(*, frozen=False):
+    pair = seeded(Pair())
+    for tower in (pair.vision, pair.language):
+        for each in tower.get_parameters():
+            each.requires_grad = not frozen
+        ctx.shard(tower, msctx.Policy(state="no_shard"))
+    return pair
+
+
+def copies():
+    def step_on_own_data(pair):
+        weights = pair.trainable_params()
+        nn.SGD(weights)(ms.grad(pair, None, weights)(ms.Tensor(noise(ctx.rank_id, 2, WIDTH))))
+        return pair
+
+    def written_by_one_rank_later():
+        net = trained(sharded(FeedForward(), "no_shard"), range(4))
+        net.down.bias.set_data(net.down.bias + 1e-3 * ctx.rank_id)
+        trained(net, range(4))
+
+    def with_own_projectors():
+        pair = towers()
+        for each in pair.projector.get_parameters():
+            each.layerwise_parallel = True
+        step_on_own_data(step_on_own_data(pair))
+
+    def probe_on_one_rank():
+        kept = sharded(FeedForward(), "no_shard")
+        if ctx.rank_id == 0:
+            step_on_own_data(nn.Dense(WIDTH, 1))
+        trained(kept)
+
+    named = "copies of projector.bias, projector.weight differ. No call of `shard` covers it"
+    results = [
+        refusal(lambda: step_on_own_data(step_on_own_data(towers(frozen=True)))),  # while no trained network is sharded
+        refusal(lambda: step_on_own_data(step_on_own_data(towers()))),
+        refusal(lambda: ctx.save_state("apart", step_on_own_data(towers()))),
+        refusal(lambda: ctx.save_full_checkpoint(step_on_own_data(towers()), "apart.safetensors")),
+    ]
+    allowed = [refusal(with_own_projectors), refusal(probe_on_one_rank)]
+    return {
+        "gaps": {"remedy": weights_gap(trained(ctx.shard(towers(), msctx.Policy())), trained(seeded(Pair())))},
+        "equal": [
+            ([named in each for each in results], [True] * 4),
+            (allowed, ["nothing was raised"] * 2),
+            (list(map(str, Path().glob("apart*"))), []),
+        ],
+        "refusals": {"copies of down.bias differ. Some rank has changed it": refusal(written_by_one_rank_later)},
+    }
+
+
+def slices_in_the_loss():
+    net, x = sharded(FeedForward()), ms.Tensor(noise(0, 2, WIDTH))
+    weights = net.trainable_params()
+    own_data = ms.Tensor(noise(ctx.rank_id, 2, WIDTH))
+    refusals = {
+        "use `ctx.whole(weight)`": refusal(ms.grad(lambda: net(x).mean() + weights[0].abs().mean(), None, weights)),
+        "inside another gradient": refusal(ms.grad(lambda: ms.grad(net, None, weights)(x)[0].sum(), None, weights)),
+    }
+    if ctx.mesh.mp > 1:
+        refusals["Give them the same data"] = refusal(ms.grad(lambda: net(own_data).mean(), None, weights))
+    return {"refusals": refusals}
+
+
+def cast_after_shard():
+    net, whole = (amp.auto_mixed_precision(each, "O2") for each in (sharded(Stack()), seeded(Stack())))
+    found = weights_gap(trained(net, range(1)), trained(whole, range(1)))
+    return {"equal": [(found < 1e-3, True)]}
+
+
+def unequal_batches():
+    """Rank 0 has one sample, and rank 1 has three."""
+    whole = ms.Tensor(noise(0, 4, WIDTH))
+    own = whole[1:] if ctx.rank_id else whole[:1]
+
+    def loss_of(rows):
+        return (rows @ rows.T).tanh().sum()
+
+    expected = ms.grad(loss_of)(whole)
+    found = ms.grad(lambda rows: loss_of(ctx.gather({"rows": rows, "name": "text"})["rows"]))(own * 1)
+    return {"gaps": {"gathered": gap([found / 2], [expected[1:] if ctx.rank_id else expected[:1]])}}
+
+
+def other_batch():
+    """Three steps of 2 x 2 samples are saved. The job goes on with steps of 2 x 1, and of 2 x 4."""
+
+    def dataset(batch):
+        rows = np.arange(16, dtype=np.float32)[:, None].repeat(WIDTH, 1) / 16
+        return ms.dataset.NumpySlicesDataset((rows, rows), ["x", "y"], shuffle=True, **ctx.data_shard).batch(batch)
+
+    class Samples(ms.train.Callback):
+        def on_train_step_end(self, run_context):
+            progress = run_context.original_args()
+            seen.extend(round(16 * each) for each in progress.train_dataset_element[0].asnumpy()[:, 0].tolist())
+            if len(seen) == 6:
+                run_context.request_stop()
+
+    def run(folder, data):
+        callbacks = [ctx.checkpoint_callback(folder, net, optimizer, every=100), Samples()]
+        ms.Model(net, nn.MSELoss(), optimizer).train(1, data, callbacks, False)
+
+    net, seen = sharded(FeedForward()), []
+    optimizer = nn.SGD(net.trainable_params())
+    run("three steps", dataset(2))
+    smaller, by_step = dataset(1), dataset(1)
+    by_step.set_init_step(ctx.load_state("three steps", net, optimizer, dataset=smaller)["step"])
+    refusals = {
+        "dataset=dataset": refusal(lambda: run("by step", by_step)),
+        "no whole number of steps": refusal(lambda: ctx.load_state("three steps", net, dataset=dataset(4))),
+    }
+    run("the rest", smaller)
+    return {"equal": [(sorted(ctx.gather(seen).asnumpy().tolist()), list(range(16)))], "refusals": refusals}
 
 
 if __name__ == "__main__":

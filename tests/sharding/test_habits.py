@@ -6,7 +6,7 @@ from tests.sharding.cluster import launch, reports_of
 from tests.support import ROOT, does_not_apply, rehearse, run, write_yaml
 
 RELEASE_OF_STATES = "b3f138a"
-ON_BOTH = ("overflow", "resuming", "whole_weights", "adapters_and_buffers")
+ON_BOTH = ("overflow", "resuming", "whole_weights", "adapters_and_buffers", "slices_in_the_loss", "cast_after_shard")
 CASES = {
     "dp": ("early_buckets", *ON_BOTH, "references", "metrics", "model_train", "branches"),
     "mp": (*ON_BOTH, "one_head"),
@@ -28,6 +28,38 @@ def check(ranks):
 @pytest.mark.parametrize("axis", CASES)
 def test_habits(tmp_path, axis):
     check(reports_of(tmp_path, "habits_rank.py", *CASES[axis], settings=["seed=42"], **{axis: 2}))
+
+
+def test_the_job_checks_its_copies_and_its_place_in_the_data(tmp_path):
+    check(
+        reports_of(tmp_path, "habits_rank.py", "copies", "unequal_batches", "other_batch", settings=["seed=42"], dp=2)
+    )
+
+
+@pytest.mark.parametrize(
+    ("dp", "mp", "seeds"),
+    [
+        (2, 1, range(8)),
+        (1, 2, range(8, 14)),
+        pytest.param(2, 1, range(100, 250), marks=pytest.mark.slow),
+        pytest.param(1, 2, range(300, 400), marks=pytest.mark.slow),
+        pytest.param(2, 2, range(500, 530), marks=pytest.mark.slow),
+    ],
+)
+def test_random_habits_give_one_ranks_numbers_or_an_error(tmp_path, dp, mp, seeds):
+    ranks = reports_of(tmp_path, "random_habits_rank.py", seeds.start, seeds.stop, dp=dp, mp=mp, jit=True, timeout=3000)
+    for trials in ranks:
+        assert len(trials) == len(seeds)
+        is_right = {seed: each["gap"] < 2e-5 if "gap" in each else each["may_refuse"] for seed, each in trials.items()}
+        assert {seed: trials[seed] for seed in trials if not is_right[seed]} == {}
+
+
+def test_graph_mode_draws_other_numbers_on_each_rank_and_normalises_over_all(tmp_path):
+    settings = ["context.mode=GRAPH_MODE", "parallel.parallel_mode=DATA_PARALLEL", "seed=42"]
+    first, second = reports_of(tmp_path, "graph_rank.py", dp=2, settings=settings, jit=True)
+    assert [first[name] != second[name] for name in ("mask", "operator", "function")] == [True] * 3
+    for rank in (first, second):
+        assert max(rank["gaps"].values()) < 2e-5, rank["gaps"]
 
 
 @pytest.mark.slow

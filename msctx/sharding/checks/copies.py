@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import mindspore as ms
@@ -43,13 +43,13 @@ class _Copy:
 
 
 class Copies:
-    """The weights to compare: those of the sharded networks, and any others that the script trains."""
+    """Compares the weights that were trained since the last comparison, in a sharded network or outside."""
 
     def __init__(self, place: RankPosition, ranks: Ranks) -> None:
         self._place = place
         self._ranks = ranks
         self._sharded: list[_Copy] = []
-        self._others: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()
+        self._trained: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()
 
     def add_sharded(self, weights: Iterable[Parameter], place: RankPosition, axes: Sequence[str] = _AXES) -> None:
         """Every rank must call this with the same weights."""
@@ -58,18 +58,19 @@ class Copies:
             along = _copies_along(weakref.ref(weight), place, axes)
             self._sharded += [each for each in along if each.axis not in split_along]
 
-    def add_others(self, weights: Iterable[Parameter]) -> None:
-        for weight in weights:
-            if not is_placed(weight) and is_float(weight) and weight.requires_grad and not weight.layerwise_parallel:
-                self._others[id(weight)] = weight
+    def note_trained(self, weights: Iterable[Parameter]) -> None:
+        """A layer may write its own rank's statistics to a parameter that is not trained, so that is left out."""
+        self._trained.update({id(each): each for each in weights if each.requires_grad})
 
     def compare(self) -> None:
         """Every rank must call this, and all raise the same error."""
+        trained = {key: each for key, each in self._trained.items() if _has_copies(each)}
+        self._trained.clear()
         by_axis = defaultdict(list)
-        for copy in (*self._sharded, *self._agreed_others()):
+        for copy in (*self._sharded, *self._outside(trained.values())):
             by_axis[copy.axis_name, copy.axis].append(copy)
         with ms._no_grad():
-            apart = [weight for copies in by_axis.values() for weight in _apart(copies)]
+            apart = [weight for copies in by_axis.values() for weight in _apart(copies, trained)]
         found = self._ranks.share([[each.name, is_placed(each)] for each in apart[:8]])
         is_sharded = dict(pair for theirs in found for pair in theirs)
         outside = [name for name, sharded in is_sharded.items() if not sharded]
@@ -77,11 +78,11 @@ class Copies:
             names = some_of(outside or list(is_sharded), 4)
             raise SetupError(f"the ranks' copies of {names} differ. {_CAUSE_OUTSIDE if outside else _CAUSE_INSIDE}")
 
-    def _agreed_others(self) -> list[_Copy]:
+    def _outside(self, trained: Iterable[Parameter]) -> list[_Copy]:
         """Some ranks may train weights that others lack, so all go through one list of names."""
         own = {}
         seen: Counter[str] = Counter()
-        for weight in self._others.values():
+        for weight in trained:
             if not is_placed(weight):
                 label = f"{weight.name} {weight.shape}"
                 seen[label] += 1
@@ -107,11 +108,11 @@ def _copies_along(weight: Callable[[], Parameter | None], place: RankPosition, a
     return [_Copy(weight, name, place.axis(name)) for name in axes if place.mesh.degree(name) > 1]
 
 
-def _apart(copies: list[_Copy]) -> list[Parameter]:
+def _apart(copies: list[_Copy], trained: Container[int]) -> list[Parameter]:
     """Lists the weights whose digest on this rank is not the mean of the ranks'. It takes one collective."""
     weights = [each.weight() for each in copies]
     absent = ops.zeros(2 + len(_FREQUENCIES), ms.float32)
-    own = ops.stack([_digest(each) if _is_compared(each) else absent for each in weights])
+    own = ops.stack([_digest(each) if id(each) in trained else absent for each in weights])
     sums = copies[0].axis.sum(own).asnumpy()
     apart = []
     for weight, digest, total in zip(weights, own.asnumpy(), sums, strict=True):
@@ -123,9 +124,8 @@ def _apart(copies: list[_Copy]) -> list[Parameter]:
     return apart
 
 
-def _is_compared(weight: Parameter | None) -> bool:
-    """A layer may write its own rank's statistics to a parameter that is not trained."""
-    return weight is not None and weight.requires_grad and weight.size > 0
+def _has_copies(weight: Parameter) -> bool:
+    return is_float(weight) and weight.size > 0 and not weight.layerwise_parallel
 
 
 def _digest(weight: Parameter) -> Tensor:

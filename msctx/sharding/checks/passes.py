@@ -4,6 +4,8 @@ In PyNative mode every way to differentiate ends in one method of MindSpore's ex
 the script trains, inside a sharded network or not.
 """
 
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -68,7 +70,7 @@ class PassChecker:
         weights = [each for each in tensors_in(asked) if isinstance(each, ms.Parameter)]
         if self._is_in_backward or not weights:  # recomputation runs a pass inside the pass
             return backward()
-        if _pynative_executor.high_order():
+        if _is_inside_another_gradient():
             _refuse_second_order(weights)
             return backward()
         self._is_in_backward = True
@@ -78,13 +80,14 @@ class PassChecker:
             self._is_in_backward = False
 
     def _checked(self, backward: Callable[[], Any], loss: Tensor, weights: list[Parameter]) -> Any:
-        self.copies.add_others(weights)
+        self.copies.note_trained(weights)
         if not self._is_run_by_all(weights):
             return backward()
         if is_checked(self._passes + 1):
             with slice_use.tracing_gradients(weights):
                 gradients = backward()
             self.copies.compare()
+            self.copies.note_trained(weights)  # their step is still to come
             if loss is not None:
                 slice_use.refuse_unequal_losses(loss, weights)
         else:
@@ -95,6 +98,12 @@ class PassChecker:
     def _is_run_by_all(self, weights: list[Parameter]) -> bool:
         """One rank may train something by itself beside the job, unless the job has nothing else to train."""
         return any(map(is_placed, weights)) or not any(each.requires_grad for each in self._sharded.values())
+
+
+def _is_inside_another_gradient() -> bool:
+    """The flag alone would not tell: it stays set after a loss function that has raised an error."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    return bool(_pynative_executor.grad_flag()) and "_pynative_forward_run" in callers
 
 
 def _refuse_second_order(weights: list[Parameter]) -> None:

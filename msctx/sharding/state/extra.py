@@ -1,8 +1,7 @@
 """The state of whatever else a training loop keeps: a scheduler, a loss scaler, an average, a second optimizer."""
 
-import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from operator import setitem
@@ -11,11 +10,12 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import nn
-from mindspore.experimental import optim
 
 from msctx.diagnostics import SetupError
 from msctx.sharding.cells import Cell, named_buffers
 from msctx.sharding.holders import held_parameters
+from msctx.sharding.state.schedulers import schedulers_of
+from msctx.system.log import logger
 
 _MOST_DEPTH = 6
 
@@ -30,11 +30,15 @@ class Leaf:
 
 
 class ExtraState:
-    """`known` are the ids of what is saved already, to which these objects may refer."""
+    """`known` are the ids of what is saved already, to which these objects may refer.
 
-    def __init__(self, named: Mapping[str, Any], known: set[int], weights: list[Any]) -> None:
+    `saved` are the keys of the state that is being loaded.
+    """
+
+    def __init__(self, named: Mapping[str, Any], known: set[int], weights: list[Any], saved: Collection[str]) -> None:
         self._seen = set(known)
         self._weights = weights
+        self._referred_to = {id(getattr(each, "optimizer", None)) for each in named.values()}
         self._loaders: list[Callable[[], object]] = []
         self.leaves: list[Leaf] = []
         for name, each in named.items():
@@ -42,14 +46,14 @@ class ExtraState:
                 raise SetupError(
                     f"`others` takes objects by their names, not {name!r}: {each!r:.40}; use `extra` for that"
                 )
-            self.leaves += self._leaves(f"others/{name}", each, _unassignable, _MOST_DEPTH)
+            self.leaves += self._leaves(_prefix(name, each, saved), each, _unassignable, _MOST_DEPTH)
 
     def add_schedulers_of(self, optimizer: Cell) -> None:
         """Nobody expects to name them, and a forgotten one would warm up again."""
-        found = _schedulers(optimizer, self._seen)
-        if found:
-            gc.collect()  # one that the script has dropped is not its scheduler
-            found = _schedulers(optimizer, self._seen)
+        found = [each for each in schedulers_of(optimizer) if id(each) not in self._seen]
+        is_scheduled = any("initial_lr" in group for group in getattr(optimizer, "param_groups", ()))
+        if is_scheduled and not schedulers_of(optimizer) and id(optimizer) not in self._referred_to:
+            logger.warning("the optimizer has a scheduler that is not MindSpore's; name it in `others=` to keep it")
         inner = {id(each) for outer in found for each in getattr(outer, "_schedulers", ())}
         outer = sorted((each for each in found if id(each) not in inner), key=lambda each: type(each).__name__)
         for name, count in Counter(type(each).__name__ for each in outer).items():
@@ -100,6 +104,12 @@ class ExtraState:
         return [str(place) for place in range(len(items))]
 
 
+def _prefix(name: str, value: Any, saved: Collection[str]) -> str:
+    """A scheduler that has a name now may have been saved without one."""
+    prefixes = (f"others/{name}", f"schedulers/{type(value).__name__}")
+    return next((each for each in prefixes if any(key.startswith(f"{each}/") for key in saved)), prefixes[0])
+
+
 def _members_of_cell(cell: Cell) -> Iterator[tuple[str, Any, Callable[[Any], object]]]:
     listed = dict(cell.parameters_and_names())
     unlisted = [each for each in held_parameters(cell) if all(each is not other for other in listed.values())]
@@ -109,20 +119,6 @@ def _members_of_cell(cell: Cell) -> Iterator[tuple[str, Any, Callable[[Any], obj
         own = {name: each for name, each in vars(cell).items() if name not in vars(nn.Cell())}
         numbers = {name: each for name, each in own.items() if isinstance(each, int | float | ms.Tensor)}
         yield from ((name, each, partial(setattr, cell, name)) for name, each in numbers.items())
-
-
-def _schedulers(optimizer: Cell, seen: set[int]) -> list[Any]:
-    if not isinstance(optimizer, optim.Optimizer):  # the others hold their schedule themselves
-        return []
-    referrers = gc.get_referrers(optimizer)
-    owners = gc.get_referrers(*(each for each in referrers if isinstance(each, dict)))
-    candidates = {id(each): each for each in (*referrers, *owners) if id(each) not in seen}.values()
-    return [
-        each
-        for each in candidates
-        if not isinstance(each, type | dict | list | tuple) and hasattr(type(each), "step")
-        if vars(each).get("optimizer") is optimizer and hasattr(each, "_last_lr")
-    ]
 
 
 def _is_plain(value: Any, *, in_place: bool = False) -> bool:

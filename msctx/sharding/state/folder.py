@@ -9,7 +9,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from math import prod
 from pathlib import Path
@@ -113,8 +113,8 @@ def load(folder: Path, subjects: TrainingObjects, ranks: Ranks) -> tuple[Any, Da
     with ranks.together():
         index = _read_index(folder)
         values = index.get("values", {})
-        entries, others = _entries(subjects, trainable_only=index.get("trainable_only", False))
         saved = {*index["tensors"], *values}
+        entries, others = _entries(subjects, saved, trainable_only=index.get("trainable_only", False))
         wanted = _without_unsaved_schedulers([*entries, *(each.key for each in others.leaves)], saved)
         entries = {key: entry for key, entry in entries.items() if key in wanted}
         _refuse_if_unlike(folder, index, entries, wanted, subjects)
@@ -180,7 +180,9 @@ def as_json(extra: Any) -> Any:
     raise SetupError(f"`extra` cannot hold {extra!r:.60}; use numbers, text, lists, and dicts whose keys are text")
 
 
-def _entries(subjects: TrainingObjects, *, trainable_only: bool) -> tuple[dict[str, _Entry], ExtraState]:
+def _entries(
+    subjects: TrainingObjects, saved: Collection[str] = (), *, trainable_only: bool
+) -> tuple[dict[str, _Entry], ExtraState]:
     net = subjects.net
     optimizer = subjects.optimizer
     named = {f"model/{path}": parameter for path, parameter in net.parameters_and_names()}
@@ -193,7 +195,7 @@ def _entries(subjects: TrainingObjects, *, trainable_only: bool) -> tuple[dict[s
             raise SetupError(f"the optimizer has two parameters called {parameter.name}; give each its own name")
     named |= {f"model/{name}": buffer for name, buffer in named_buffers(net).items()}
     known |= {id(net), id(optimizer), *map(id, named.values())}
-    others = ExtraState(subjects.others, known, list(net.get_parameters()))
+    others = ExtraState(subjects.others, known, list(net.get_parameters()), saved)
     if optimizer is not None:
         others.add_schedulers_of(optimizer)
     named |= {each.key: each.value for each in others.leaves if isinstance(each.value, ms.Tensor)}
@@ -227,7 +229,9 @@ def _without_unsaved_schedulers(keys: list[str], saved: set[str]) -> set[str]:
         logger.warning("the state holds no %s, so that scheduler starts from its beginning", name)
     if any(key.startswith("optimizer/") for key in keys):
         for name in there - here:
-            logger.warning("the state of a %s is not loaded; make the scheduler before `load_state`", name)
+            logger.warning(
+                "the state of a %s is not loaded; make it before `load_state`, or name it in `others=`", name
+            )
     return {key for key in keys if not key.startswith("schedulers/") or key.split("/")[1] in there}
 
 

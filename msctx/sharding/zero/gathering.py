@@ -16,7 +16,7 @@ import numpy as np
 from mindspore import ops
 from mindspore.common.api import _pynative_executor
 
-from msctx.sharding.axis import Axis, Tensor, unpacked, unpacked_means, with_gradient
+from msctx.sharding.axis import Axis, Tensor, uncast, unpacked, unpacked_means, with_gradient
 from msctx.sharding.cells import Cell, around, is_float, map_tensors, override, own_methods, tensors_in
 from msctx.sharding.checks import slice_use
 from msctx.sharding.holders import containers, held_parameters, mapped
@@ -137,6 +137,7 @@ class Gatherer:
     def _kind(self, parameter: Parameter) -> tuple[bool, bool, str]:
         return self._dims[id(parameter)] is not None, parameter.requires_grad, str(parameter.dtype)
 
+    @uncast()
     def _wholes(self, parameters: list[Parameter]) -> list[Tensor]:
         """Uses one collective for each run of parameters of one kind."""
         wholes: list[Tensor] = []

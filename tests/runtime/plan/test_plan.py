@@ -35,6 +35,32 @@ def test_the_scheduler_binds_nothing_and_writes_nothing():
     ]
 
 
+@pytest.mark.parametrize(
+    ("settings", "averages"),
+    [
+        ({}, True),
+        ({"parallel.gradients_mean": False}, False),
+        ({"parallel.parallel_mode": "SEMI_AUTO_PARALLEL"}, None),
+        ({"model.model_config.type": "LlamaConfig"}, None),
+    ],
+)
+def test_data_parallelism_averages_for_a_network_of_ones_own(settings, averages):
+    assert plan(settings, **WORKER).auto_parallel.get("gradients_mean") is averages
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks"),
+    [
+        ({"use_parallel": None}, 16),
+        ({"use_parallel": False}, 1),
+        ({"use_parallel": None, "model.model_config.type": "LlamaConfig"}, 1),
+    ],
+)
+def test_a_script_joins_the_launchers_ranks_unless_it_says_otherwise(settings, ranks):
+    result = plan(settings, **WORKER)
+    assert (result.job.mesh.size, "init" in calls(result)) == (ranks, ranks > 1)
+
+
 def test_device_ids():
     assert "device_id" not in plan({"context.device_id": 0}, **WORKER).context
     assert plan({"context.device_id": 2}).context["device_id"] == 2
