@@ -7,6 +7,7 @@ from typing import Any
 from msctx.config import read_config
 from msctx.config.tree import Tree, leaves, lookup, nested, thaw
 from msctx.diagnostics import MsctxError
+from msctx.dialects.keys.unread import unread_keys
 from msctx.job import Job
 
 _OFF = "it is off or empty, so nothing changes"
@@ -18,6 +19,7 @@ class Move:
         self.world_size = world_size
         self.tree = job.config.to_dict()
         self.left = {key: value for key, value in leaves(self.tree) if value is not None}
+        self._unread = {each.setting.key for each in unread_keys(job) if each.meaning}
         self.values: dict[str, Any] = {}  # of the new config
         self.dropped: dict[str, str] = {}  # with what that means for the training
         self.notes: list[str] = []  # what the user must do
@@ -34,9 +36,12 @@ class Move:
             self.values[new or old] = value
 
     def carry_section(self, old: str, new: str) -> None:
-        """What is left of it."""
+        """Carries what is left of it, as far as the old job has read it."""
         for key in [each for each in self.left if each.startswith(f"{old}.")]:
-            self.carry(key, new + key.removeprefix(old))
+            if key in self._unread:
+                self.drop(key, "nothing has read it, so nothing changes")
+            else:
+                self.carry(key, new + key.removeprefix(old))
 
     def drop(self, key: str, reason: str) -> None:
         for each in [each for each in self.left if f"{each}.".startswith(f"{key}.")]:

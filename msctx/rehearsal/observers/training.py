@@ -25,16 +25,22 @@ def describe_training(step: Any, network: Any, schedule: ScheduleEvidence, rates
     schedules = {id(each): each for each in per_weight}.values()
     computed = filter(None, (rates.rates(each, steps) for each in schedules))
     decays = optimizer.weight_decay if optimizer.is_group else [optimizer.weight_decay] * len(optimizer.parameters)
-    adapters = [each for each in network.get_parameters() if each.name.endswith(_FIRST_MATRICES)]
     return TrainingEvidence(
         optimizer=type(optimizer).__name__,
         weight_decays={f"{value:g}": count for value, count in Counter(map(_number, decays)).items()},
         rate_steps=[each + 1 for each in steps],
         learning_rates=list(computed),
         clip_norm=_number(step.clip_grad_norm.clip_norm) if getattr(step, "use_clip_grad", False) else None,
-        adapter_ranks=sorted({getattr(each, "origin_shape", each.shape)[0] for each in adapters}),
+        adapter_ranks=sorted(set(_adapter_ranks(network))),
         loss_coefficients=dict(_loss_coefficients(language_model(network))),
     )
+
+
+def _adapter_ranks(network: Any) -> Iterator[int]:
+    """They are read from the layers, since a weight may be a slice by now."""
+    for _, cell in network.cells_and_names():
+        if hasattr(cell, "lora_rank") and any(each.name.endswith(_FIRST_MATRICES) for each in cell.get_parameters()):
+            yield int(cell.lora_rank)
 
 
 def _telling_steps(schedule: ScheduleEvidence) -> list[int]:
@@ -49,9 +55,9 @@ def _number(value: Any) -> float:
 
 
 def _loss_coefficients(model: Any) -> Iterator[tuple[str, float]]:
-    if not hasattr(model, "get_gpt_transformer_config"):
+    config = getattr(model, "transformer_config", None)
+    if config is None:  # a legacy model
         return
-    config = model.get_gpt_transformer_config()
     for name, applies in zip(_LOSS_COEFFICIENTS, (config.num_moe_experts, config.mtp_num_layers), strict=True):
         if applies:
             yield name, float(getattr(config, name) or 0)

@@ -159,7 +159,9 @@ def test_an_error_whose_beginning_was_cut_out_is_read(tmp_path):
 
 
 def test_a_compressed_log_is_never_unpacked_whole(tmp_path):
-    (tmp_path / "worker_0.log.gz").write_bytes(gzip.compress(b"[WARNING] retrying the connection\n" * 100_000) * 15)
+    (tmp_path / "worker_0.log.gz").write_bytes(
+        gzip.compress((b"[WARNING]" + b" retrying the connection" * 14 + b"\n") * 10_000) * 15
+    )
     tracemalloc.start()
     api.diagnose(tmp_path)
     peak = tracemalloc.get_traced_memory()[1]
