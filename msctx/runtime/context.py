@@ -22,6 +22,7 @@ from msctx.runtime.plan import Plan
 from msctx.runtime.stopping import StopRequest
 from msctx.sharding import Policy, PolicyError, data, network
 from msctx.sharding.axis import Axis, RankPosition, Tensor, is_simulated
+from msctx.sharding.batch_split import split_batches
 from msctx.sharding.cells import tensors_in
 from msctx.sharding.checks.copies import trained_weights
 from msctx.sharding.checks.passes import PassChecker
@@ -120,6 +121,8 @@ class Context:
         splits = place.mesh.size > place.mesh.dp or (policy.shards_state and place.mesh.size > 1)
         if self._is_eager:
             sharded = network.shard_eagerly(net, policy, place, weights, verify, self._ranks)
+            if policy.split_batch is not False:
+                split_batches(net, place, self.mesh.mp * self.mesh.cp)
         elif splits and not job.compiler_shards:
             raise PolicyError(
                 f"graph mode cannot shard with {job.parallel_mode.name}; "

@@ -34,7 +34,9 @@ def configured(job: Job, name: str | None) -> Policy:
     if name is not None and name not in networks:
         key = f"{job.own.sharding.key}.networks.{name}"
         raise PolicyError(f"the config has no policy under `{key}`; add one, or pass a Policy")
-    return Policy.from_mapping(_section(job) if name is None else networks[name] or {})
+    policy = Policy.from_mapping(_section(job) if name is None else networks[name] or {})
+    policy.network = name
+    return policy
 
 
 def mesh_of(job: Job, policy: Policy) -> Mesh:

@@ -65,7 +65,8 @@ class Policy:
     `stages` names the list of layers that is dealt out to the pipeline's stages, evenly or by `offset`.
     `state` is no_shard, zero2, zero3 or model, and `units` names the cells whose weights are gathered together.
     With `compute_dtype`, layers compute in that type while their weights stay as they are.
-    `model_parallel` and `context_parallel` give this network a layout of its own.
+    `model_parallel` and `context_parallel` give this network a layout of its own. If that has fewer ranks than the
+    job's, they share out each batch, unless `split_batch` is false.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Policy:
         compute_dtype: ComputeDtype | None = None,
         model_parallel: int | None = None,
         context_parallel: int | None = None,
+        split_batch: bool | None = None,
     ) -> None:
         if compute_dtype not in (None, *COMPUTE_DTYPES):
             raise PolicyError(f"compute_dtype is {compute_dtype!r}; expected one of {', '.join(COMPUTE_DTYPES)}")
@@ -102,6 +104,8 @@ class Policy:
         self.compute_dtype = compute_dtype
         self.model_parallel = model_parallel
         self.context_parallel = context_parallel
+        self.split_batch = split_batch
+        self.network: str | None = None  # its name under `msctx.sharding.networks`
 
     @property
     def shards_state(self) -> bool:
@@ -147,12 +151,13 @@ class Policy:
         policy = copy(self)
         for name in ("styles", "recompute", "units"):
             setattr(policy, name, getattr(self, name) + getattr(other, name))
-        for name in ("stages", "offset", "state", "compute_dtype", *DEGREES):
+        for name in ("stages", "offset", "state", "compute_dtype", "split_batch", *DEGREES):
             mine = getattr(self, name)
             theirs = getattr(other, name)
             if None not in (mine, theirs) and mine != theirs:
                 raise PolicyError(f"the policies disagree on `{name}`: {mine} and {theirs}; keep one")
             setattr(policy, name, theirs if mine is None else mine)
+        policy.network = self.network or other.network
         return policy
 
 

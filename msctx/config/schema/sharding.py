@@ -8,7 +8,17 @@ ComputeDtype = Literal["bfloat16", "float16"]
 STATE_MODES: tuple[str, ...] = get_args(StateMode)
 COMPUTE_DTYPES: tuple[str, ...] = get_args(ComputeDtype)
 DEGREES = ("model_parallel", "context_parallel")
-POLICY_ARGUMENTS = ("styles", "recompute", "stages", "offset", "state", "units", "compute_dtype", *DEGREES)
+POLICY_ARGUMENTS = (
+    "styles",
+    "recompute",
+    "stages",
+    "offset",
+    "state",
+    "units",
+    "compute_dtype",
+    "split_batch",
+    *DEGREES,
+)
 SHIPPED_POLICY = "shipped_policy"
 
 STYLE_OPTIONS = {

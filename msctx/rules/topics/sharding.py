@@ -18,7 +18,12 @@ from msctx.job import Job
 from msctx.job.setting import Setting
 from msctx.rules.rule import Finding, Findings, rule
 
-_CHOICES = {"state": STATE_MODES, "compute_dtype": COMPUTE_DTYPES, SHIPPED_POLICY: tuple(SHIPPED_POLICIES)}
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "state": STATE_MODES,
+    "compute_dtype": COMPUTE_DTYPES,
+    "split_batch": (True, False),
+    SHIPPED_POLICY: tuple(SHIPPED_POLICIES),
+}
 _SETTINGS = (*POLICY_ARGUMENTS, SHIPPED_POLICY)
 
 
@@ -54,7 +59,7 @@ def unusable_seed(job: Job) -> Findings:
 def _policy_findings(policy: Mapping[Any, Any], key: str, job: Job) -> Findings:
     for name, choices in _CHOICES.items():
         if (value := policy.get(name)) not in (None, *choices):
-            advice = f"use one of {', '.join(choices)}"
+            advice = f"use one of {', '.join(map(to_yaml, choices))}"
             yield Finding(_at(job, f"{key}.{name}"), f"there is no {name} {to_yaml(value)}", advice=advice)
     if given := [name for name in DEGREES if name in policy]:
         try:

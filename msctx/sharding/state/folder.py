@@ -189,7 +189,7 @@ def _entries(
     known = set(map(id, named.values()))
     if trainable_only:  # a layer may write to a frozen parameter, such as a running mean
         named = {key: each for key, each in named.items() if each.requires_grad or _RUNNING.search(key)}
-    optimizer_state = () if optimizer is None else _parameters_of(optimizer)
+    optimizer_state = () if optimizer is None else parameters_of_optimizer(optimizer)
     for parameter in optimizer_state:
         if id(parameter) not in known and named.setdefault(f"optimizer/{parameter.name}", parameter) is not parameter:
             raise SetupError(f"the optimizer has two parameters called {parameter.name}; give each its own name")
@@ -235,7 +235,7 @@ def _without_unsaved_schedulers(keys: list[str], saved: set[str]) -> set[str]:
     return {key for key in keys if not key.startswith("schedulers/") or key.split("/")[1] in there}
 
 
-def _parameters_of(optimizer: Cell) -> Iterator[Any]:
+def parameters_of_optimizer(optimizer: Cell) -> Iterator[Any]:
     """Learning rates and some optimizers' state are in plain lists, which `get_parameters` passes over."""
     yield from optimizer.get_parameters()
     for value in (*vars(optimizer).values(), *optimizer._params_list.values()):
