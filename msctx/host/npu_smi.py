@@ -43,7 +43,7 @@ class Npu:
     def nominal_mib(self) -> int:
         """MindSpore takes a `max_device_memory` above this to mean no limit, whatever the card really has."""
         if self.is_a2_or_later:
-            return A2_NOMINAL_MIB
+            return max(A2_NOMINAL_MIB, self.memory_mib)
         return 1024 * (43 if self.name.startswith("310P") else 32)
 
 
@@ -80,8 +80,12 @@ def run_npu_smi(*arguments: str) -> str:
 
 def parse_info(text: str) -> list[Npu]:
     """A chip has two rows, the second with its bus id. Column widths vary, so only the bars are trusted."""
-    rows = [[cell.split() for cell in line.split("|")[1:-1]] for line in text.splitlines() if "|" in line]
-    rows = [row for row in rows if len(row) >= 3 and row[0] and row[0][0].isdecimal() and row[1]]
+    lines = [[cell.split() for cell in line.split("|")[1:-1]] for line in text.splitlines() if "|" in line]
+    rows = [row for row in lines if len(row) >= 3]
+    # Since version 25.7 the name has a column of its own, and a card's only chip has no number.
+    if any(row[:2] == [["NPU", "ID"], ["Name"]] for row in rows):
+        rows = list(map(_as_before_25_7, rows))
+    rows = [row for row in rows if row[0] and row[0][0].isdecimal() and row[1]]
     users = [row for row in rows if len(row) >= 4 and row[1][0].isdecimal()]
     devices: list[Npu] = []
     for first, second in pairwise(rows):
@@ -98,10 +102,17 @@ def parse_info(text: str) -> list[Npu]:
             health=first[1][0],
             memory_mib=int(total),
             used_mib=int(used),
-            processes=tuple(int(row[1][0]) for row in users if row[0] == [card, chip]),
+            processes=tuple(int(row[1][0]) for row in users if row[0] in ([card, chip], [card])),
         )
         devices.append(device)
+    if len(devices) < len(_BUS_ID.findall(text)):
+        raise SetupError("npu-smi lists devices in a table that msctx cannot read; please report its output")
     return devices
+
+
+def _as_before_25_7(row: list[list[str]]) -> list[list[str]]:
+    is_of_a_process = len(row[1]) == 1 and row[1][0].isdecimal() and not _BUS_ID.fullmatch("".join(row[2]))
+    return row if is_of_a_process else [[*row[0], *row[1]] or ["0"], *row[2:]]
 
 
 def parse_topo(text: str) -> dict[int, list[int]]:

@@ -180,3 +180,15 @@ def test_launchers(tmp_path):
     assert detect_process({"RANK_TABLE_FILE": path, "RANK_ID": "3"}).device_id == 5
     with pytest.raises(SetupError, match="DEVICE_ID is 'x'"):
         detect_process({"DEVICE_ID": "x"})
+
+
+@needs_shared
+def test_the_table_of_npu_smi_25_7_is_read():
+    (device,) = parse_info((SHARED / "open-faults/hosts/out.txt").read_text())
+    assert (device.name, device.health, device.bus) == ("Ascend950PR", "OK", "0000:01:00.0")
+    assert (device.used_mib, device.memory_mib, device.processes) == (128980, 131072, (4100, 4101))
+
+
+def test_a_table_that_cannot_be_read_is_not_a_host_without_devices():
+    with pytest.raises(SetupError, match="cannot read"):
+        parse_info("| card zero | 0000:01:00.0 | fine |\n")

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -30,11 +30,12 @@ _FLOAT32 = 4
 
 
 def main(output: str) -> None:
+    idle = visible_devices(discover().devices, os.environ)  # before MindSpore and HCCL take their buffers
     ctx = msctx.build_context()
     rank = ctx.rank_id
     size = ctx.device_num
     local_size = min(ctx.plan.process.local_size, ctx.device_num)
-    found = _about_this_rank(ctx)
+    found = _about_this_rank(ctx, idle)
     ctx.barrier()
     found["tflops"] = _tflops()
     first = rank - rank % local_size
@@ -60,7 +61,7 @@ def _group(ranks: range, world_size: int) -> str:
     return name
 
 
-def _about_this_rank(ctx: Any) -> dict[str, Any]:
+def _about_this_rank(ctx: Any, idle: Sequence[Npu]) -> dict[str, Any]:
     """The CPUs are read back from the kernel, thread by thread."""
     cpus: set[int] = set()
     for thread in psutil.Process().threads():
@@ -69,7 +70,7 @@ def _about_this_rank(ctx: Any) -> dict[str, Any]:
     chip = "CPU"
     free_mib = psutil.virtual_memory().available // 2**20
     if not on_cpu():
-        seen = visible_devices(discover().devices, os.environ)[ms.get_context("device_id") :]
+        seen = idle[ms.get_context("device_id") :]
         device = seen[0] if seen else Npu(0, "Ascend")
         chip = device.name
         free_mib = device.memory_mib - device.used_mib
