@@ -90,7 +90,7 @@ def report():
         for rank in range(1024):
             Path(folder, f"worker_{rank}.log").write_text(STEPS)
         grep = measure("grep", "-c", "loss", *Path(folder).iterdir(), runs=3)
-        compare(measure(*MSCTX, "report", folder, runs=3), grep, "grep -c loss")
+        compare(measure(*MSCTX, "report", folder, runs=3, status=1), grep, "grep -c loss")
     with tempfile.NamedTemporaryFile("w", suffix=".log") as log:
         log.writelines(map(STEP.format, range(1, 4_600_000)))
         print("Traceback (most recent call last):\nValueError: bad", file=log, flush=True)
