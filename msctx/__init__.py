@@ -41,7 +41,9 @@ __all__ = sorted(_HOME_OF)
 
 def _load(name: str) -> Any:
     if name == "__version__":
-        return import_module("msctx.host.versions").own_version() or "unknown"
+        from msctx.host.versions import own_version
+
+        return own_version() or "unknown"
     if name not in _HOME_OF:
         raise AttributeError(f"module 'msctx' has no attribute {name!r}")
     return getattr(import_module(f"msctx.{_HOME_OF[name]}"), name)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from msctx.api._doctor import DoctorResult as DoctorResult
     from msctx.api._doctor import doctor as doctor
     from msctx.api._estimate import EstimateResult as EstimateResult
+    from msctx.api._estimate import ScriptEstimateResult as ScriptEstimateResult
     from msctx.api._estimate import estimate as estimate
     from msctx.api._explain import ExplainResult as ExplainResult
     from msctx.api._explain import explain as explain
@@ -60,6 +61,7 @@ COMMANDS = tuple(name for names in STEPS.values() for name in names)
 _HOME_OF = {
     **{name: f"msctx.api._{name}" for name in COMMANDS},
     **{f"{name.capitalize()}Result": f"msctx.api._{name}" for name in COMMANDS},
+    "ScriptEstimateResult": "msctx.api._estimate",
     "Message": "msctx.system.messages",
 }
 

@@ -13,6 +13,7 @@ from msctx.job import Job
 from msctx.sizing import estimate as sizing
 
 _OF_TRAINING = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A"}
+_COLOURS = {"fits": "green", "tight": "yellow", "too large": "red"}
 _OF_PREDICTION = {"weights": "W", "cache": "C", "activations": "A"}
 
 
@@ -25,12 +26,15 @@ _OF_PREDICTION = {"weights": "W", "cache": "C", "activations": "A"}
 def estimate(format: str, **options: Any) -> None:
     """Estimate each stage's memory, and the time of a step.
 
-    FILE is a config, or the folder of a Hugging Face model. The exit status is 1 if the job is too large.
+    FILE is a config, or the folder of a Hugging Face model. With `-- train.py ARGS`, it rehearses a script of
+    your own, and sizes each of its networks. The exit status is 1 if the job is too large.
     """
     with working() as terminal:
         result = api.estimate(progress=terminal, **options)
     if format == "json":
         common.echo_json(result.to_dict())
+    elif isinstance(result, api.ScriptEstimateResult):
+        _echo_script(result)
     else:
         _echo(result.job, result.estimate, result.stages)
         common.echo_lines(result.measured)
@@ -51,9 +55,8 @@ def _echo(job: Job, result: sizing.Estimate, stages: list[dict[str, int]]) -> No
     click.echo()
     _echo_bars(result, stages, parts)
 
-    colour = {"fits": "green", "tight": "yellow", "too large": "red"}[result.verdict]
     span = f"between {_gib(result.least_mib)} and {_gib(result.most_mib)}"
-    click.secho(result.verdict, fg=colour, bold=True, nl=False)
+    click.secho(result.verdict, fg=_COLOURS[result.verdict], bold=True, nl=False)
     click.echo(f": it needs about {_gib(result.needed_mib)} GiB ({span}), and the cap is {_gib(result.cap_mib)}")
     have = "have" if result.is_compared else "have not"
     click.echo(f"estimates of this kind {have} been compared with the dry run")
@@ -70,6 +73,24 @@ def _echo(job: Job, result: sizing.Estimate, stages: list[dict[str, int]]) -> No
     tokens = job.global_batch * result.shape.sequence / job.world_size
     seconds = ", ".join(f"{name} {each:.2f}" for name, each in asdict(time).items())
     click.echo(f"step: about {time.total:.2f} s ({seconds}), or {tokens / time.total:,.0f} tokens/s per device")
+
+
+def _echo_script(result: api.ScriptEstimateResult) -> None:
+    job = result.job
+    click.secho(f"rank 0 of {job.world_size} x {result.cluster.device} ({job.mesh}); sizes are in GiB\n", bold=True)
+    rows = []
+    for network in result.networks:
+        layout = [f"{network['parameters'] / 1e6:,.1f}M", network["model_parallel"], network["state"]]
+        sizes = [_gib(network[f"{name}_mib"]) for name in _OF_TRAINING]
+        rows.append([printable(network["name"]), *layout, *sizes])
+    common.print_table(["network", ">parameters", ">mp", "state", *(f">{name}" for name in _OF_TRAINING)], rows)
+    click.echo()
+    click.secho(result.verdict, fg=_COLOURS[result.verdict], bold=True, nl=False)
+    needs = f"{_gib(result.needed_mib)} GiB ({_gib(result.peak_mib)} without fragmentation)"
+    click.echo(f": it needs {needs}, and the cap is {_gib(result.cap_mib)}")
+    time = result.time
+    click.echo(f"step: about {time.total:.2f} s (compute {time.compute:.2f}, communication {time.communication:.2f})")
+    common.echo_lines([*(f"note: {each}" for each in result.assumptions), *result.measured])
 
 
 def _echo_bars(result: sizing.Estimate, stages: list[dict[str, int]], parts: dict[str, str]) -> None:

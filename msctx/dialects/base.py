@@ -82,6 +82,10 @@ class Dialect(Reader, ABC):
         everything = list(recomputed) == [sum(counts) for counts in zip(*chunks, strict=True)]
         return {job.recompute.layers: everything or (any(recomputed) and list(recomputed))} | changes
 
+    def unmodelled(self) -> Iterator[Setting[Any]]:
+        """Yields the settings that may change the memory, and that sizing does not count."""
+        return iter(())
+
     def field(self, key: str) -> Setting[Any]:
         return self.read(key, ANYTHING)
 

@@ -49,6 +49,13 @@ from msctx.job.stages import Chunks, as_ranges, layer_range, layers_of_each_stag
 
 _LOADER = "train_dataset.dataloader"
 _SCHEDULE = "parallelism.pipeline_parallel_schedule"
+# The settings of `parallelism` that sizing counts, and then those that do not change the memory.
+_SIZED = {
+    *("data_parallel_shard", "dense_fsdp_shard_size", "reshard_after_forward_policy", "sequence_parallel"),
+    *("tensor_parallel", "context_parallel", "expert_parallel", "pipeline_parallel", "pipeline_parallel_schedule"),
+    *("pipeline_parallel_layers_per_stage", "pipeline_parallel_interleave_num", "pipeline_parallel_microbatch_size"),
+    *("disable_gradient_division", "npu_nums_per_device", "data_parallel_shard_strategy"),
+}
 
 
 class PyNative(Dialect):
@@ -169,7 +176,8 @@ class PyNative(Dialect):
     def optimizer(self) -> Optimizer:
         shards = self.read("parallelism.data_parallel_shard", SIZE_OR_ALL)
         always = {"sharded": fixed(True), "level": fixed("level3"), "shard_size": shards, "swap": fixed(False)}
-        return replace(super().optimizer(), **always)  # type: ignore[arg-type]
+        reshards = self.read("parallelism.reshard_after_forward_policy", TEXT, "default")
+        return replace(super().optimizer(), reshards=reshards, **always)  # type: ignore[arg-type]
 
     def checkpoints(self) -> Checkpoints:
         """A `load_path` resumes, unless the file says otherwise."""
@@ -202,7 +210,16 @@ class PyNative(Dialect):
             shard_threshold_kb=0,
             scheduler="gpipe" if self.written(_SCHEDULE) == "gpipe" else "1f1b",
             regathers=True,
+            dense_shard_size=self.read("parallelism.dense_fsdp_shard_size", COUNT).if_known(),
         )
+
+    def unmodelled(self) -> Iterator[Setting[Any]]:
+        """Any setting of `parallelism` may change the memory, unless it is known here."""
+        for name, value in (self.written("parallelism") or {}).items():
+            key = f"parallelism.{name}"
+            described = field_at(self.registry.release.name, key)
+            if name not in _SIZED and "default" in described and value != freeze(described["default"]):
+                yield self.field(key)
 
     def changes_for(self, job: Job, layout: Layout) -> Changes:
         mesh = layout.mesh

@@ -19,6 +19,7 @@ class Layout:
     scheduler: str = "1f1b"
     regathers: bool = False  # whether recomputation gathers sharded weights again
     sequence_splits: int = 1
+    dense_shard_size: int | None = None  # in place of `shard_size`, for all but the routed experts
 
     @property
     def accumulates(self) -> bool:

@@ -149,6 +149,7 @@ class Optimizer:
     shard_size: Setting[int | None]
     shard_threshold_kb: Setting[int | None]
     shard_accumulator: Setting[bool | None]
+    reshards: Setting[str] = fixed("default")  # whether FSDP frees gathered weights after the forward pass
     fused: Setting[bool] = fixed(False)
     fused_only: tuple[Setting[object], ...] = ()  # the options that only the fused AdamW has
 

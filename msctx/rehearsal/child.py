@@ -17,10 +17,11 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from msctx.diagnostics import SetupError
 from msctx.job.weights import OPTIMIZER_STATE
 from msctx.rehearsal.evidence import Evidence
 from msctx.rehearsal.guard import redirect_builders
-from msctx.rehearsal.rank import OBSERVED
+from msctx.rehearsal.rank import OBSERVED, WATCH_VARIABLE
 from msctx.rehearsal.simulator import let_callback_threads_sleep, name_chip
 from msctx.run.rank_script import run_as_main
 from msctx.system.files import write_json
@@ -45,6 +46,7 @@ class Observer:
         self.compiling = False
         self.stops_at_compile = not steps
         self.compiled: dict[int, Any] = {}  # the cells, by their ids
+        self.at_the_end: Callable[[], None] = lambda: None
         self.report: dict[str, Any] = {"slices": {}, "graphs": 0}
 
     def update(self, **facts: Any) -> None:
@@ -73,6 +75,20 @@ class Observer:
                 raise _Enough
 
         TrainerObserver(rehearsed_job(), real, self.update, on_built).attach(compiles=bool(self.steps))
+
+    def attach_to_script(self, *, counts: bool) -> None:
+        import mindspore
+
+        if not hasattr(mindspore, "MsDispatchMode"):
+            raise SetupError("sizing a script needs MindSpore 2.9 or later; `msctx rehearse --memory` does not")
+        from msctx.rehearsal.observers.script import ScriptObserver
+
+        def stop() -> None:
+            raise _Enough
+
+        observer = ScriptObserver(self.update, stop, counts=counts)
+        observer.attach()
+        self.at_the_end = observer.finish
 
     def _counting_runs(self, compile: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(compile)
@@ -140,6 +156,15 @@ def _first_error(error: BaseException, of_subprocess: Path) -> str:
     return of_subprocess.read_text() if of_subprocess.exists() else f"{type(error).__name__}: {error}"
 
 
+def _attach_to_job(observer: Observer, folder: Path) -> None:
+    if (folder / OBSERVED).exists():
+        observer.stops_at_compile = False
+        observed = json.loads((folder / OBSERVED).read_bytes())
+        after_import("mindformers", lambda _: observer.attach_to_trainer(**observed))
+    if watched := os.environ.get(WATCH_VARIABLE):
+        observer.attach_to_script(counts=watched == "operations")
+
+
 def main(report_path: str, device: str, steps: str, *command: str) -> None:
     observer = Observer(report_path, int(steps))
     observer.update(phase="loading MindSpore")
@@ -151,10 +176,7 @@ def main(report_path: str, device: str, steps: str, *command: str) -> None:
         observer.attach()
         redirect_builders()
         _keep_errors_of_subprocesses(folder / _SUBPROCESS_ERROR)
-        if (folder / OBSERVED).exists():
-            observer.stops_at_compile = False
-            observed = json.loads((folder / OBSERVED).read_bytes())
-            after_import("mindformers", lambda _: observer.attach_to_trainer(**observed))
+        _attach_to_job(observer, folder)
         observer.update(phase="building the model")
         if command:
             sys.argv = list(command)
@@ -178,6 +200,7 @@ def main(report_path: str, device: str, steps: str, *command: str) -> None:
             observer.update(note="stopped at the first use of a step's result, since a dry run computes no values")
         else:
             observer.update(error=_first_error(error, folder / _SUBPROCESS_ERROR), frames=frames)
+    observer.at_the_end()
     if plans_memory and observer.compiled:
         observer.update(unallocated_state_bytes=observer.unallocated_state_bytes())
     observer.update(phase="done")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from msctx.dialects.script import ScriptCommand
 from msctx.job import Job
@@ -17,6 +18,7 @@ class RehearsalOptions:
     ranks: Sequence[int] = ()  # none: one of the first pipeline stage and one of the last
     memory: bool = False
     build_only: bool = False
+    watches: Literal["memory", "operations"] | None = None  # in three steps of a PyNative script, which is then stopped
     steps: int = 2
     time_limit: float = 3600
     ignored: Sequence[str] = ()  # the codes of faults that do not fail it

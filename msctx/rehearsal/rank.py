@@ -31,6 +31,7 @@ from msctx.system.processes import describe_status, user_command
 
 TRAINER_CONFIG = "trainer.yaml"
 OBSERVED = "observed.json"
+WATCH_VARIABLE = "MSCTX_REHEARSAL_WATCHES"
 _QUANTISER = "mindspore_gs"
 # The compiler makes and frees millions of small nodes, and spends up to half of its time in malloc.
 _FASTER_MALLOC = "glibc.malloc.tcache_count=60000:glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
@@ -53,6 +54,7 @@ class RankProcess:
             # The dry run cannot plan memory for inlined branches.
             "MS_DEV_RUNTIME_CONF": ",".join(filter(None, (environ.get("MS_DEV_RUNTIME_CONF"), "switch_inline:False"))),
             CONFIG_VARIABLE: str(rehearsal.folder / "config.yaml"),
+            WATCH_VARIABLE: rehearsal.options.watches or "",
         }
         variables["GLIBC_TUNABLES"] = ":".join(filter(None, (_FASTER_MALLOC, environ.get("GLIBC_TUNABLES"))))
         writes_to = (REHEARSAL_VARIABLE, "LOCAL_DEFAULT_PATH", "MS_OM_PATH", "MS_COMPILER_CACHE_PATH")

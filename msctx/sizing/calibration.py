@@ -9,9 +9,10 @@ from msctx.config.schema.options import MEASURED_PARTS
 from msctx.job.layout import Layout
 from msctx.sizing.cluster import Cluster
 from msctx.sizing.estimate import Estimate
+from msctx.sizing.links import link_share
 from msctx.sizing.memory import MIB, MemoryModel
 from msctx.sizing.rates import EFFICIENCY
-from msctx.sizing.speed import TimeModel, link_share
+from msctx.sizing.speed import TimeModel
 
 WITHIN = "within a host"
 BETWEEN = "between hosts"

@@ -31,6 +31,7 @@ class Estimate:
     is_compared: bool = False  # whether estimates of this kind have been compared with the dry run
     assumptions: tuple[str, ...] = ()
     serving: Serving | None = None
+    unmodelled: tuple[str, ...] = ()  # the keys that may change the memory, and are not counted
 
     @property
     def needed_mib(self) -> float:
@@ -42,8 +43,8 @@ class Estimate:
 
     @property
     def verdict(self) -> Literal["fits", "tight", "too large"]:
-        """Tight: the cap lies between the lowest and the highest estimate."""
-        if self.most_mib <= self.cap_mib:
+        """Tight: the cap lies between the lowest and the highest estimate, or a setting is not counted."""
+        if self.most_mib <= self.cap_mib and not self.unmodelled:
             return "fits"
         return "tight" if self.least_mib <= self.cap_mib else "too large"
 
@@ -52,8 +53,12 @@ def estimate(job: Job) -> Estimate:
     """Raises NotUnderstood, or UnknownValue for a hyperparameter that the config lacks."""
     shape = shape_of(job)
     result = _of_training(job, shape) if job.task.trains else _of_prediction(job, shape)
-    assumptions = tuple(_assumptions(job, shape))
-    return replace(result, assumptions=assumptions, is_compared=not assumptions and _is_compared(job, shape))
+    unmodelled = tuple(each.key for each in job.dialect.unmodelled())
+    uncounted = (f"`{key}` is not counted, so only a rehearsal with --memory can tell" for key in unmodelled)
+    assumptions = (*_assumptions(job, shape), *uncounted)
+    return replace(
+        result, unmodelled=unmodelled, assumptions=assumptions, is_compared=not assumptions and _is_compared(job, shape)
+    )
 
 
 def _of_training(job: Job, shape: Shape) -> Estimate:

@@ -137,8 +137,10 @@ class MemoryModel:
         if is_last:
             units.append(self.head)
         unit = max((each.gathered_values for each in units), default=0)
-        # In a pipeline gathered weights stay. Otherwise the head does, one unit runs, and the next is fetched.
-        gathered = weights.gathered_values if layout.mesh.pp > 1 else self.head.gathered_values + 2 * unit
+        # Gathered weights may all stay. Otherwise the head does, one unit runs, and the next is fetched.
+        keeps = self.shape.training.keeps_gathered
+        keeps = layout.mesh.pp > 1 if keeps is None else keeps
+        gathered = weights.gathered_values if keeps else self.head.gathered_values + 2 * unit
         alive = layout.in_flight(stage.index) * one_pass + gathered * self.shape.compute_bytes + self.activations.mask()
         loss = self.activations.loss() if is_last else 0
         unit_gradients = 0 if self.is_lora else unit * FLOAT32

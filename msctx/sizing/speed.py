@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msctx.sizing.cluster import Cluster
+from msctx.sizing.links import Links
 from msctx.sizing.memory import MemoryModel
-from msctx.sizing.rates import EFFICIENCY, MEMORY_BANDWIDTH
+from msctx.sizing.rates import MEMORY_BANDWIDTH
 from msctx.sizing.shape import Shape
 from msctx.sizing.stages import Stage
 
@@ -59,6 +60,7 @@ class TimeModel:
         self.memory = memory
         self.cluster = cluster
         self.rates = cluster.rates
+        self.links = Links(cluster)
         self.shape = memory.shape
         self.layout = memory.layout
         self.mesh = memory.layout.mesh
@@ -68,7 +70,7 @@ class TimeModel:
         activations = memory.activations
         self._hand_over = 0.0
         if self.mesh.pp > 1:  # each chunk sends forwards and backwards, so VPP pays only where a chunk takes long
-            sending = activations.residual / self._bandwidth(self.mesh.size, 2)
+            sending = activations.residual / self.links.bandwidth(self.mesh.size, 2)
             waiting = self.rates.hand_over_seconds * cluster.overhead_factor
             self._hand_over = 2 * self.layout.interleave * (sending + waiting)
         head = 2 * activations.tokens * memory.head.largest_local_values / (self._peak * self.rates.matrix)
@@ -142,10 +144,10 @@ class TimeModel:
         matrices = weights.gathered_values + weights.cast_values
         at_peak = 2 * tokens * (matrices - weights.expert_values) / rates.matrix
         at_peak += tokens * _attention_operations(shape) / mesh.mp / rates.attention
-        seconds = self._collective(4 * tokens * shape.hidden * shape.compute_bytes, mesh.mp, mesh.mp)
+        seconds = self.links.seconds(4 * tokens * shape.hidden * shape.compute_bytes, mesh.mp, mesh.mp)
         keys_and_values = shape.heads * _head_sizes(shape) if shape.latent else 2 * shape.kv_heads * shape.head_size
         gathered = tokens * mesh.cp * keys_and_values / mesh.mp * shape.compute_bytes
-        seconds += self._collective(gathered, mesh.cp, mesh.cp * mesh.mp)
+        seconds += self.links.seconds(gathered, mesh.cp, mesh.cp * mesh.mp)
         if kind and (experts := shape.experts):
             routed = activations.own_tokens * (1 if shape.mcore else experts.capacity)
             at_peak += routed * _expert_operations(shape) / rates.experts
@@ -158,37 +160,12 @@ class TimeModel:
 
     def _over_holders(self, size: float) -> float:
         holders = self.mesh.dp * self.mesh.cp
-        return self.rates.exposed * self._collective(size, holders, holders * self.mesh.mp)
+        return self.rates.exposed * self.links.seconds(size, holders, holders * self.mesh.mp)
 
     def _all_to_all(self, size: float) -> float:
         """Each card sends a part to each other one: to those on other hosts, through its own link."""
         ranks = self.mesh.ep
         stride = 1 if self.shape.mcore else self.mesh.mp
         near = min(ranks, max(self.cluster.devices_per_node // stride, 1))
-        within = size * (near - 1) / ranks / self._within_host(near) if near > 1 else 0
-        return max(within, size * (ranks - near) / ranks / self._between_hosts)
-
-    def _collective(self, size: float, ranks: int, span: int) -> float:
-        """Times one pass round a ring of `ranks`, which lie among `span` neighbouring devices."""
-        return 0 if ranks == 1 else size * (ranks - 1) / ranks / self._bandwidth(span, ranks)
-
-    def _bandwidth(self, span: int, ranks: int) -> float:
-        per_node = self.cluster.devices_per_node
-        if span <= per_node:
-            return self._within_host(ranks)
-        # A group's members within one host share out the traffic that leaves it.
-        links = max(ranks * per_node // span, 1)
-        return min(self._between_hosts * links, self._within_host(per_node))
-
-    def _within_host(self, ranks: int) -> float:
-        return link_share(self.cluster, ranks) * self.rates.node_links / self.cluster.node_factor * 1e9
-
-    @property
-    def _between_hosts(self) -> float:
-        return self.cluster.network_bandwidth * EFFICIENCY / self.cluster.network_factor * 1e9
-
-
-def link_share(cluster: Cluster, ranks: int) -> float:
-    """The GB/s that a device has to so many of its host's devices, by the data sheet."""
-    others = cluster.devices_per_node - 1
-    return cluster.node_bandwidth * (1 if cluster.switched or not others else min((ranks - 1) / others, 1))
+        within = size * (near - 1) / ranks / self.links.within_host(near) if near > 1 else 0
+        return max(within, size * (ranks - near) / ranks / self.links.between_hosts)

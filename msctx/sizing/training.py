@@ -25,6 +25,7 @@ class Training:
     muon: bool = False
     swaps_optimizer: bool = False
     swaps_activations: bool = False
+    keeps_gathered: bool | None = None  # until the backward pass, under FSDP; None: only in a pipeline
 
     @property
     def kinds(self) -> set[str]:
@@ -49,6 +50,7 @@ def training_of(job: Job) -> Training:
         muon=name == "Muon",
         swaps_optimizer=bool(job.optimizer.swap.if_known()),
         swaps_activations=bool(job.recompute.swap.if_known()),
+        keeps_gathered={"never": True, "always": False}.get(job.optimizer.reshards.value),
     )
 
 

@@ -54,7 +54,12 @@ class Shares(NamedTuple):
 def shares_of(shape: Shape, layout: Layout) -> Shares:
     """Many layouts of a search differ only in what does not move a weight."""
     sharding = (min(layout.optimizer_level, 1), layout.shard_size, layout.shard_threshold_kb)
-    return _shares(shape, Layout(layout.mesh, 1, 1, 1, False, *sharding, layout.whole_vocabulary))
+    return _shares(
+        shape,
+        Layout(
+            layout.mesh, 1, 1, 1, False, *sharding, layout.whole_vocabulary, dense_shard_size=layout.dense_shard_size
+        ),
+    )
 
 
 @lru_cache(maxsize=16)
@@ -93,7 +98,9 @@ def _vocabulary_parts(shape: Shape, layout: Layout, parts: int) -> int:
 def _one(weight: Weight, parts: int, size: int, layout: Layout, *, may_shard: bool = True) -> WeightShare:
     local = weight.count / parts
     holders = max(layout.mesh.size // layout.mesh.pp // parts, 1)
-    group = layout.shard_size if layout.shard_size > 0 and holders % layout.shard_size == 0 else holders
+    is_dense = not weight.split.startswith("experts")
+    shard_size = layout.dense_shard_size if is_dense and layout.dense_shard_size else layout.shard_size
+    group = shard_size if shard_size > 0 and holders % shard_size == 0 else holders
     rows = weight.rows // {"columns": 1, "experts and width": layout.mesh.ep}.get(weight.split, parts)
     is_large = local * size >= layout.shard_threshold_kb * 1024
     if not (may_shard and layout.optimizer_level and is_large and rows % group == 0):
