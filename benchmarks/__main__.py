@@ -3,7 +3,7 @@
 import compileall
 import sys
 
-from benchmarks import binding, export, numbers, prepare, rates, settings, sizing, slips, speed, training
+from benchmarks import binding, export, numbers, prepare, rates, script, settings, sizing, slips, speed, training
 from tests.support import ROOT
 
 BENCHMARKS = {
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "diagnose": speed.diagnose,
     "report": speed.report,
     "search": speed.search,
+    "script": script.predictions,
     "binding": binding.score,
     "memory": sizing.memory,
     "published": sizing.published,

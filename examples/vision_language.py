@@ -1,7 +1,7 @@
 """A vision tower, a projector and a language model, each with a layout of its own.
 
 msctx launch configs/cpu_vision_language.yaml -- examples/vision_language.py
-msctx estimate configs/cpu_vision_language.yaml --world-size 64 -- examples/vision_language.py --large
+msctx search configs/cpu_vision_language.yaml --world-size 64 -- examples/vision_language.py --large
 """
 
 import sys
@@ -29,7 +29,7 @@ class Sizes:
     global_batch: int = 8
 
 
-LARGE = Sizes(vision_width=1024, vision_layers=8, patches=1024, width=4096, layers=8, tokens=1024, global_batch=128)
+LARGE = Sizes(vision_width=1024, vision_layers=4, patches=1024, width=2048, layers=6, tokens=1024, global_batch=128)
 
 
 class VisionTower(nn.Cell):

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from msctx.api._report import report as report
     from msctx.api._schema import SchemaResult as SchemaResult
     from msctx.api._schema import schema as schema
+    from msctx.api._search import ScriptSearchResult as ScriptSearchResult
     from msctx.api._search import SearchResult as SearchResult
     from msctx.api._search import search as search
     from msctx.api._show import ShowResult as ShowResult
@@ -62,6 +63,7 @@ _HOME_OF = {
     **{name: f"msctx.api._{name}" for name in COMMANDS},
     **{f"{name.capitalize()}Result": f"msctx.api._{name}" for name in COMMANDS},
     "ScriptEstimateResult": "msctx.api._estimate",
+    "ScriptSearchResult": "msctx.api._search",
     "Message": "msctx.system.messages",
 }
 

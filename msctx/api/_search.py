@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,17 +11,19 @@ from msctx.authoring.sized_job import (
 )
 from msctx.authoring.starter import TASKS
 from msctx.config import Source
-from msctx.job import Job
+from msctx.rehearsal.command import why_it_fails
+from msctx.rehearsal.script_search import ScriptSearchResult, search_script
 from msctx.system.files import Pathlike
 from msctx.system.messages import Messenger, Progress
 
-__all__ = ["SearchResult", "search"]
+__all__ = ["ScriptSearchResult", "SearchResult", "search"]
 
 
 @own_errors()
 def search(
     file: Source,
     *,
+    script: Sequence[str] = (),
     overrides: Overrides = None,
     world_size: int | None = None,
     global_batch: int | None = None,
@@ -42,8 +44,11 @@ def search(
     detect: bool = False,
     measured: Pathlike | Iterable[Pathlike] = (),
     progress: Progress = None,
-) -> SearchResult:
-    """List the layouts that fit, best first. `pin={"pp": 2, "mp": None}` holds pp at 2, and mp as it is."""
+) -> SearchResult | ScriptSearchResult:
+    """List the layouts that fit, best first. `pin={"pp": 2, "mp": None}` holds pp at 2, and mp as it is.
+
+    With a `script` of your own it lays out that script's networks, and gives a ScriptSearchResult.
+    """
     require_counts(top=top, probe_world_size=probe_world_size)
     for name in pin or ():
         require_choice("--pin", name, DIMENSIONS)
@@ -52,12 +57,8 @@ def search(
     options = SizingOptions(overrides or {}, world_size, global_batch, rule_names(ignore), task, seq_length)
     cluster = ClusterOptions(device, nodes, devices_per_node, memory_cap, detect, listed(measured))
     messenger = Messenger(progress)
-    rehearse = _rehearser(messenger) if verify else None
+    rehearse = partial(why_it_fails, messenger=messenger) if verify else None
     choices = SearchOptions(pin or {}, top, write, force, probes, probe_world_size, rehearse)
+    if script:
+        return search_script(file, script, options, cluster, choices, messenger)
     return search_layouts(file, options, cluster, choices, messenger)
-
-
-def _rehearser(messenger: Messenger) -> Callable[[Job], str | None]:
-    from msctx.rehearsal.command import why_it_fails
-
-    return partial(why_it_fails, messenger=messenger)

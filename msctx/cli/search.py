@@ -11,9 +11,10 @@ from msctx.cli import common
 from msctx.cli.cluster import cluster_options
 from msctx.cli.progress import working
 from msctx.diagnostics import printable_lines
+from msctx.rehearsal.script_estimate import TIME_IS_UNCOMPARED
 
 
-@click.command()
+@click.command(cls=common.CommandWithScript)
 @click.argument("file", shell_complete=common.complete_path, metavar="FILE | MODEL_DIR")
 @click.option(
     "--global-batch", type=common.whole(1, 2**24), metavar="B", help="Samples in a step.  [default: the config's]"
@@ -46,18 +47,49 @@ from msctx.diagnostics import printable_lines
     help="Ranks in each of those.",
 )
 def search(format: str, pin: tuple[str, ...], **options: Any) -> None:
-    """List the parallel layouts that fit a cluster, best first."""
+    """List the parallel layouts that fit a cluster, best first.
+
+    With `-- train.py ARGS`, it lays out the networks of a script of your own, from a few rehearsals.
+    """
     pinned = common.parse_overrides(pair if "=" in pair else f"{pair}=" for pair in pin)
     with working() as terminal:
         result = api.search(pin=pinned, progress=terminal, **options)
     if format == "json":
         common.echo_json(result.to_dict())
+    elif isinstance(result, api.ScriptSearchResult):
+        _echo_script(result, options["write"])
     else:
         _echo_ranking(result, options["write"])
         common.echo_lines(result.measured)
         if result.next:
             common.echo_lines(["", "run the probes, then search again:", *(f"  {each}" for each in result.next)])
-    raise SystemExit(0 if result.ranking.candidates else 1)
+    found = result.candidates if isinstance(result, api.ScriptSearchResult) else result.ranking.candidates
+    raise SystemExit(0 if found else 1)
+
+
+def _echo_script(result: api.ScriptSearchResult, written: Path | None) -> None:
+    if not result.candidates:
+        miss = result.nearest_miss
+        nearest = f"; the smallest is predicted to need {miss.layout.needed / 2**30:.1f}" if miss else ""
+        click.echo(
+            f"no layout on {result.world_size} devices was shown to fit {result.cap_mib / 1024:.1f} GiB{nearest}"
+        )
+        return
+    about = f"{result.world_size} devices, {result.rehearsals} rehearsals"
+    click.secho(f"the best of {result.considered:,} layouts ({about})\n", bold=True)
+    rows = []
+    for each in result.candidates:
+        layout = each.layout
+        choices = [
+            f"mp {choice.model_parallel}, {choice.state}" + (", recomputed" if choice.recomputes else "")
+            for choice in each.networks.values()
+        ]
+        rows.append([f"{layout.step_seconds:.2f}", f"{layout.needed / 2**30:.1f}", layout.global_batch, *choices])
+    names = map(printable_lines, result.candidates[0].networks)
+    common.print_table([">step s", ">GiB", ">global batch", *names], rows)
+    saving = f"wrote the first to {written}" if written else "--write OUT saves the first as a config"
+    lines = ["", "the first has been rehearsed, and the others are predicted", f"note: {TIME_IS_UNCOMPARED}", saving]
+    common.echo_lines([*lines, *(f"  {change}" for change in result.changed), *result.measured])
 
 
 def _echo_ranking(result: api.SearchResult, written: Path | None) -> None:

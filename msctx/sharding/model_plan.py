@@ -24,6 +24,10 @@ _STYLES: dict[str, Style | None] = {
 }
 
 
+def carries_a_plan(net: Cell) -> bool:
+    return any(True for _, cell in walk(net) for _ in _plans(cell))
+
+
 def policy_of(net: Cell, degree: int) -> Policy | None:
     """Returns None where the network carries no plan."""
     cells = dict(walk(net))

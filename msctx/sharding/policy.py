@@ -117,7 +117,7 @@ class Policy:
         styles: dict[Target, Any] = {
             key: value for key, value in section.items() if key not in (*POLICY_ARGUMENTS, SHIPPED_POLICY, "networks")
         }
-        options = {name: section[name] for name in POLICY_ARGUMENTS[1:] if name in section}
+        options = {name: section[name] for name in POLICY_ARGUMENTS[1:] if section.get(name) is not None}
         policy = cls({**styles, **section.get("styles", {})}, **options)
         return policy | cls.shipped(section[SHIPPED_POLICY]) if SHIPPED_POLICY in section else policy
 

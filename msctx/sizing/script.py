@@ -13,6 +13,29 @@ OUTSIDE = "outside"  # stands for what belongs to no sharded network
 
 
 @dataclass(frozen=True)
+class NetworkDetail:
+    """What a search needs to know of a network, to predict its other layouts."""
+
+    entry: str | None = None  # its name under `msctx.sharding.networks`
+    has_styles: bool = False
+    layers: Sequence[str] = ()  # patterns of the cells that are worth recomputing
+    samples: int = 0  # the first dim of its first argument, over a step's calls
+    forward_operations: float = 0
+    weights_without_zero: int = 0
+    gradients_without_zero: int = 0
+    gathered: int = 0  # the bytes of the weights that ZeRO has split, in the type that the layers compute in
+
+
+@dataclass(frozen=True)
+class StepMemory:
+    """Bytes on the device in the second step, without fragmentation."""
+
+    resident: int = 0  # as the first network is called
+    passes: int = 0  # the peak outside the optimizers
+    update: int = 0  # and inside them
+
+
+@dataclass(frozen=True)
 class NetworkUse:
     """The sizes are bytes on one rank."""
 
@@ -26,6 +49,7 @@ class NetworkUse:
     gradients: int
     optimizer: int
     activations: int  # what its forward passes keep for one backward pass
+    detail: NetworkDetail
 
 
 @dataclass(frozen=True)
@@ -44,11 +68,16 @@ class StepProfile:
     attention_operations: float
     moved_bytes: float  # that all other operators read and write
     exchanges: Sequence[Exchange]
+    backward_passes: int
+    memory: StepMemory
 
     @classmethod
     def from_json(cls, found: Mapping[str, Any]) -> "StepProfile":
         parts = {
-            "networks": [NetworkUse(**each) for each in found["networks"]],
+            "networks": [
+                NetworkUse(**each | {"detail": NetworkDetail(**each["detail"])}) for each in found["networks"]
+            ],
+            "memory": StepMemory(**found["memory"]),
             "exchanges": [Exchange(**each) for each in found["exchanges"]],
         }
         return cls(**{**found, **parts})

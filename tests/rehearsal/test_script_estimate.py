@@ -15,6 +15,7 @@ optimizer = mint.optim.AdamW(net.trainable_params())
 while True:
     optimizer(ms.grad(lambda x: net(x).sum(), None, optimizer.parameters)(ops.ones(({ROWS}, {WIDTH}))))
 """
+STATE = "msctx.sharding.networks.body.state"
 JOB = {
     "use_parallel": True,
     "context": {"mode": 1},
@@ -52,3 +53,14 @@ def test_it_gives_each_networks_memory_and_the_work_of_a_step(job):
 def test_a_script_that_fails_gets_no_number(job):
     with pytest.raises(MsctxError, match="no policy under"):
         api.estimate(job, script=["train.py"], world_size=RANKS, overrides={"msctx.sharding": None})
+
+
+@pytest.mark.slow
+def test_search_shards_a_network_that_does_not_fit_whole_and_writes_that(job):
+    whole = api.estimate(job, script=["train.py"], world_size=RANKS, overrides={STATE: "no_shard"})
+    cap = f"{(whole.needed_mib - 64) / 1024:.3f}GB"
+    result = api.search(job, script=["train.py"], world_size=RANKS, memory_cap=cap, write="best.yaml")
+    best = result.to_dict()["candidates"][0]
+    assert (best["networks"]["body"]["state"] != "no_shard", best["rehearsed"]) == (True, True)
+    written = api.estimate("best.yaml", script=["train.py"])
+    assert (written.verdict, written.peak_mib, written.job.world_size) == ("fits", best["peak_mib"], RANKS)

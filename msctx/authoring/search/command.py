@@ -89,7 +89,7 @@ def search_layouts(
     source: Source, options: SizingOptions, cluster: ClusterOptions, search: SearchOptions, messenger: Messenger
 ) -> SearchResult:
     given = sized_job(source, options, cluster, messenger)
-    output = _output_file(given, cluster, search)
+    output = output_file(given, cluster, search)
     written = make_job(given.config, mindformers=installed_release(), sources=own_sources())
     # Holding a dimension changes the layout, never the job that is laid out.
     layout_keys = {setting.key for setting in searched_settings(written) if setting.state != "unusable"}
@@ -124,7 +124,7 @@ def search_layouts(
     return replace(result, comparison=compared_with_own(original, best), changed=tuple(changed))
 
 
-def _output_file(given: SizedJob, cluster: ClusterOptions, search: SearchOptions) -> OutputFile | None:
+def output_file(given: SizedJob, cluster: ClusterOptions, search: SearchOptions) -> OutputFile | None:
     if not search.write:
         return None
     if not given.config.path:
