@@ -48,18 +48,21 @@ def published():
         print(f"  {within:.0%} need at most 1.15 times their cap; highest over lowest: a median of {spread:.2f}")
     as_published = []
     tuned = []
-    unlisted = Counter()
+    listed = Counter()
     for job, result in sized:
         degrees = {each.key: each.value for each in job.parallelism.degrees.values()}
         space = Space.of(job, job.global_batch)
         first = rank(space, job.world_size, top=1).candidates
-        own = rank(Space.of(job, job.global_batch, degrees), job.world_size, top=1).candidates
+        own = rank(Space.of(job, job.global_batch, degrees), job.world_size, top=1)
         as_published += [result.time.total / each.estimate.time.total - 1 for each in first]
-        if own and job.mesh in space.meshes(job.world_size):
-            tuned.append(own[0].estimate.time.total / first[0].estimate.time.total - 1)
+        if job.mesh not in space.meshes(job.world_size):
+            listed["not searched"] += 1
+        elif own.candidates:
+            listed["fits"] += 1
+            tuned.append(own.candidates[0].estimate.time.total / first[0].estimate.time.total - 1)
         else:
-            unlisted["not searched" if own else "the highest estimate exceeds the cap"] += 1
-    print(f"published degrees that search does not list: {dict(unlisted)}")
+            listed["tight" if own.tight else "not listed"] += 1
+    print(f"published degrees in a search that keeps them: {dict(listed)}")
     for name, slower in (("layouts as published", as_published), ("degrees, with our other choices", tuned)):
         print(
             f"{name}: {sum(each <= 0.05 for each in slower)} of {len(slower)} within 5% of our first, median "

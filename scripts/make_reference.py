@@ -91,6 +91,7 @@ FIELDS = {
     "cache_mib": "the KV cache",
     "considered": "the number of layouts",
     "candidates": "the layouts that fit; the simplest of the equally fast, then fastest first",
+    "tight": "like the candidates: layouts that may fit, and are faster than any that is sure to",
     "nearest_miss": "like a candidate; null unless nothing fits",
     "smallest_cluster": "like a candidate; null unless nothing fits",
     "error": "why it failed, or null",

@@ -103,6 +103,9 @@ def sized_job(source: Source, options: SizingOptions, cluster: ClusterOptions, m
         raise UsageError("--task and --seq-length are for a model folder; in a config, use --set")
     config = with_own_settings(read_config(source), ignore=options.ignore)
     job = make_job(read_config(config, overrides), mindformers=installed_release(), sources=own_sources())
+    if cluster.memory_cap and not job.device.max_memory.key:
+        advice = "for a card of another size, set `msctx.cluster.memory`"
+        raise UsageError(f"this file's trainer cannot be given a limit such as --memory-cap; {advice}")
     if cluster.memory_cap:
         overrides = job.edits({job.device.max_memory: cluster.memory_cap}) | overrides
     raise_reading_errors(job.with_values(overrides))

@@ -6,7 +6,7 @@ import click
 from msctx import api
 from msctx.authoring.search.command import VERIFIED
 from msctx.authoring.search.space import DIMENSIONS
-from msctx.authoring.search.wording import failure_text, table_of
+from msctx.authoring.search.wording import failure_text, table_of, tight_lines
 from msctx.cli import common
 from msctx.cli.cluster import cluster_options
 from msctx.cli.progress import working
@@ -97,6 +97,7 @@ def _echo_ranking(result: api.SearchResult, written: Path | None) -> None:
     if not ranking.candidates:
         text = failure_text(ranking, result.smallest_cluster, result.world_size, result.global_batch)
         click.echo(printable_lines(text))
+        common.echo_lines(tight_lines(ranking))
         return
     cluster = f"{result.world_size} devices, batch {result.global_batch}"
     click.secho(f"the best of {ranking.considered:,} layouts ({cluster})\n", bold=True)
@@ -104,6 +105,7 @@ def _echo_ranking(result: api.SearchResult, written: Path | None) -> None:
     if result.equally_fast > 1 and not ranking.candidates[0].estimate.serving:
         tie = f"the first {result.equally_fast} are within the model's error of one another"
         click.echo(f"\n{tie}, so the simplest is first")
+    common.echo_lines(tight_lines(ranking))
     if result.comparison:
         click.echo(f"\n{result.comparison}")
     saving = f"wrote the first to {written}" if written else "--write OUT saves the first as a config"

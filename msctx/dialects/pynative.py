@@ -35,6 +35,7 @@ from msctx.job.sections import (
     Checkpoints,
     Component,
     Data,
+    Device,
     Model,
     Optimizer,
     Parallelism,
@@ -48,6 +49,7 @@ from msctx.job.setting import fixed
 from msctx.job.stages import Chunks, as_ranges, layer_range, layers_of_each_stage, ranges_for
 
 _LOADER = "train_dataset.dataloader"
+_NO_MEMORY_LIMIT = "1024GB"  # MindSpore's default
 _SCHEDULE = "parallelism.pipeline_parallel_schedule"
 # The settings of `parallelism` that sizing counts, and then those that do not change the memory.
 _SIZED = {
@@ -96,6 +98,10 @@ class PyNative(Dialect):
 
     def task(self) -> Task:
         return replace(super().task(), steps=self.read("training.steps", COUNT, 1000), is_whole=True)
+
+    def device(self) -> Device:
+        """Its trainer accepts `max_device_memory`, and never applies it."""
+        return replace(super().device(), max_memory=fixed(_NO_MEMORY_LIMIT))
 
     def parallelism(self) -> Parallelism:
         return Parallelism(

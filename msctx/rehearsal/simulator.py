@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from msctx.rehearsal.standin import mindspore_libraries
 
-_SOCS = {"A3": ("Ascend910_9391", "ascend910_93")}
+_A3 = ("Ascend910_9391", "ascend910_93")
+_SOCS = {"A3": _A3, "950": _A3}  # no rehearsal has been tried as a 950
 
 
 class _SharedPointer(ctypes.Structure):

@@ -259,6 +259,9 @@ def _with_config(result: ReportResult, job: "Job") -> ReportResult:
     except (MsctxError, UnknownValue) as error:
         reason = f"`{error}` has no usable value" if isinstance(error, UnknownValue) else str(error)
         return replace(result, assumptions=(f"there is no MFU: {reason}",))
+    if not (cluster.is_specified or job.hardware.tflops.given):
+        reason = f"the peak of a {cluster.device} is not known; set `msctx.cluster.tflops`"
+        return replace(result, assumptions=(f"there is no MFU: {reason}",))
     mfu = tokens * operations_per_token(sized.shape) / (cluster.tflops * 1e12)
     sized_result = replace(result, mfu=mfu, device=cluster.device, estimated_step_seconds=sized.time.total)
     if difference := _why_of_another_job(sized_result, job):

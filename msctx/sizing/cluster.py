@@ -10,6 +10,7 @@ from msctx.host.hccl import buffer_mib
 from msctx.host.npu_smi import A2_NOMINAL_MIB, Npu, chip_number
 from msctx.job import Job
 from msctx.job.mesh import AXES, Mesh
+from msctx.sizing.errors import NotUnderstood
 from msctx.sizing.rates import RATES, Rates
 
 
@@ -25,6 +26,7 @@ class Cluster:
     network_bandwidth: float = 25
     switched: bool = False  # in a full mesh, a small group can use only some of a device's links
     rates: Rates = RATES
+    is_specified: bool = True  # otherwise its figures are only the scale for the factors that measurements give
     # From measurements. Each multiplies one part of the estimate.
     compute_factor: float = 1
     node_factor: float = 1
@@ -55,6 +57,7 @@ CLUSTERS = {
         Cluster("910B3", 294.9),
         Cluster("910B4", 245.8, memory_mib=32768),
         Cluster("A3", 353.9, devices_per_node=16, network_bandwidth=196, switched=True),
+        Cluster("950", 353.9, network_bandwidth=196, switched=True, is_specified=False),
     )
 }
 DEFAULT_DEVICE = "910B3"
@@ -102,7 +105,17 @@ def cluster_size(job: Job) -> int | None:
 
 
 def names_a_device(job: Job) -> bool:
-    return job.hardware.device.given or job.hardware.memory.given
+    """Whether the size of the card is known."""
+    return job.hardware.memory.given or (job.hardware.device.given and cluster_of(job).is_specified)
+
+
+def _require_figures(job: Job) -> None:
+    hardware = job.hardware
+    cluster = cluster_of(job)
+    has_rate = hardware.tflops.given or any(each.given for each in hardware.factors if each.name == "compute_factor")
+    if not cluster.is_specified and not (has_rate and hardware.memory.given):
+        advice = "give --measured a file from `msctx measure`, or set `tflops` and `memory` under `msctx.cluster`"
+        raise NotUnderstood(f"msctx has no figures for the Ascend {cluster.device}; {advice}")
 
 
 def memory_limit_mib(job: Job, nominal_mib: float | None = None) -> float | None:
@@ -124,6 +137,7 @@ def communication_groups(job: Job, mesh: Mesh | None = None) -> int:
 
 def memory_cap_mib(job: Job, mesh: Mesh | None = None) -> float:
     """What MindSpore's pool can grow to, beside HCCL's buffers. `mesh` is a layout other than the job's."""
+    _require_figures(job)
     limit = memory_limit_mib(job)
     cluster = cluster_of(job)
     card = min(cluster.usable_mib, cluster.free_mib - communication_groups(job, mesh) * buffer_mib(job.environ))

@@ -1,6 +1,6 @@
 """Whether a job fits, and how long a step takes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -9,9 +9,10 @@ from msctx.job import Job
 from msctx.job.families import COMPARED
 from msctx.job.stages import Chunks, balanced_chunks
 from msctx.sizing.cluster import Cluster, cluster_of, memory_cap_mib
+from msctx.sizing.errors import NotUnderstood
 from msctx.sizing.inference import InferenceModel, Serving
 from msctx.sizing.memory import MIB, Memory, MemoryModel
-from msctx.sizing.shape import NotUnderstood, Shape, shape_of
+from msctx.sizing.shape import Shape, shape_of
 from msctx.sizing.speed import StepTime, TimeModel
 from msctx.sizing.stages import Stage, stages_of
 
@@ -71,9 +72,13 @@ def _of_training(job: Job, shape: Shape) -> Estimate:
     model = MemoryModel(shape, layout)
     cluster = cluster_of(job)
     memories = [_with_published(model, stage) for stage in stages]
-    least = max(_least(job, shape, memory) for memory in memories)
     time = TimeModel(model, cluster).step(stages)
-    return Estimate(shape, cluster, memory_cap_mib(job), stages, memories, time, least / MIB)
+    return Estimate(shape, cluster, memory_cap_mib(job), stages, memories, time, lowest_mib(job, model, stages))
+
+
+def lowest_mib(job: Job, model: MemoryModel, stages: Sequence[Stage]) -> float:
+    """The lowest estimate for the fullest stage of a training job."""
+    return max(_least(job, model.shape, _with_published(model, stage)) for stage in stages) / MIB
 
 
 def _with_published(model: MemoryModel, stage: Stage) -> Memory:
@@ -134,6 +139,8 @@ def _assumptions(job: Job, shape: Shape) -> Iterator[str]:
         yield f"{name} is sized as a plain {family.architecture}; whatever else it holds is not counted"
     if shape.pynative:
         yield "one rank was compared with the dry run; what FSDP and recomputation keep was read from their source"
+    if shape.pynative and job.field("context", "max_device_memory").given:
+        yield "this trainer never applies `max_device_memory`, so the cap is MindSpore's default"
     if shape.pynative and job.field("recompute", "select_module").given:
         yield "the modules in `select_module` are counted as if they were kept"
     if shape.training.swaps_activations:

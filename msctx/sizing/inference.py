@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from msctx.job import Job
 from msctx.sizing.activations import FLOAT32
 from msctx.sizing.cluster import Cluster
+from msctx.sizing.errors import NotUnderstood
 from msctx.sizing.memory import Memory
 from msctx.sizing.rates import EFFICIENCY, MEMORY_BANDWIDTH
-from msctx.sizing.shape import NotUnderstood, Shape, Weight
+from msctx.sizing.shape import Shape, Weight
 from msctx.sizing.speed import StepTime
 from msctx.sizing.stages import Stage
 

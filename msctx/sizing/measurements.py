@@ -11,6 +11,7 @@ from msctx.diagnostics import MsctxError, SetupError
 from msctx.dialects import make_job
 from msctx.job import Job
 from msctx.sizing.calibration import MeasuredRun, Measurement
+from msctx.sizing.cluster import device_name
 from msctx.sizing.estimate import estimate
 from msctx.system.files import as_json, json_text, write_json
 from msctx.system.outputs import OutputFile
@@ -32,7 +33,8 @@ def read_measurement(path: str) -> Measurement:
         stored = json.loads(Path(path).read_bytes())
         if stored["version"] != VERSION:
             raise SetupError(f"{path} has version {stored['version']!r}, and this msctx reads {VERSION}; upgrade it")
-        device = str(stored["device"]) if stored.get("device") else None
+        chip = str(stored.get("device") or "")
+        device = device_name(chip) or chip or None
         if "run" in stored:
             return Measurement(path, device, run=None if device == "CPU" else _run(path, stored["run"]))
         sums = [each for each in stored["collectives"] if each["name"] == "all-reduce" and each["correct"]]
@@ -55,7 +57,8 @@ def read_measurement(path: str) -> Measurement:
 def _run(path: str, stored: dict[str, Any]) -> MeasuredRun:
     with TemporaryDirectory(prefix="msctx-") as folder:
         job = make_job(read_config(stored["config"]), int(stored["world_size"]))
-        values: dict[str, Any] = {each.key: None for each in job.hardware.factors}
+        # Its shape and its memory are the same on any chip, even on one that has no figures.
+        values: dict[str, Any] = {each.key: None for each in (job.hardware.device, *job.hardware.factors)}
         if stored["model"]:
             write_json(Path(folder, "config.json"), stored["model"])
             values[job.checkpoints.model_folder.key] = folder

@@ -9,7 +9,7 @@ from msctx.job import Job
 from msctx.job.families import FAMILIES
 from msctx.job.sections import Model, Setting
 from msctx.sizing.cluster import cluster_of
-from msctx.sizing.training import NotUnderstood as NotUnderstood
+from msctx.sizing.errors import NotUnderstood
 from msctx.sizing.training import Training, training_of
 
 _BYTES = {"float32": 4, "fp32": 4, "float16": 2, "fp16": 2, "bfloat16": 2, "bf16": 2}

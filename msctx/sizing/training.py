@@ -3,18 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from msctx.diagnostics import MsctxError, to_yaml
+from msctx.diagnostics import to_yaml
 from msctx.job import Job
-
-
-class NotUnderstood(MsctxError):
-    """No number is better than a wrong one."""
-
-    @classmethod
-    def because(cls, obstacle: str, job: Job) -> "NotUnderstood":
-        # A dry run cannot plan memory for the dynamic shapes of inference.
-        advice = "; `msctx rehearse --memory` measures it" if job.task.trains and job.task.trainer.given else ""
-        return cls(f"no estimate: {obstacle}{advice}")
+from msctx.sizing.errors import NotUnderstood
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,13 @@ def test_when_nothing_fits_the_nearest_miss_and_the_smallest_cluster_are_named()
     assert [smaller for smaller in range(1, size + 1) if rank(searched, smaller, 1).candidates] == [size]
 
 
+def test_a_faster_layout_that_may_fit_is_listed_as_tight():
+    pruned, everything = (rank(space("dense", "3GB"), 8, 5, prune=prune) for prune in (True, False))
+    assert {each.estimate.verdict for each in pruned.tight} == {"tight"}
+    assert pruned.tight[-1].estimate.time.total < min(each.estimate.time.total for each in pruned.candidates)
+    assert [each.settings for each in pruned.tight] == [each.settings for each in everything.tight]
+
+
 def test_an_alias_between_two_degrees_is_untied(tmp_path):
     (tmp_path / "in.yaml").write_text("parallel_config:\r\n  data_parallel: &n 2\r\n  model_parallel: *n\r\n")
     write_config(

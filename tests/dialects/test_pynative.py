@@ -7,7 +7,7 @@ import pytest
 
 from msctx import api, check, load_config
 from msctx.config.tree import nested
-from msctx.sizing.shape import NotUnderstood
+from msctx.sizing.errors import NotUnderstood
 from tests.authoring.folders import QWEN3_32B, write_folder
 from tests.cpu.jobs import ON_THE_CPU, TINY, write_job
 from tests.dialects.pynative_oracles import changed, loader_verdicts, release, trainer_verdicts

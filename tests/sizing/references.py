@@ -11,9 +11,9 @@ from msctx import load_config
 from msctx.config import read_config
 from msctx.dialects import make_job
 from msctx.rules.topics.examples import CP, DP, EP, MP, PP
+from msctx.sizing.errors import NotUnderstood
 from msctx.sizing.estimate import estimate
 from msctx.sizing.memory import MIB
-from msctx.sizing.shape import NotUnderstood
 from tests.support import MODEL, REFERENCES, SHARED
 
 PEAKS = REFERENCES / "peaks.jsonl"

@@ -7,8 +7,9 @@ import pytest
 import msctx
 from msctx.config import UnknownValue, read_config
 from msctx.dialects import make_job
+from msctx.sizing.errors import NotUnderstood
 from msctx.sizing.estimate import estimate
-from msctx.sizing.shape import NotUnderstood, shape_of
+from msctx.sizing.shape import shape_of
 from tests.sizing.references import error_of, estimated_peak, measured_peaks
 from tests.support import MODEL, REFERENCES, ROOT, SHARED, needs_shared, small_job
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from msctx import api
-from msctx.diagnostics import SetupError
+from msctx.diagnostics import MsctxError, SetupError
 from msctx.host.npu_smi import Npu
 from msctx.run.launch.rank_wrapper import RANK_SCRIPT
 from msctx.run.measure import health
@@ -133,6 +133,22 @@ def test_an_all_to_all_between_hosts_goes_through_each_cards_own_link():
         return sized.estimate.time.communication
 
     assert communication(8) < communication(16) < communication(64)
+
+
+def test_a_950_is_sized_only_from_its_measurements(tmp_path):
+    stored = json.loads(rates(tmp_path, "Ascend950PR").read_text())
+    with pytest.raises(MsctxError, match="no figures for the Ascend 950; give --measured"):
+        api.estimate(JOB, device="950", measured=tmp_path / "rates.json")  # it says nothing of the memory
+    stored["ranks"][0]["free_mib"] = 120_000
+    (tmp_path / "rates.json").write_text(json.dumps(stored))
+    large = {"context.max_device_memory": "100GB"}
+    result = api.estimate(JOB, measured=tmp_path / "rates.json", overrides=large).estimate
+    assert (result.cluster.device, result.cap_mib) == ("950", 100 * 1024)
+    same_rates = api.estimate(JOB, measured=rates(tmp_path, "A3")).estimate
+    assert result.time.compute == pytest.approx(same_rates.time.compute)
+    assert [
+        api.check(JOB, device=each, overrides={"context.max_device_memory": "63GB"}).ok for each in ("A3", "950")
+    ] == [False, True]
 
 
 def test_an_a3_is_known_by_its_chips_name():

@@ -25,6 +25,7 @@ _GRAPH_MODE: dict[str, Any] = {
 }
 _REASONS = {
     "parallelism": "it steers FSDP or the schedule; only the speed or the memory changes",
+    "context.max_device_memory": "it was never applied; graph mode's default of 58GB now holds",
     "training.rampup_batch_size": "graph mode has one global batch from the first step",
     **dict.fromkeys(
         ("recompute", "recompute_comm", "swap"), "these activations are kept, so the job needs more memory"

@@ -26,7 +26,7 @@ KEYS = {
     "profile_stop_step": "profiler.end_step",
     "profile_memory": "profiler.profile_memory",
     "profile_output": "profiler.output_path",
-    **{key: key for key in ("context.max_device_memory", "context.device_target", "output_dir", "msctx")},
+    **{key: key for key in ("context.device_target", "output_dir", "msctx")},
     **{
         f"train_dataset.{name}": f"train_dataset.{name}"
         for name in ("drop_remainder", "num_parallel_workers", "prefetch_size", "numa_enable")
@@ -66,6 +66,7 @@ _REASONS = {
         "its checkpoints load into any layout",
     ),
     **dict.fromkeys(("do_eval", "eval_dataset", "eval_dataset_task", "metric"), "that trainer does not evaluate"),
+    "context.max_device_memory": "that trainer never applies it, so MindSpore takes 15/16 of the free memory",
     "runner_wrapper.scale_sense": "there is no loss scaling, so compute in bfloat16",
     "recompute_config.select_recompute": "these activations are kept, unless you list them under `select_module`",
     "swap_config": "nothing is swapped, unless you list the layers under `swap`",

@@ -72,6 +72,7 @@ class SearchResult:
             {
                 "considered": ranking.considered,
                 "candidates": list(map(_entry, ranking.candidates)),
+                "tight": list(map(_entry, ranking.tight)),
                 "nearest_miss": ranking.nearest_miss and _entry(ranking.nearest_miss),
                 "smallest_cluster": self.smallest_cluster and _entry(self.smallest_cluster),
                 "error": ranking.refusal,
@@ -191,6 +192,7 @@ def _entry(candidate: Candidate) -> dict[str, Any]:
     result = candidate.estimate
     return {
         "set": candidate.settings,
+        "verdict": result.verdict,
         "peak_mib": round(max(memory.peak for memory in result.memories) / MIB),
         "needed_mib": round(result.needed_mib),
         "most_mib": round(result.most_mib),

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from msctx.authoring.search.ranking import Candidate
 from msctx.config import UnknownValue
 from msctx.job import Job
+from msctx.sizing.errors import NotUnderstood
 from msctx.sizing.estimate import estimate
-from msctx.sizing.shape import NotUnderstood
 
 _REASONS = {"compute": "computing", "communication": "communication", "bubble": "pipeline bubble"}
 
@@ -31,8 +31,6 @@ def compared_with_own(own: Job, best: Candidate) -> str | None:
         counts = [sum(stage.recomputed for stage in each.stages) for each in (result, best.estimate)]
         if counts[0] > counts[1]:
             sentence += f"; recomputed layers: {counts[0]} in this layout, {counts[1]} in the best"
-    if result.verdict != "fits":
-        sentence += (
-            f"; it may need {result.most_mib / 1024:.1f} of {result.cap_mib / 1024:.4g} GiB, so it is not listed"
-        )
+    if result.most_mib > result.cap_mib:
+        sentence += f"; it may need {result.most_mib / 1024:.1f} of {result.cap_mib / 1024:.4g} GiB"
     return sentence

@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from heapq import heapify, heappop, heappush
+from itertools import islice
+from math import inf
+from operator import itemgetter
 from typing import Any
 
 from msctx.authoring.search.space import Space, cap_mib
@@ -13,7 +16,7 @@ from msctx.job.layout import Layout
 from msctx.job.mesh import Mesh
 from msctx.rules import BESIDE_THE_LAYOUT
 from msctx.rules.engine import first_error
-from msctx.sizing.estimate import Estimate, estimate
+from msctx.sizing.estimate import Estimate, estimate, lowest_mib
 from msctx.sizing.memory import MIB, MemoryModel
 from msctx.sizing.speed import TimeModel
 from msctx.sizing.stages import Stage
@@ -36,6 +39,7 @@ class Ranking:
     candidates: list[Candidate]  # the simplest of those that are as fast as any; then fastest first
     nearest_miss: Candidate | None = None
     refusal: str | None = None  # an error of the rules, where they refused a layout
+    tight: tuple[Candidate, ...] = ()  # may fit; faster than every candidate, and fastest first
 
 
 def rank(space: Space, world_size: int, top: int, *, prune: bool = True) -> Ranking:
@@ -66,12 +70,26 @@ def rank(space: Space, world_size: int, top: int, *, prune: bool = True) -> Rank
             heappush(queue, (tuned.seconds, number, tuned))
         elif tuned:
             misses.append(tuned)
+    tight = tuple(islice(_tight(space, misses, faster_than=best[0].estimate.time.total if best else inf), top))
     if not best:
-        return Ranking(len(models), [], _first_accepted(space, sorted(misses, key=lambda miss: miss.needed)), refusal)
+        nearest = _first_accepted(space, sorted(misses, key=lambda miss: miss.needed))
+        return Ranking(len(models), [], nearest, refusal, tight)
     limit = best[0].estimate.time.total * (1 + TIME_ERROR)
     near = [times for times, bound in zip(models, bounds, strict=True) if bound <= limit]
     first = _simplest(space, near, limit, than=best[0].layout) or best[0]
-    return Ranking(len(models), [first, *(each for each in best if each.layout != first.layout)][:top])
+    others = [each for each in best if each.layout != first.layout]
+    return Ranking(len(models), [first, *others][:top], tight=tight)
+
+
+def _tight(space: Space, misses: Iterable[Tuned], faster_than: float) -> Iterator[Candidate]:
+    """Yields the layouts whose cap lies between their lowest and their highest estimate, fastest first."""
+    timed = [(_model(space, miss.layout).step(miss.stages).total, miss) for miss in misses]
+    for seconds, miss in sorted(timed, key=itemgetter(0)):
+        if seconds >= faster_than:
+            return
+        lowest = lowest_mib(space.job, MemoryModel(space.shape, miss.layout), miss.stages)
+        if lowest <= cap_mib(space.job, miss.layout.mesh) and (candidate := _first_accepted(space, [miss])):
+            yield candidate
 
 
 def smallest_cluster(space: Space, more_than: int, progress: Callable[[str], object] = str) -> Candidate | None:

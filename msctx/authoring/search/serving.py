@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 from msctx.authoring.search.ranking import Candidate, Ranking, refusal_of
 from msctx.authoring.search.space import Space, lower_limit
@@ -23,11 +24,14 @@ def rank_predictions(space: Space, world_size: int, top: int) -> Ranking:
             refusal = refusal or error
         else:
             candidates.append(Candidate(Layout(mesh), settings, job, estimate(job)))
+    candidates.sort(key=lambda each: each.estimate.time.total)
     fitting = [each for each in candidates if each.estimate.verdict == "fits"]
+    faster = takewhile(lambda each: each.estimate.verdict != "fits", candidates)
+    tight = tuple(each for each in faster if each.estimate.verdict == "tight")[:top]
     if fitting:
-        return Ranking(len(meshes), sorted(fitting, key=lambda each: each.estimate.time.total)[:top])
+        return Ranking(len(meshes), fitting[:top], tight=tight)
     nearest = min(candidates, key=lambda each: each.estimate.most_mib, default=None)
-    return Ranking(len(meshes), [], nearest, None if nearest else refusal)
+    return Ranking(len(meshes), [], nearest, None if nearest else refusal, tight)
 
 
 def smallest_serving_cluster(space: Space, more_than: int) -> Candidate | None:

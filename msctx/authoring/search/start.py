@@ -40,8 +40,12 @@ def best_layouts(space: Space, world_size: int, top: int) -> Ranking:
         return ranking
     job = space.job.changed({swap: True})
     swapped = rank(replace(space, job=job, shape=shape_of(job)), world_size, top)
+    if not swapped.candidates:
+        return ranking
     candidates = [replace(each, settings=each.settings | {swap.key: True}) for each in swapped.candidates]
-    return replace(swapped, candidates=candidates) if candidates else ranking
+    fastest = min(each.estimate.time.total for each in candidates)
+    tight = tuple(each for each in ranking.tight if each.estimate.time.total < fastest)
+    return replace(swapped, candidates=candidates, tight=tight)
 
 
 def fewest_devices(space: Space, more_than: int, progress: Callable[[str], None]) -> Candidate | None:

@@ -29,7 +29,7 @@ MEASURED_PARTS = {
     "overhead": "the fixed costs of a step",
     "memory": "the memory of the activations",
 }
-DEVICE_NAMES = ("910B1", "910B2", "910B3", "910B4", "A3")
+DEVICE_NAMES = ("910B1", "910B2", "910B3", "910B4", "A3", "950")
 
 
 @dataclass(frozen=True)

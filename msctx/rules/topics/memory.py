@@ -7,8 +7,8 @@ from msctx.job import Job
 from msctx.rules.rule import Finding, Findings, rule
 from msctx.rules.topics.examples import MAX_MEMORY
 from msctx.sizing.cluster import cluster_of, communication_groups, memory_limit_mib, names_a_device
+from msctx.sizing.errors import NotUnderstood
 from msctx.sizing.estimate import estimate
-from msctx.sizing.shape import NotUnderstood
 
 
 @rule("error", bad={"msctx.cluster.device": "910B3", MAX_MEMORY: "63GB"}, good={MAX_MEMORY: "58GB"})
@@ -59,6 +59,6 @@ def will_not_fit(job: Job) -> Findings:
     with suppress(NotUnderstood):
         result = estimate(job)
         if result.verdict == "too large":
-            message = f"a rank needs about {result.needed_mib / 1024:.0f} GiB, and may use {result.cap_mib / 1024:g}"
+            message = f"a rank needs about {result.needed_mib / 1024:.0f} GiB, and may use {result.cap_mib / 1024:.3g}"
             advice = "`msctx estimate` shows why, and `msctx search` finds what fits"
             yield Finding(job.device.max_memory, message, advice=advice)
