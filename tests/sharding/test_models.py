@@ -71,3 +71,9 @@ def test_the_video_pipeline_saves_what_one_rank_does(tmp_path):
     assert "dp 1 x mp 1 x cp 2" in result.stdout
     assert videos[0].std() > 0.01
     np.testing.assert_allclose(*videos, atol=1e-3)
+
+
+def test_qwen_vl_has_the_whole_models_logits_and_gradients(tmp_path):
+    for rank in reports_of(tmp_path, "qwen_vl_rank.py", mp=2, timeout=900):
+        assert max(each["gap"] for each in rank.values()) < 1e-4
+        assert rank["by image"]["images"] == 1
