@@ -166,7 +166,6 @@ class ModelReader(ABC):
             compute_dtype=field("compute_dtype", TEXT, "bfloat16", reports=False),
             activation=field("hidden_act", TEXT, "", reports=False),
             gated=field("gated_linear_unit", FLAG, True, reports=False),
-            linear_bias=field("add_bias_linear", FLAG, False, reports=False),
             fused_qkv=self.own_key("qkv_concat", FLAG, False),
             dynamic_shapes=field("is_dynamic", FLAG, False, reports=False),
             mtp_loss_factor=field("mtp_loss_scaling_factor", ANY_NUMBER, reports=False),

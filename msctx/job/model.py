@@ -124,7 +124,6 @@ class Model:
     compute_dtype: Setting[str]
     activation: Setting[str]
     gated: Setting[bool]
-    linear_bias: Setting[bool]
     fused_qkv: Setting[bool]
     dynamic_shapes: Setting[bool]
     mtp_loss_factor: Setting[float]

@@ -40,7 +40,6 @@ FIELDS = {
     "qkv_bias": "add_qkv_bias",
     "float32_residual": "fp32_residual_connection",
     "flash_attention": "use_flash_attention",
-    "linear_bias": "add_bias_linear",
     "gated": "gated_linear_unit",
     "rope.share": "partial_rotary_factor",
     "cache_blocks": "num_blocks",
