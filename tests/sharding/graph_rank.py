@@ -1,44 +1,55 @@
-"""One of two ranks in graph mode: what it draws, and a step with BatchNorm beside NumPy's."""
+"""One simulated rank: compiles a training step of a sharded network.
+
+graph_rank.py NETWORK POLICY_ARGUMENTS_AS_JSON
+"""
 
 import json
+import sys
 from pathlib import Path
 
 import mindspore as ms
-import numpy as np
 from mindspore import nn, ops
 
 import msctx
 
-
-class Drawing(nn.Cell):
-    def __init__(self):
-        super().__init__()
-        self.dropout, self.normal = nn.Dropout(p=0.5), ops.StandardNormal(seed=3)
-
-    def construct(self, x):
-        return self.dropout(x), self.normal((4,)), ops.standard_normal((4,))
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
+import autoencoder
+import transformer
 
 
-def one_step(net, x):
-    """SGD on the mean square, through MindSpore's own training cell."""
-    step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params(), 1.0))
-    step.set_train()(ms.Tensor(x), ops.ones(x.shape))
+class WithLoss(nn.Cell):
+    def __init__(self, net):
+        super().__init__(auto_prefix=False)
+        self.net = net
+
+    def construct(self, data):
+        return ops.square(self.net(data)).mean()
 
 
 ctx = msctx.build_context()
-drawn = ctx.shard(Drawing()).set_train()(ops.ones((1, 64)))
-report = {name: each.asnumpy().tolist() for name, each in zip(("mask", "operator", "function"), drawn, strict=True)}
+name, options = sys.argv[1], json.loads(sys.argv[2])
+if name == "transformer":
+    net, policy = transformer.Transformer(width=256, layers=options.pop("layers", 2)), transformer.POLICY
+    data = ms.Tensor(transformer.batch(0, size=32).repeat(options.pop("repeat", 1), 1))
+else:
+    net, policy, data = autoencoder.Autoencoder(), autoencoder.POLICY, ms.Tensor(autoencoder.batch(0, size=8))
+whole = {parameter.name: list(parameter.shape) for parameter in net.get_parameters()}
+net = ctx.shard(net, policy | msctx.Policy(**options))
+model = WithLoss(net)
+if ctx.mesh.pp > 1:
+    model = nn.PipelineCell(model, 2)
+ms.amp.build_train_network(model, nn.Momentum(net.trainable_params(), 0.1, 0.9)).set_train()(data)
 
-batch = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
-norm = ctx.shard(nn.BatchNorm1d(4))
-one_step(norm, ctx.split_data(batch))
-unsharded = nn.Dense(4, 4, weight_init="zeros", bias_init="zeros")  # MindSpore's own reducer averages its gradients
-one_step(unsharded, ctx.split_data(batch))
-normal = (batch - batch.mean(0)) / np.sqrt(batch.var(0) + norm.eps)
-expected = {
-    "moving mean": (norm.moving_mean, 0.1 * batch.mean(0)),
-    "gamma": (norm.gamma, 1 - (2 * (normal - 1) * normal).sum(0) / batch.size),
-    "bias without shard": (unsharded.bias, 2 / 4),
+handle = ms.parallel._auto_parallel_context.auto_parallel_context()._context_handle
+report = {
+    "whole": whole,
+    "level": [handle.get_grad_accumulation_shard(), handle.get_zero3()],
+    "units": {parameter.name: parameter.comm_fusion for parameter in net.get_parameters()},
+    "stages": [getattr(block, "pipeline_stage", None) for block in getattr(net, "blocks", ())],
 }
-report["gaps"] = {name: float(np.abs(ours.asnumpy() - theirs).max()) for name, (ours, theirs) in expected.items()}
+if len(sys.argv) > 3:
+    ctx.save_full_checkpoint(net, sys.argv[3])
+    if ctx.is_main_process:
+        saved = {key: value.shape for key, value in ms.load_checkpoint(sys.argv[3]).items()}
+        Path("saved.json").write_text(json.dumps(saved))
 Path(f"report_{ctx.rank_id}.json").write_text(json.dumps(report))

@@ -56,7 +56,7 @@ def test_random_habits_give_one_ranks_numbers_or_an_error(tmp_path, dp, mp, seed
 
 def test_graph_mode_draws_other_numbers_on_each_rank_and_normalises_over_all(tmp_path):
     settings = ["context.mode=GRAPH_MODE", "parallel.parallel_mode=DATA_PARALLEL", "seed=42"]
-    first, second = reports_of(tmp_path, "graph_rank.py", dp=2, settings=settings, jit=True)
+    first, second = reports_of(tmp_path, "graph_habits_rank.py", dp=2, settings=settings, jit=True)
     assert [first[name] != second[name] for name in ("mask", "operator", "function")] == [True] * 3
     for rank in (first, second):
         assert max(rank["gaps"].values()) < 2e-5, rank["gaps"]
