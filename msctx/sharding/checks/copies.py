@@ -16,6 +16,7 @@ from msctx.sharding.cells import is_float, tensors_in
 from msctx.sharding.comparison import tolerance
 from msctx.sharding.placement import Parameter, is_placed, placement_of
 from msctx.sharding.ranks import Ranks
+from msctx.sharding.slices import placements_of
 
 _AXES = ("dp", "mp", "cp")
 _FREQUENCIES = (1.0, 2.39996)  # of the two waves that a weight is projected on
@@ -96,8 +97,11 @@ def trained_weights(holder: object) -> list[Parameter]:
     """Lists the weights of an optimizer, a network or a list. An optimizer's own state follows from them."""
     if isinstance(holder, nn.Optimizer | optim.Optimizer):
         return list(holder.parameters)
-    weights = holder.get_parameters() if isinstance(holder, nn.Cell) else tensors_in(holder)
-    return [each for each in weights if isinstance(each, ms.Parameter)]
+    tensors = holder.get_parameters() if isinstance(holder, nn.Cell) else tensors_in(holder)
+    weights = {str(id(each)): each for each in tensors if isinstance(each, ms.Parameter) and each.requires_grad}
+    placements = placements_of(weights)
+    # A training cell holds its optimizer, whose state is a slice wherever its weight is.
+    return [each for key, each in weights.items() if is_placed(each) or not placements[key].cuts]
 
 
 def _absent() -> None:
