@@ -13,6 +13,7 @@ from msctx.sharding.assignment import assign
 from msctx.sharding.axis import RankPosition
 from msctx.sharding.eager import apply_styles
 from msctx.sharding.network import shard_eagerly
+from msctx.sharding.ranks import Ranks
 from msctx.sharding.styles.style import STYLES
 
 
@@ -122,7 +123,7 @@ def test_a_replaced_method_and_a_style_of_ones_own():
     apply_styles(assign(net, policy, mesh, "eager"), RankPosition(mesh, 0, lambda axis, _: axis.upper()))
     assert net.head.construct(1) == ("MP", 1)
     net = Net()
-    shard_eagerly(net, policy, RankPosition(Mesh(), 0, str), None, None)
+    shard_eagerly(net, policy, RankPosition(Mesh(), 0, str), None, None, Ranks(0, 0, 1, (0,), has_peers=False))
     with pytest.raises(PolicyError, match="sharded already"):
         styled(policy, mesh, net=net)
 
