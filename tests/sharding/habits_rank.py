@@ -1,9 +1,11 @@
 """One of two ranks: ordinary habits, beside the whole network on the whole batch. habits_rank.py CASE..."""
 
 import copy
+import gc
 import json
 import logging
 import sys
+import weakref
 import zlib
 from pathlib import Path
 
@@ -430,6 +432,12 @@ def copies():
         nn.SGD(weights)(ms.grad(pair, None, weights)(ms.Tensor(noise(ctx.rank_id, 2, WIDTH))))
         return pair
 
+    def frozen_after_shard():
+        pair = towers()
+        for each in (*pair.vision.get_parameters(), *pair.language.get_parameters()):
+            each.requires_grad = False
+        return pair
+
     def written_by_one_rank_later():
         net = trained(sharded(FeedForward(), "no_shard"), range(4))
         net.down.bias.set_data(net.down.bias + 1e-3 * ctx.rank_id)
@@ -450,6 +458,7 @@ def copies():
     named = "copies of projector.bias, projector.weight differ. No call of `shard` covers it"
     results = [
         refusal(lambda: step_on_own_data(step_on_own_data(towers(frozen=True)))),  # while no trained network is sharded
+        refusal(lambda: step_on_own_data(step_on_own_data(frozen_after_shard()))),
         refusal(lambda: step_on_own_data(step_on_own_data(towers()))),
         refusal(lambda: ctx.save_state("apart", step_on_own_data(towers()))),
         refusal(lambda: ctx.save_full_checkpoint(step_on_own_data(towers()), "apart.safetensors")),
@@ -458,12 +467,24 @@ def copies():
     return {
         "gaps": {"remedy": weights_gap(trained(ctx.shard(towers(), msctx.Policy())), trained(seeded(Pair())))},
         "equal": [
-            ([named in each for each in results], [True] * 4),
+            ([named in each for each in results], [True] * 5),
             (allowed, ["nothing was raised"] * 2),
             (list(map(str, Path().glob("apart*"))), []),
         ],
         "refusals": {"copies of down.bias differ. Some rank has changed it": refusal(written_by_one_rank_later)},
     }
+
+
+def dropped_network():
+    """Only rank 0 has freed the sharded network, when both train another one."""
+    gc.disable()
+    weight = weakref.ref(sharded(FeedForward(), "no_shard").down.bias)
+    if ctx.rank_id == 0:
+        gc.collect()
+    is_freed = weight() is None
+    trained(seeded(FeedForward()))
+    gc.enable()
+    return {"equal": [(ctx.gather([str(is_freed)]), ["True", "False"])]}
 
 
 def slices_in_the_loss():

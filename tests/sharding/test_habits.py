@@ -30,6 +30,10 @@ def test_habits(tmp_path, axis):
     check(reports_of(tmp_path, "habits_rank.py", *CASES[axis], settings=["seed=42"], **{axis: 2}))
 
 
+def test_ranks_that_free_a_network_at_different_times_stay_together(tmp_path):
+    check(reports_of(tmp_path, "habits_rank.py", "dropped_network", settings=["seed=42"], dp=2, timeout=120))
+
+
 def test_the_job_checks_its_copies_and_its_place_in_the_data(tmp_path):
     check(
         reports_of(tmp_path, "habits_rank.py", "copies", "unequal_batches", "other_batch", settings=["seed=42"], dp=2)

@@ -4,10 +4,12 @@ In PyNative mode every way to differentiate ends in one method of MindSpore's ex
 the script trains, inside a sharded network or not.
 """
 
+import gc
 import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -31,10 +33,20 @@ def is_checked(step: int) -> bool:
     return step <= _FIRST_STEPS or round(step ** (1 / 3)) ** 3 == step or step % _LONGEST_GAP == 0
 
 
+@dataclass
+class _ShardedWeight:
+    reference: Callable[[], Parameter | None]  # weak
+    is_trainable: bool
+
+    def has_changed(self) -> bool:
+        weight = self.reference()
+        return weight is not None and weight.requires_grad != self.is_trainable
+
+
 class PassChecker:
     def __init__(self, place: RankPosition, ranks: Ranks) -> None:
         self.copies = Copies(place, ranks)
-        self._sharded: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()
+        self._sharded: list[_ShardedWeight] = []
         self._passes = 0  # those that all ranks have run since the last `shard`
         self._loss: Tensor = None
         self._is_in_backward = False
@@ -43,10 +55,11 @@ class PassChecker:
     def watch(self, net: Cell, place: RankPosition, made_by_styles: Iterable[Parameter]) -> None:
         """A style of the user's own may give each of its ranks other parameters."""
         own = {id(each): each for each in made_by_styles}
-        new = [each for each in net.get_parameters() if id(each) not in self._sharded]
+        known = {id(each.reference()) for each in self._sharded}
+        new = [each for each in net.get_parameters() if id(each) not in known]
         self.copies.add_sharded([each for each in new if id(each) not in own], place)
         self.copies.add_sharded(own.values(), place, ["dp"])
-        self._sharded.update({id(each): each for each in new})
+        self._sharded += [_ShardedWeight(weakref.ref(each), each.requires_grad) for each in new]
         self._passes = 0
         if not self._is_listening:
             self._is_listening = True
@@ -97,7 +110,15 @@ class PassChecker:
 
     def _is_run_by_all(self, weights: list[Parameter]) -> bool:
         """One rank may train something by itself beside the job, unless the job has nothing else to train."""
-        return any(map(is_placed, weights)) or not any(each.requires_grad for each in self._sharded.values())
+        return any(map(is_placed, weights)) or not self._has_trainable_weights()
+
+    def _has_trainable_weights(self) -> bool:
+        """All ranks must agree, but each frees a dropped network at its own time. So that counts as it was before."""
+        if any(each.has_changed() for each in self._sharded):
+            gc.collect()
+            for each in filter(_ShardedWeight.has_changed, self._sharded):
+                each.is_trainable = not each.is_trainable
+        return any(each.is_trainable for each in self._sharded)
 
 
 def _is_inside_another_gradient() -> bool:
