@@ -29,6 +29,7 @@ READING_CODES: dict[str, tuple[Severity, str]] = {
     "no-known-key": ("warning", "No key of the file is one that msctx knows, so nothing in it was checked."),
     "bad-value": ("error", "A value is not of the kind that its key takes."),
     "script-argument": ("error", "run_mindformer.py would refuse its command line."),
+    "cannot-resume": ("error", "With `--resume`: `launch` would refuse the saves in the job's folder."),
     "internal-error": ("error", "msctx itself failed on this config. The other files are still checked."),
     "unknown-rule": ("warning", "`msctx.ignore` names a rule that does not exist."),
     "device-id": ("warning", "The launcher chooses the device, so the config's `device_id` is not used."),

@@ -2,10 +2,11 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from msctx.diagnostics import ConfigError, raise_errors
+from msctx.diagnostics import ConfigError, Diagnostic, Origin, SetupError, raise_errors
 from msctx.job import Job
 from msctx.rules import Report, check_job
 from msctx.run.resume.choice import Choice, StartMode, choose
@@ -31,9 +32,13 @@ def as_if_resumed(job: Job, messenger: Messenger, *, resume: bool) -> Iterator[J
 
 
 def check_as_resumed(job: Job, messenger: Messenger) -> Report:
-    with suppress(ConfigError), as_if_resumed(job, messenger, resume=True) as resumed:
-        return check_job(resumed)
-    return check_job(job)  # which names the other mistakes
+    try:
+        with as_if_resumed(job, messenger, resume=True) as resumed:
+            return check_job(resumed)
+    except ConfigError:
+        return check_job(job)  # which names the other mistakes
+    except SetupError as refusal:
+        return _with_refusal(check_job(job), refusal)
 
 
 def say(choice: Choice, messenger: Messenger) -> None:
@@ -41,6 +46,15 @@ def say(choice: Choice, messenger: Messenger) -> None:
         messenger.warn(warning)
     for note in choice.loading.notes:
         messenger.note(note)
+
+
+def _with_refusal(report: Report, refusal: SetupError) -> Report:
+    """The report's own errors are in the keys that a resume replaces, so they do not count."""
+    origin = Origin("file", report.path) if report.path else Origin("dict")
+    advice = "without `--resume`, the config is checked by itself"
+    refused = Diagnostic("cannot-resume", "error", "", str(refusal), advice, origin)
+    others = [each for each in report.diagnostics if each.severity != "error"]
+    return replace(report, diagnostics=(refused, *others))
 
 
 def _refuse_other_mistakes(job: Job) -> None:

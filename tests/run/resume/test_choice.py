@@ -41,6 +41,7 @@ def test_saves_that_are_all_damaged_are_an_error(tmp_path, command):
     assert result.returncode == 1
     assert "job_rank_3-500_1.safetensors" in result.stdout + result.stderr
     assert "Traceback" not in result.stderr
+    assert "internal-error" not in result.stdout
 
 
 def test_the_last_ranks_are_missed_although_they_have_no_folder(tmp_path):

@@ -76,8 +76,7 @@ def test_it_goes_on_from_the_last_whole_save(tmp_path, ranks, format):
     if format == "ckpt":  # the log does not say which one is read, so the wrong one must be unreadable
         cut(tmp_path, "rank_0/*-2_1.ckpt")
     log = re.sub("MindIO preloading.*", "", resumed(tmp_path, saves_as))  # it only fills a cache, from the last file
-    opened = "/step-1-" if ranks == 1 else f"finetune_rank_0-1_1.{format}"
-    assert (opened in log, "-2_1." in log) == (True, False)
+    assert (f"finetune_rank_0-1_1.{format}" in log, "-2_1." in log) == (True, False)
 
 
 @pytest.mark.parametrize("prefix", ["finetune", "qwen2.5"])
