@@ -2,6 +2,7 @@
 
 import mindspore as ms
 import numpy as np
+from mindspore.communication import comm_func
 
 from msctx.rehearsal.numbers import operators
 
@@ -10,8 +11,13 @@ def overflow_status(_cell, _status, gradients):
     return ms.Tensor(any(not np.isfinite(each.asnumpy()).all() for each in gradients))
 
 
+def barrier(*_, **__):
+    ms.ops.AllReduce()(ms.ops.ones(1)).asnumpy()
+
+
 def install():
     operators.install()
+    comm_func.barrier = barrier
     ms.nn.TrainOneStepWithLossScaleCell.get_overflow_status = overflow_status
     train = ms.Model.train
 

@@ -11,10 +11,14 @@ SCALING, DENSE_LAYERS = f"{MODEL}.rope_scaling", f"{MODEL}.first_k_dense_replace
 SOFTMAX = {f"{MODEL}.moe_router_score_function": "softmax"}
 SHARED_EMBEDDING = {**keys.TWO_STAGES, keys.TIED: True, keys.SHARD_OPTIMIZER: True}
 LORA = {**SHARED_EMBEDDING, f"{MODEL}.pet_config": keys.LORA | keys.FROZEN}
+COPIES = {keys.PARALLEL_MODE: "DATA_PARALLEL", keys.DP: 8, keys.MP: 1}
 CHUNKED = {**keys.TWO_STAGES, keys.MICRO_BATCHES: 4, keys.INTERLEAVE: True, keys.CHUNKS: 2, f"{MODEL}.num_layers": 4}
 
 # The kind of job, its changes, the rule that refuses it, and the trainer's own words.
 CORNERS = [
+    ("dense", COPIES, "mcore-parallel-mode", "not equal to world_size"),
+    ("legacy", COPIES, None, ""),
+    ("legacy", {**COPIES, keys.DATASET_STRATEGY: "data_parallel"}, "dataset-strategy", "should be list or tuple"),
     ("dense", {SCALING: 2}, "model-unsupported", "not iterable"),
     ("dense", {SCALING: "yarn"}, None, ""),
     ("latent", {SCALING: {"type": "yarn"}}, "model-unsupported", "'factor'"),

@@ -21,9 +21,10 @@ def dataset_strategy(job: Job) -> Findings:
 
     `full_batch: false` needs one, unless the loader brings its own: without it the trainer goes back to whole batches.
     """
-    if not job.task.trains or not job.compiler_shards:
-        return
     setting = job.batch.strategy
+    is_refused_in_any_mode = setting.value == "data_parallel" and job.registry.release.since("1.7")
+    if not job.task.trains or not (job.compiler_shards or is_refused_in_any_mode):
+        return
     dp = job.degrees.dp
     strategy = setting.value
     filled_in = job.data.loader.columns if job.data.loader.splits_batch else ()

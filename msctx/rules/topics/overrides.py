@@ -18,6 +18,7 @@ _NOT_COMPILED = "the mode is neither semi-auto nor auto"
     "note",
     bad={PARALLEL_MODE: "DATA_PARALLEL", DP: 4, MP: 2},
     good={PARALLEL_MODE: "SEMI_AUTO_PARALLEL"},
+    example="legacy",
     dialects=(*GRAPH_TRAINER, Custom),
 )
 def degrees_ignored(job: Job) -> Findings:

@@ -9,7 +9,7 @@ from typing import Any
 from msctx.config import Mode, ParallelMode
 from msctx.config.schema.kinds import MAX_RANKS
 from msctx.diagnostics import plural
-from msctx.dialects import GRAPH_TRAINER, Custom
+from msctx.dialects import GRAPH_TRAINER, Custom, Mcore
 from msctx.job import Job
 from msctx.job.mesh import Mesh, is_device_count
 from msctx.job.sections import Setting
@@ -54,9 +54,12 @@ def world_size(job: Job) -> Findings:
     message = f"{layout} needs {degrees.size} ranks, but the job has {job.world_size}"
     places = (*fix, parallelism.mp, parallelism.pp, parallelism.cp)
     place = next((setting for setting in places if setting.given), parallelism.dp)
-    copies_model = job.parallel_mode in (ParallelMode.DATA_PARALLEL, ParallelMode.HYBRID_PARALLEL)
-    runs_anyway = copies_model and job.world_size % (degrees.size // degrees.dp) == 0
+    runs_anyway = _copies_model(job) and job.world_size % (degrees.size // degrees.dp) == 0
     yield Finding(place, message, fix, confirmed=not runs_anyway)
+
+
+def _copies_model(job: Job) -> bool:
+    return job.parallel_mode in (ParallelMode.DATA_PARALLEL, ParallelMode.HYBRID_PARALLEL)
 
 
 def _fits(job: Job, ranks: int) -> bool:
@@ -127,7 +130,25 @@ def ranks_run_alone(job: Job) -> Findings:
         yield Finding(enabled, f"the {job.world_size} ranks would not communicate", {enabled: True})
 
 
-@rule("warning", bad={"context.device_target": "CPU"}, good={PARALLEL_MODE: "DATA_PARALLEL"})
+@rule(
+    "error",
+    bad={PARALLEL_MODE: "DATA_PARALLEL", DP: 8, MP: 1},
+    good={PARALLEL_MODE: "SEMI_AUTO_PARALLEL"},
+    dialects=(Mcore,),
+)
+def mcore_parallel_mode(job: Job) -> Findings:
+    """An mcore model trains on several ranks only in semi-auto or auto mode.
+
+    In the other modes the trainer resets the degrees to 1. From MindFormers 1.7 on, the model then finds that they do
+    not multiply to the number of ranks.
+    """
+    builds_graph = job.task.trains and job.device.mode.value is Mode.GRAPH_MODE
+    if builds_graph and _copies_model(job) and job.world_size > 1 and job.registry.release.since("1.7"):
+        message = f"an mcore model cannot be built on {job.world_size} ranks in {job.parallel_mode.value} mode"
+        yield Finding(job.parallelism.mode, message, {job.parallelism.mode: "SEMI_AUTO_PARALLEL"})
+
+
+@rule("warning", bad={"context.device_target": "CPU"}, good={PARALLEL_MODE: "DATA_PARALLEL"}, example="legacy")
 def sharding_on_cpu(job: Job) -> Findings:
     """On the CPU, MindSpore takes the settings of semi-auto and auto mode, but cannot compile in them."""
     if job.device.target.value == "CPU" and job.compiler_shards and job.device.mode.value is Mode.GRAPH_MODE:

@@ -63,7 +63,7 @@ def contents(folder):
         pytest.param({}, id="rank folders"),
         pytest.param({"changes": {"use_legacy_format": False}}, id="newer format", marks=slow),
         pytest.param({"family": "llama", "task": "pretrain"}, id="legacy model", marks=slow),
-        pytest.param({"task": "pretrain", "ranks": 2}, id="two ranks", marks=slow),
+        pytest.param({"family": "llama", "task": "pretrain", "ranks": 2}, id="two ranks", marks=slow),
     ],
 )
 def test_a_job_that_is_stopped_twice_reaches_the_weights_of_an_undisturbed_one(tmp_path, job):
@@ -112,6 +112,6 @@ def test_real_saves_without_a_record_are_judged_by_their_shapes(tmp_path, task):
     others += [f"{model}.pet_config.lora_rank=4", f"{model}.pet_config=null"] if task == "lora" else []
     for change in others:
         result = msctx("check", "job.yaml", "--resume", "--set", change, "--ignore", "weight-shapes", cwd=tmp_path)
-        assert "is a save of another model" in result.stderr, change
+        assert "is a save of another model" in result.stdout, change
     again = launch(tmp_path, "job.yaml", "--resume")  # only the trainer knows that this was the last step
     assert (again.returncode, "this job is finished" in again.stdout) == (0, True), output_of(again)
