@@ -115,7 +115,7 @@ def on_hosts(job, hosts, changes, folders, *flags):
     """A MindFormers job's config, with a script that only joins."""
     settings = {
         "context.device_target": "CPU",
-        "parallel": {"parallel_mode": 0},
+        "parallel": {"parallel_mode": 1},
         "parallel_config": {"data_parallel": 2},
     }
     settings |= {"callbacks": [{"type": "CheckpointMonitor"}], "output_dir": "output"}
