@@ -123,19 +123,6 @@ def test_weights_of_another_shape_fail(tmp_path):
 
 
 @slow
-def test_tokens_past_the_vocabulary_fail(tmp_path):
-    write_job(tmp_path, ranks=1, vocab_size=4)
-    assert "past a vocabulary of 4" in build(tmp_path)["error"]
-
-
-@slow
-def test_samples_that_are_cut_before_their_answer_fail(tmp_path):
-    write_job(tmp_path)
-    (tmp_path / "data.json").write_text(json.dumps([{"instruction": "a " * 300, "output": "b"}] * 64))
-    assert "no token" in build(tmp_path)["error"]
-
-
-@slow
 def test_a_large_checkpoint_costs_no_memory_and_no_disk(tmp_path):
     write_job(tmp_path, task="finetune", ranks=16, files=17, **QWEN3_32B)
     rank = build(tmp_path)

@@ -1,6 +1,7 @@
 """What MindFormers' real loaders give the model, and what `check` and a rehearsal say of it."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -82,6 +83,23 @@ def test_the_alpaca_handler_never_teaches_the_end_token(folder):
     )
     assert (data["cut"], 0.1 < data["padding"] < 0.6) == (0.25, True)
     assert "a card</s>]]" in data["sample"]
+
+
+@pytest.mark.slow
+def test_tokens_past_the_vocabulary_fail(folder):
+    job = with_handlers(folder, ALPACA)
+    shutil.rmtree(folder / "qwen3")
+    add_tokenizer(write_model(folder, vocab_size=4))
+    (rank,) = rehearse(folder, job, "--build-only", "--no-check")
+    assert "past a vocabulary of 4" in rank["error"]
+
+
+@pytest.mark.slow
+def test_samples_that_are_cut_before_their_answer_fail(folder):
+    job = with_handlers(folder, ALPACA)
+    (folder / "alpaca.json").write_text(json.dumps([{"instruction": "step " * 600, "output": "a card"}] * 32))
+    (rank,) = rehearse(folder, job, "--build-only", "--no-check")
+    assert "no token" in rank["error"]
 
 
 def test_packing_after_the_alpaca_handler_shifts_twice(folder):
