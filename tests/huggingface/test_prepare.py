@@ -158,6 +158,9 @@ def test_a_column_of_text_is_refused_until_it_is_mapped_or_dropped(prepare):
 
 
 GOOD = json.dumps({"prompt": "a", "completion": "b"})
+ANSWER = {"role": "assistant", "content": "b"}
+NULL_QUESTION = json.dumps({"messages": [{"role": "user", "content": None}, ANSWER]})
+MISNAMED_QUESTION = json.dumps({"messages": [{"role": "user", "text": "a"}, ANSWER]})
 
 
 @pytest.mark.parametrize(
@@ -166,6 +169,8 @@ GOOD = json.dumps({"prompt": "a", "completion": "b"})
         ("a.jsonl", f'{GOOD}\n\n{{"prompt": "a\n{GOOD}\n', "a.jsonl, line 3: this is not JSON"),
         ("a.jsonl", f'{GOOD}\n{{"prompt": "a", "completion": " "}}\n{GOOD}', "line 2: an answer of the assistant is"),
         ("a.jsonl", f'{GOOD}\n{{"messages": [{{"role": "boss"}}]}}\n{GOOD}', "line 2: turn 1 has the role 'boss'"),
+        ("a.jsonl", f"{GOOD}\n{NULL_QUESTION}\n{GOOD}", "line 2: turn 1 has no content"),
+        ("a.jsonl", f"{GOOD}\n{MISNAMED_QUESTION}\n{GOOD}", "line 2: turn 1 has no content"),
         ("a.jsonl", f"{GOOD}\n{json.dumps({'messages': CHAT[:2]})}\n{GOOD}", "line 2: it has no turn of the assistant"),
         ("a.jsonl", f'{GOOD}\n{{"text": "\\ud83d"}}\n{GOOD}', "line 2: it holds half a character"),
         ("a.jsonl", f'{GOOD}\n{{"input_ids": [3, 999]}}\n{GOOD}', "line 2: .* past this vocabulary"),

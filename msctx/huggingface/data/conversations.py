@@ -70,6 +70,8 @@ def _turn(keys: dict[str, Any], name: str) -> Turn:
     role = _ROLES.get(str(speaker).lower())
     if not role:
         raise BadRecord(f"{name} has the role {speaker!r}; expected system, user, assistant or tool")
+    if role != "assistant" and not keys.keys() & {"content", "value"}:
+        raise BadRecord(f"{name} has no content; give its text as `content`")
     content = keys.pop("content") if "content" in keys else keys.pop("value", "")
     if role == _CALL:
         return {"role": "assistant", "content": "", "tool_calls": _calls(content, name)}
