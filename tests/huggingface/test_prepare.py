@@ -193,6 +193,7 @@ def test_a_bad_record_is_named_or_skipped_on_request(prepare, tmp_path, name, co
         ("a.json", f"[{GOOD},\n{GOOD}".encode(), "line 2: the list has no `]`"),
         ("a.json", f'[{GOOD},\n{{"prompt":\n a}}]'.encode(), "line 3: this is not JSON"),
         ("a.csv", "prompt,completion\na,b\n模型,训练".encode("gbk"), "line 3: this is not UTF-8"),
+        ("a.csv", b"Our questions\nprompt,completion\na,b", "'Our questions'.*must be the first line"),
         ("a.csv", b'prompt,completion\na,"b\nc,d', "line 2: this is not CSV"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "cannot be read"),
         ("a.parquet", b"version https://git-lfs", "cannot be read"),

@@ -22,7 +22,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow
 import pyarrow.parquet
 
-from msctx.diagnostics import MsctxError, some_of
+from msctx.diagnostics import MsctxError, plural, some_of
 from msctx.job.prepared import is_prepared
 from msctx.system.messages import Messenger
 
@@ -98,7 +98,9 @@ def _table(stream: IO[bytes]) -> Numbered:
 
 def _row(names: list[str], cells: list[str]) -> dict[str, str] | BadRecord:
     if len(cells) != len(names):
-        return BadRecord(f"it has {len(cells)} cells, but the first line names {len(names)} columns")
+        heading = f"{plural(len(names), 'column')} ({some_of([repr(name[:40]) for name in names])})"
+        advice = "the names of the columns must be the first line, and a cell that holds the separator needs quotes"
+        return BadRecord(f"it has {plural(len(cells), 'cell')}, but the first line names {heading}; {advice}")
     return {name or f"column {index}": cell for index, (name, cell) in enumerate(zip(names, cells, strict=True), 1)}
 
 
