@@ -17,6 +17,7 @@ REASONS = {
     "warmup": "warmup_step must be int",
     "fused-optimizer": "unexpected keyword argument 'amsgrad'",
     "swap-entries": "KeyError: 'backward_prefetch'",
+    "mcore-parallel-mode": "which is not equal to world_size (8)",
     "model-key": "`hiden_dropout` is unexpected",
     "model-keys-conflict": "Mapping Conflicts",
     "cannot-train": "Qwen2ForCausalLM",

@@ -69,6 +69,10 @@ def with_a_whole_dataset(tree):
     return nested({"train_dataset_task": task, "parallel.full_batch": False}, onto=tree)
 
 
+def test_each_error_has_its_reason_though_ci_runs_only_a_sample():
+    assert set(ERRORS) <= REASONS.keys()
+
+
 @pytest.mark.parametrize("fixed", [False, True], ids=["bad", "good"])
 @pytest.mark.parametrize("code", [*SAMPLE, *slow_cases(*(code for code in GRAPH_ERRORS if code not in SAMPLE))])
 def test_real_stack_agrees(code, fixed, tmp_path, driver_env, judge):
