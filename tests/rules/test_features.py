@@ -12,6 +12,7 @@ FOLDER = SHARED / "feature-slips"
 CASES = list(csv.DictReader((FOLDER / "expected.tsv").open(), delimiter="\t")) if FOLDER.is_dir() else []
 FAILS_IN_THE_COMPILE = ("fp16-dynamic-scale",)
 FAILS_ON_ITS_EVIDENCE = ("hf-architectures-mismatch",)
+SHIFTS_ITS_LABELS_TWICE = ("hf-base",)  # its verdict says only that the trainer runs
 FAILS_IN_A_LATER_BATCH = ("hf-streaming",)  # its verdict is of the first; see the last test here
 
 
@@ -41,6 +42,8 @@ def test_building_finds_it_with_no_rule_of_ours(case, tmp_path):
     fails = case["verdict"] == "fails" and case["name"] not in FAILS_IN_THE_COMPILE
     if case["name"] in FAILS_IN_A_LATER_BATCH:
         assert "generator raised StopIteration" in rank["error"]
+    elif case["name"] in SHIFTS_ITS_LABELS_TWICE:
+        assert "the labels are shifted twice" in rank["error"]
     elif case["name"] != "hf-llama3-rope":
         assert rank["passed"] == (not fails and case["name"] not in FAILS_ON_ITS_EVIDENCE), rank
 
