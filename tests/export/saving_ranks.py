@@ -24,6 +24,7 @@ let_callback_threads_sleep()
 import mindspore as ms  # noqa: E402
 import numpy as np  # noqa: E402
 from mindformers import CheckpointMonitor, MindFormerConfig, Trainer, build_context  # noqa: E402
+from mindformers.checkpoint import reshard  # noqa: E402
 from mindformers.trainer.base_trainer import BaseTrainer  # noqa: E402
 from mindspore.train.callback import _InternalCallbackParam  # noqa: E402
 
@@ -37,6 +38,12 @@ def fill_adapters(trainer):
             parameter.set_data(ms.Tensor(known[parameter.name]))
     if os.environ["RANK_ID"] == "0":
         np.savez("adapters.npz", **known)
+
+
+def load_on_host(*args, **options):
+    """The newer format's loader slices and reshapes on the device, which gives zeros here. It stacks experts itself."""
+    tensors = ms.load_checkpoint(*args, **options)
+    return {name: tensor if ".experts." in name else tensor.asnumpy() for name, tensor in tensors.items()}
 
 
 def save(model, epochs, dataset, callbacks, sink_size, **_):
@@ -66,6 +73,7 @@ def run_rank(rank):
 meeting = multiprocessing.Barrier(world_size)
 for name in ("barrier", "barrier_world"):  # a dry run's own wait for nobody
     replace_everywhere("mindformers", name, lambda _: lambda *_, **__: meeting.wait())
+reshard.ms_load_checkpoint = load_on_host
 ms.Model.train = save
 BaseTrainer.count_parameters = fill_adapters
 ranks = [os.fork() or run_rank(rank) for rank in range(world_size)]
