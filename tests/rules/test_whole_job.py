@@ -132,15 +132,16 @@ def untidy(tmp_path):
 
 def test_fix_changes_only_what_is_wrong_and_only_once(tmp_path):
     path = untidy(tmp_path)
+    checking = ("check", "--mindformers", "1.9")
     before = path.read_bytes()
-    diff = command("check", "--diff", path)
+    diff = command(*checking, "--diff", path)
     assert (diff.returncode, path.read_bytes()) == (1, before)
     assert "+  batch_size:   1  # one sample" in diff.stdout
-    assert command("check", "--fix", path).returncode == 1  # removing `foo` is not safe
+    assert command(*checking, "--fix", path).returncode == 1  # removing `foo` is not safe
     after = before.replace(b"1e-5", b"1.0e-05").replace(b"adamw", b"AdamW").replace(b"batch_sise", b"batch_size")
     assert path.read_bytes() == after
-    assert command("check", "--diff", path).returncode == 0
-    assert command("check", "--fix", "--unsafe-fixes", path).returncode == 0
+    assert command(*checking, "--diff", path).returncode == 0
+    assert command(*checking, "--fix", "--unsafe-fixes", path).returncode == 0
     assert path.read_bytes() == after.replace(b"    foo: 0\r\n", b"")
 
 
