@@ -1,9 +1,15 @@
 """`estimate FILE -- SCRIPT`, against sizes that follow from the network's shapes."""
 
+from importlib.metadata import version
+
 import pytest
 
 from msctx import MsctxError, api
-from tests.support import write_yaml
+from tests.support import NOT_APPLICABLE, write_yaml
+
+pytestmark = pytest.mark.skipif(
+    version("mindspore").startswith(("2.7.", "2.8.")), reason=f"{NOT_APPLICABLE}it needs MindSpore 2.9"
+)
 
 WIDTH, LAYERS, ROWS, RANKS = 2048, 4, 4096, 4
 SCRIPT = f"""
