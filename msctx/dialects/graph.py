@@ -37,7 +37,6 @@ from msctx.job.setting import absent, fixed
 _MODEL = "model.model_config"
 _GROUPED = "grouped_lr_schedule"
 _HEALTH = "monitor_config.health_checkpoint"
-_MODES_THAT_ADD_GRADIENTS = (kinds.ParallelMode.DATA_PARALLEL, kinds.ParallelMode.HYBRID_PARALLEL)
 
 
 class Graph(Dialect):
@@ -301,7 +300,7 @@ class Custom(Graph):
         if enabled.key not in self.config and enabled.state != "unusable" and (self.ranks or 1) > 1:
             parallelism = replace(parallelism, enabled=fixed(True, enabled.key))
         averages = parallelism.averages_gradients
-        if averages.key not in self.config and parallelism.mode.if_known() in _MODES_THAT_ADD_GRADIENTS:
+        if averages.key not in self.config and parallelism.mode.if_known() in kinds.MODES_THAT_COPY_THE_MODEL:
             parallelism = replace(parallelism, averages_gradients=fixed(True, averages.key))
         return parallelism
 

@@ -61,6 +61,10 @@ class ParallelMode(str, Enum):
     MANUAL_PARALLEL = "stand_alone"  # noqa: PIE796 - MindFormers' other name for it
 
 
+# Each rank holds the whole model, and MindSpore adds up the ranks' gradients.
+MODES_THAT_COPY_THE_MODEL = (ParallelMode.DATA_PARALLEL, ParallelMode.HYBRID_PARALLEL)
+
+
 @dataclass(frozen=True, eq=False)
 class Kind(Generic[T]):
     """`convert` gives a value's normal form, or raises ValueError. `expects` describes the kind to a user."""

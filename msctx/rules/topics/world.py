@@ -7,7 +7,7 @@ from math import gcd
 from typing import Any
 
 from msctx.config import Mode, ParallelMode
-from msctx.config.schema.kinds import MAX_RANKS
+from msctx.config.schema.kinds import MAX_RANKS, MODES_THAT_COPY_THE_MODEL
 from msctx.diagnostics import plural
 from msctx.dialects import GRAPH_TRAINER, Custom, Mcore
 from msctx.job import Job
@@ -59,7 +59,7 @@ def world_size(job: Job) -> Findings:
 
 
 def _copies_model(job: Job) -> bool:
-    return job.parallel_mode in (ParallelMode.DATA_PARALLEL, ParallelMode.HYBRID_PARALLEL)
+    return job.parallel_mode in MODES_THAT_COPY_THE_MODEL
 
 
 def _fits(job: Job, ranks: int) -> bool:
@@ -137,9 +137,9 @@ def ranks_run_alone(job: Job) -> Findings:
     dialects=(Mcore,),
 )
 def mcore_parallel_mode(job: Job) -> Findings:
-    """An mcore model trains on several ranks only in semi-auto or auto mode.
+    """An mcore model cannot train on several ranks in data-parallel or hybrid mode.
 
-    In the other modes the trainer resets the degrees to 1. From MindFormers 1.7 on, the model then finds that they do
+    In these modes the trainer resets the degrees to 1. From MindFormers 1.7 on, the model then finds that they do
     not multiply to the number of ranks.
     """
     builds_graph = job.task.trains and job.device.mode.value is Mode.GRAPH_MODE
