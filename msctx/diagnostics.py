@@ -25,6 +25,11 @@ class Origin:
     column: int = 1
     source_line: str = field(default="", repr=False)
 
+    @classmethod
+    def of_config(cls, path: str | None) -> "Origin":
+        """The config as a whole. One without a path was given as a dict."""
+        return cls("file", path) if path else cls("dict")
+
     def __str__(self) -> str:
         if self.path is None:
             return self.kind

@@ -111,7 +111,7 @@ def report_on(source: Source, options: CheckOptions, judge: Callable[[Job], Repo
         raise
     except Exception as error:  # one file must not end the check of the others
         message = f"msctx failed on this config, so it is not checked: {type(error).__name__}: {error}"
-        origin = Origin("file", path) if path else Origin("dict")
+        origin = Origin.of_config(path)
         return Report(path, (Diagnostic("internal-error", "error", "", message, "please report this", origin),))
 
 

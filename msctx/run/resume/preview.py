@@ -50,7 +50,7 @@ def say(choice: Choice, messenger: Messenger) -> None:
 
 def _with_refusal(report: Report, refusal: SetupError) -> Report:
     """The report's own errors are in the keys that a resume replaces, so they do not count."""
-    origin = Origin("file", report.path) if report.path else Origin("dict")
+    origin = Origin.of_config(report.path)
     advice = "without `--resume`, the config is checked by itself"
     refused = Diagnostic("cannot-resume", "error", "", str(refusal), advice, origin)
     others = [each for each in report.diagnostics if each.severity != "error"]
