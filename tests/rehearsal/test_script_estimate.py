@@ -1,15 +1,12 @@
 """`estimate FILE -- SCRIPT`, against sizes that follow from the network's shapes."""
 
-from importlib.metadata import version
-
 import pytest
 
 from msctx import MsctxError, api
+from msctx.host.versions import mindspore_release
 from tests.support import NOT_APPLICABLE, write_yaml
 
-pytestmark = pytest.mark.skipif(
-    version("mindspore").startswith(("2.7.", "2.8.")), reason=f"{NOT_APPLICABLE}it needs MindSpore 2.9"
-)
+pytestmark = pytest.mark.skipif(mindspore_release() < (2, 9), reason=f"{NOT_APPLICABLE}it needs MindSpore 2.9")
 
 WIDTH, LAYERS, ROWS, RANKS = 2048, 4, 4096, 4
 SCRIPT = f"""
